@@ -1,0 +1,22 @@
+"""make bench ARGS="tmpfs direct --rounds 7". Peers: the variables IOR, FIO and DLIO, or PATH."""
+
+import argparse
+
+from benchmarks import checkpoints
+from benchmarks.harness import Bench
+
+SUITES = {**checkpoints.SUITES}
+
+parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--tmpfs", default="/dev/shm", help="a folder in memory with 8 GiB free")
+parser.add_argument("--disk", default=".", help="a folder on disk with 10 GiB free")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"no such suite: {', '.join(unknown)}")
+
+bench = Bench(arguments.rounds, arguments.tmpfs, arguments.disk)
+for suite in arguments.suites or SUITES:
+    SUITES[suite](bench)
+raise SystemExit(f"missed: {'; '.join(bench.missed)}" if bench.missed else 0)

@@ -1,0 +1,225 @@
+"""Checkpoint targets: 2 ranks, about 3 GiB a checkpoint, default settings. Rates are in GiB/s."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.harness import (
+    INJECT,
+    MPIRUN,
+    OURS,
+    RANKS,
+    Bench,
+    Figures,
+    ballast,
+    overrides,
+    peer,
+    run,
+    scratch,
+    summary_of,
+)
+from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.units import GIB, MIB
+
+RANK_BYTES = 1536 * MIB
+IOR, FIO, DLIO = peer("IOR", "ior"), peer("FIO", "fio"), peer("DLIO")
+
+# A shape rather than run.scale, so that DLIO writes the same 3.0 GiB.
+_SHAPE: dict[str, object] = {
+    "model.num_layers": 7,
+    "model.transformer.hidden_size": 1024,
+    "model.transformer.vocab_size": 10000,
+    "model.transformer.ffn_hidden_size": 8896,
+}
+
+
+def _arguments(folder: Path, count: int, extra: dict[str, object]) -> list[str]:
+    settings = _SHAPE | {
+        "checkpoint.checkpoint_folder": folder / "data",
+        "checkpoint.num_checkpoints_write": count,
+        "checkpoint.num_checkpoints_read": count,
+        "checkpoint.time_between_checkpoints": 0,
+    }
+    config_dir = workload_files()["llama3_8b"].parent.parent
+    return [f"--config-dir={config_dir}", "workload=llama3_8b", *overrides(settings | extra)]
+
+
+def _checkpointing(
+    folder: Path, count: int, extra: dict[str, object], program: Sequence[str] = (OURS,), **environment: str
+) -> dict[str, Any]:
+    command = [*MPIRUN, *program, *_arguments(folder, count, {"run.keep_checkpoints": 1} | extra)]
+    section: dict[str, Any] = summary_of(command, folder, **environment)["checkpointing"]
+    return section
+
+
+def _rates(section: dict[str, Any]) -> Figures:
+    phases = {"write": section["save"], "read": section["load"]}
+    return {name: section["size_bytes"] / GIB / median(phase["durations_seconds"]) for name, phase in phases.items()}
+
+
+def ior_rates(folder: Path, flags: Sequence[object]) -> Figures:
+    run(
+        [*MPIRUN, IOR, *flags, "-o", folder / "ior", "-O", "summaryFormat=JSON", "-O", f"summaryFile={folder}/ior.json"]
+    )
+    results = json.loads((folder / "ior.json").read_text())["tests"][0]["Results"]
+    return {name: median(row["bwMiB"] for row in results if row["access"] == name) / 1024 for name in ("write", "read")}
+
+
+def _ior(folder: Path, count: int, *flags: str) -> Figures:
+    return ior_rates(folder, ["-F", "-e", "-w", "-r", "-b", RANK_BYTES, "-i", count, *flags])
+
+
+def _fio(folder: Path, count: int, *flags: str) -> Figures:
+    common = [FIO, "--name=fio", f"--directory={folder}", f"--size={RANK_BYTES}", f"--numjobs={RANKS}", "--bs=1m"]
+    common += ["--group_reporting", "--output-format=json", *flags]
+    rates: dict[str, list[float]] = {"write": [], "read": []}
+    for _ in range(count):
+        for name, own in (("write", ["--refill_buffers", "--end_fsync=1"]), ("read", ["--unlink=1"])):
+            rates[name].append(json.loads(run([*common, f"--rw={name}", *own]))["jobs"][0][name]["bw_bytes"] / GIB)
+    return {name: median(values) for name, values in rates.items()}
+
+
+def _dlio(folder: Path) -> Figures:
+    """With rank_sync, so that it too is timed by its slowest rank."""
+    weight = ballast(folder, 4 * GIB)
+    extra: dict[str, object] = {"checkpoint.rank_sync": True, "checkpoint.time_between_checkpoints": 1.5}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(summary_of, [*MPIRUN, DLIO, *_arguments(folder, 1, extra)], folder)
+        while not running.done() and not (folder / "data").exists():
+            time.sleep(0.05)
+        weight.unlink()  # DLIO has started up, and is in its pause
+        metric = running.result()["metric"]
+    return {
+        name: metric[f"{key}_checkpoint_io_mean_GB_per_second"] for name, key in (("write", "save"), ("read", "load"))
+    }
+
+
+def in_folder(parent: str, trial: Callable[[Path], Figures], warm: bool = False) -> Callable[[], Figures]:
+    def contender() -> Figures:
+        with scratch(parent) as folder:
+            if warm:
+                ballast(folder, 4 * GIB).unlink()
+            return trial(folder)
+
+    return contender
+
+
+def tmpfs(bench: Bench) -> None:
+    warmed = partial(in_folder, bench.tmpfs, warm=True)
+    results = bench.race(
+        {
+            "fio": warmed(lambda folder: _fio(folder, 3, "--fallocate=none")) if FIO else None,
+            "IOR": warmed(lambda folder: _ior(folder, 5, "-t", "1m")) if IOR else None,
+            "ours": warmed(lambda folder: _rates(_checkpointing(folder, 5, {}))),
+            "unverified": warmed(lambda folder: _rates(_checkpointing(folder, 5, {"streaming.verify": "none"}))),
+            "DLIO": in_folder(bench.tmpfs, _dlio) if DLIO else None,
+        }
+    )
+    for other, least in (("fio", 1.2), ("IOR", 0.9), ("DLIO", 4)):
+        bench.ratio("tmpfs write", results, "write", other, least)
+    for other, least in (("IOR", 0.95), ("DLIO", 4), ("unverified", 0.9)):
+        bench.ratio("tmpfs read", results, "read", other, least)
+
+
+def direct(bench: Bench) -> None:
+    on_disk = partial(in_folder, bench.disk)
+    uring = ("--direct=1", "--ioengine=io_uring", "--iodepth=8")
+    results = bench.race(
+        {
+            "IOR": on_disk(lambda folder: _ior(folder, 1, "-t", "16m", "--posix.odirect")) if IOR else None,
+            "ours": on_disk(lambda folder: _rates(_checkpointing(folder, 1, {"storage.storage_type": "direct_fs"}))),
+            "fio": on_disk(lambda folder: _fio(folder, 1, *uring)) if FIO else None,
+        }
+    )
+    for figure in ("write", "read"):
+        bench.ratio(f"O_DIRECT {figure}", results, figure, "IOR", 1.0)
+        bench.ratio(f"O_DIRECT {figure}", results, figure, "fio", 0.95)
+
+
+def latency(bench: Bench) -> None:
+    faults = json.dumps([{"call": call, "sleep": 0.002} for call in ("pwrite", "preadv")])
+
+    def trial(threads: int, folder: Path) -> Figures:
+        return _rates(
+            _checkpointing(folder, 1, {"streaming.threads": threads}, [*INJECT, "dlio_benchmark"], DLIO_INJECT=faults)
+        )
+
+    warmed = partial(in_folder, bench.tmpfs, warm=True)
+    results = bench.race({"ours": warmed(partial(trial, 4)), "1 thread": warmed(partial(trial, 1))})
+    for figure in ("write", "read"):
+        bench.ratio(f"2 ms a call, {figure}: 4 threads", results, figure, "1 thread", 3)
+
+
+_GENERATE = """
+import os, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+{setup}
+started = time.perf_counter()
+for offset in range(0, 4 << 30, len(chunk)):
+    {fill}
+print(4 / (time.perf_counter() - started))
+"""
+
+
+def payload(bench: Bench) -> None:
+    ours = _GENERATE.format(
+        setup="from dlio_benchmark import buffers, payload\n"
+        "chunk, stream = buffers.allocate(1, 1 << 19)[0], payload.Payload(payload.Recipe('seed'), 'name')",
+        fill="stream.fill(chunk, offset)",
+    )
+    dgen = _GENERATE.format(
+        setup="import dgen_py\nchunk, stream = bytearray(1 << 20), dgen_py.Generator(size=4 << 30, max_threads=1)",
+        fill="stream.fill_chunk(chunk)",
+    )
+    python = DLIO and Path(DLIO).with_name("python")  # DLIO depends on dgen-py
+    results = bench.race(
+        {
+            "ours": lambda: {"rate": float(run([sys.executable, "-c", ours]))},
+            "dgen-py": (lambda: {"rate": float(run([python, "-c", dgen]))}) if python else None,
+        }
+    )
+    bench.ratio("payload on one core", results, "rate", "dgen-py", 4)
+
+
+def memory(bench: Bench) -> None:
+    def peak_mib(parent: str, extra: dict[str, object]) -> float:
+        with scratch(parent) as folder:
+            peak: float = _checkpointing(folder, 1, extra)["load"]["peak_rss_bytes"] / MIB
+            return peak
+
+    for storage_type in ("local_fs", "direct_fs"):
+        small, large = (
+            peak_mib(bench.disk, {"storage.storage_type": storage_type, "run.scale": scale}) for scale in (0.1, 1)
+        )
+        bench.judge(f"peak RSS of a rank in MiB, {storage_type}", large, most=96)
+        bench.judge(f"peak RSS at ten times the size, {storage_type}", large / small, most=1.05)
+
+
+def start_up(bench: Bench) -> None:
+    def first_byte(program: str, folder: Path) -> Figures:
+        extra: dict[str, object] = {"checkpoint.time_between_checkpoints": 0.001, "checkpoint.num_checkpoints_read": 0}
+        command, launched = [*MPIRUN, program, *_arguments(folder, 1, extra)], time.perf_counter()
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
+            while not any(path.stat().st_size for path in folder.glob("data/*/*.pt")):
+                if job.poll() is not None:
+                    raise SystemExit(f"{program} ended without writing")
+                time.sleep(0.01)
+            return {"seconds": time.perf_counter() - launched}
+
+    results = bench.race(
+        {
+            "ours": in_folder(bench.tmpfs, partial(first_byte, OURS)),
+            "DLIO": in_folder(bench.tmpfs, partial(first_byte, DLIO)) if DLIO else None,
+        }
+    )
+    bench.ratio("launch to first byte", results, "seconds", "DLIO", most=0.2)
+
+
+SUITES = {suite.__name__: suite for suite in (tmpfs, direct, latency, payload, memory, start_up)}

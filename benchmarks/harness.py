@@ -1,0 +1,105 @@
+"""Runs contenders in turn, round after round, and judges the medians of their paired ratios."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+Figures = dict[str, float]
+Contender = Callable[[], Figures]
+
+RANKS = 2
+MPIRUN = ["mpirun", "-n", str(RANKS), "--bind-to", "none"]
+OURS = str(Path(sys.executable).with_name("dlio_benchmark"))
+INJECT = [sys.executable, str(Path(__file__).parent.parent / "tests/inject.py")]
+
+
+def peer(variable: str, program: str | None = None) -> str | None:
+    """The program that an environment variable points at, else the one on PATH."""
+    return os.environ.get(variable) or (program and shutil.which(program))
+
+
+def run(command: Sequence[object], cwd: Path | None = None, **environment: str) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(
+            f"{' '.join(words)}\nexited with {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+        )
+    return done.stdout
+
+
+@contextmanager
+def scratch(parent: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="dlio-bench.", dir=parent) as folder:
+        yield Path(folder).resolve()
+
+
+def overrides(settings: dict[str, object]) -> list[str]:
+    return [f"++workload.{key}={value}" for key, value in settings.items()]
+
+
+def summary_of(command: Sequence[object], folder: Path, **environment: str) -> dict[str, Any]:
+    run([*command, f"++hydra.run.dir={folder}/results"], folder, **environment)
+    summary: dict[str, Any] = json.loads((folder / "results/summary.json").read_text())
+    return summary
+
+
+def ballast(folder: Path, size_bytes: int) -> Path:
+    """A tmpfs file to delete just before a trial.
+
+    A virtual machine hands idle memory back to its host, and the first touch afterwards is several times
+    slower. Freeing this file gives every contender memory in the same state.
+    """
+    with open(path := folder / "ballast", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, size_bytes)
+        for _ in range(size_bytes >> 20):
+            file.write(bytes(1 << 20))
+    return path
+
+
+@dataclass
+class Bench:
+    rounds: int
+    tmpfs: str
+    disk: str
+    missed: list[str] = field(default_factory=list)
+
+    def race(self, contenders: dict[str, Contender | None]) -> dict[str, list[Figures]]:
+        """The order turns round each round, so that no contender always follows the same one."""
+        present = [(name, contender) for name, contender in contenders.items() if contender]
+        results: dict[str, list[Figures]] = {name: [] for name, _ in present}
+        for number in range(self.rounds):
+            for name, contender in present[:: -1 if number % 2 else 1]:
+                results[name].append(figures := contender())
+                print(f"    {name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), file=sys.stderr)
+        return results
+
+    def ratio(
+        self, label: str, results: dict[str, list[Figures]], figure: str, other: str, least: float = 0, most: float = 0
+    ) -> None:
+        """Ours over another's, paired by round."""
+        if other not in results:
+            print(f"{label} / {other}: not measured, as no such peer was given")
+            return
+        ours, theirs = ([figures[figure] for figures in results[name]] for name in ("ours", other))
+        ratios = [mine / their for mine, their in zip(ours, theirs, strict=True)]
+        detail = f"{min(ratios):.2f} to {max(ratios):.2f}; {median(ours):.4g} against {median(theirs):.4g}"
+        self.judge(f"{label} / {other}", median(ratios), least, most, detail)
+
+    def judge(self, label: str, value: float, least: float = 0, most: float = 0, detail: str = "") -> None:
+        met = value >= least and (not most or value <= most)
+        self.missed += [] if met else [label]
+        target = f"at most {most:g}" if most else f"at least {least:g}"
+        print(
+            f"{label}: {value:.3g}, target {target}: {'met' if met else 'MISSED'}  {detail and f'({detail})'}",
+            flush=True,
+        )

@@ -1,0 +1,3 @@
+from dlio_benchmark.cli.benchmark import main
+
+raise SystemExit(main())

@@ -1,0 +1,26 @@
+"""What this rank is doing. Working threads write it; the supervising main thread reads it."""
+
+from dlio_benchmark.errors import Cancelled
+
+START_UP = "start-up"
+
+
+class Activity:
+    """Feeds the progress display, the stall watchdog and error messages. No figure comes from here."""
+
+    def __init__(self) -> None:
+        self.phase = START_UP
+        self.file: str | None = None
+        self.done = 0
+        self.beats = 0
+        self.cancelled = False
+
+    def enter(self, phase: str) -> None:
+        self.phase, self.file = phase, None
+
+    def advance(self, amount: int = 0) -> None:
+        """Note a sign of life, with the bytes or items it stands for. Ends the thread's work if cancelled."""
+        self.done += amount
+        self.beats += 1
+        if self.cancelled:
+            raise Cancelled

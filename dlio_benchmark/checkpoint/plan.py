@@ -1,0 +1,226 @@
+"""From a model and a rank count to files and sizes, with no I/O. Names and bytes are DLIO's.
+
+This one calculation serves `dlio plan`, the free-space check, the run, and `dlio verify`.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, Settings
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.units import counted, format_size
+
+MAX_FILES = 2_000_000
+
+_CHECKPOINT_NAME = re.compile(r"global_epoch(\d+)_step(\d+)")
+
+
+def checkpoint_name(step: int, epoch: int = 1) -> str:
+    return f"global_epoch{epoch}_step{step}"
+
+
+def checkpoint_order(name: str) -> tuple[int, int] | None:
+    """The epoch and step, if this is a checkpoint's name."""
+    match = _CHECKPOINT_NAME.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+class File(NamedTuple):
+    name: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    ranks: int  # that run; in subset mode, fewer than the parallelism implies
+    data_parallel: int
+    scale: float = 1.0
+    subset: bool = False
+
+    def __str__(self) -> str:
+        mark = {"scaled": f" (scaled to {self.scale:.6g})", "subset": " (subset)"}.get(self.mode, "")
+        files = f"{format_size(self.size_bytes)} in {counted(self.file_count, 'file')}"
+        return f"{self.model.name}{mark}: {files} a checkpoint, on {counted(self.ranks, 'rank')}"
+
+    @property
+    def model_parallel(self) -> int:
+        return self.model.parallelism.tensor * self.model.parallelism.pipeline
+
+    @property
+    def mode(self) -> str:
+        return "scaled" if self.scale != 1 else "subset" if self.subset else "full"
+
+    @cached_property
+    def bytes_by_rank(self) -> list[int]:
+        return self._by_rank(0)
+
+    @cached_property
+    def files_by_rank(self) -> list[int]:
+        return self._by_rank(1)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.bytes_by_rank)
+
+    @property
+    def file_count(self) -> int:
+        return sum(self.files_by_rank)
+
+    def files_of(self, rank: int) -> list[File]:
+        """Weights first, then the optimizer's state."""
+        replica, shard = divmod(rank, self.model_parallel)
+        stage = self.model.parallelism.zero_stage
+        if stage == 0 and replica > 0:
+            return []
+        own = f"zero_pp_rank_{replica}_mp_rank_{shard}"
+        layers = self._layers_of(shard // self.model.parallelism.tensor)
+        files = []
+        if self.model.type != "transformer":
+            files.append((f"model_states-{rank}.pt", self.model.model_size_bytes))
+        if stage in (0, 3):
+            files.append((f"{own}_model_states.pt", sum(map(self._layer_bytes, layers))))
+        elif replica == 0 and self.model.parallelism.pipeline == 1:
+            files.append((f"model_{shard}_model_states.pt", sum(map(self._layer_bytes, layers))))
+        elif replica == 0:
+            files += [(f"layer_{layer}-model_{shard}_model_states.pt", self._layer_bytes(layer)) for layer in layers]
+        files.append((f"{own}_optim_states.pt", self._optimizer_bytes))
+        return [File(name, max(1, int(size * self._exact_scale))) for name, size in files if size]
+
+    def file_names(self, ranks: Iterable[int] | None = None) -> set[str]:
+        return {file.name for rank in ranks or range(self.ranks) for file in self.files_of(rank)}
+
+    def has_same_files(self, other: "Plan") -> bool:
+        return self == other or (
+            self.ranks == other.ranks and all(self.files_of(rank) == other.files_of(rank) for rank in range(self.ranks))
+        )
+
+    @cached_property
+    def _exact_scale(self) -> Fraction:
+        return Fraction(self.scale).limit_denominator(10**12)
+
+    def _by_rank(self, column: int) -> list[int]:
+        """Sizes depend only on the pipeline stage, and on whether a rank is in the first replica."""
+        tensor, known = self.model.parallelism.tensor, {}
+        values = []
+        for rank in range(self.ranks):
+            kind = rank % self.model_parallel // tensor, rank < self.model_parallel
+            if kind not in known:
+                files = self.files_of(rank)
+                known[kind] = sum(file.size_bytes for file in files), len(files)
+            values.append(known[kind][column])
+        return values
+
+    def _layers_of(self, stage: int) -> range:
+        """Layer 0 is the embedding, 1 to L the transformer's, L + 1 the head and L + 2 the last norm."""
+        count, stages = self.model.num_layers, self.model.parallelism.pipeline
+        each, extra = divmod(count, stages)
+        first, end = (1 + index * each + min(index, extra) for index in (stage, stage + 1))
+        if self.model.layer_parameters or not count:
+            return range(first, end)
+        return range(0 if stage == 0 else first, count + 3 if stage == stages - 1 else end)
+
+    @cached_property
+    def _matrices(self) -> list[int]:
+        """Elements in one layer's attention and feed-forward matrices."""
+        shape = self.model.transformer
+        hidden, ffn = shape.hidden_size, shape.ffn_hidden_size
+        key_value = hidden // shape.num_attention_heads * shape.num_kv_heads
+        return [hidden * (hidden + 2 * key_value), hidden * hidden, 2 * hidden * ffn, hidden * ffn]
+
+    def _layer_bytes(self, layer: int) -> int:
+        model, tensor = self.model, self.model.parallelism.tensor
+        if model.layer_parameters:  # hand-given sizes are in bytes, whatever the data type
+            return sum(size // tensor for size in model.layer_parameters)
+        shards = self.data_parallel if model.parallelism.zero_stage == 3 else 1
+        hidden = model.transformer.hidden_size
+        if layer in (0, model.num_layers + 1):
+            elements = model.transformer.vocab_size * hidden // tensor // shards
+        elif layer == model.num_layers + 2:
+            elements = hidden // shards
+        else:
+            elements = 2 * (hidden // shards) + sum(matrix // tensor // shards for matrix in self._matrices)
+        return elements * DATATYPE_BYTES[model.model_datatype]
+
+    @cached_property
+    def _optimizer_bytes(self) -> int:
+        model, hidden = self.model, self.model.transformer.hidden_size
+        if model.optimization_groups:
+            return 3 * sum(model.optimization_groups)
+        if not model.num_layers:
+            return 0
+        per_layer = 2 * hidden + sum(self._matrices)
+        parameters = 2 * model.transformer.vocab_size * hidden + hidden + model.num_layers * per_layer
+        share = parameters // (self.model_parallel * (self.data_parallel if model.parallelism.zero_stage else 1))
+        return 3 * (share + 5 * hidden) * DATATYPE_BYTES[model.optimizer_datatype] if share else 0
+
+
+def check_limits(plan: Plan) -> Plan:
+    ways = plan.model.parallelism
+    per_layer_files = ways.tensor * (plan.model.num_layers + 3) if ways.pipeline > 1 else 0
+    if plan.ranks > MAX_RANKS or (per_layer_files > MAX_FILES and not plan.subset) or plan.file_count > MAX_FILES:
+        raise InputError(f"the limits are {MAX_RANKS:,} ranks and {MAX_FILES:,} files a checkpoint. Use fewer.")
+    if not plan.size_bytes:
+        raise InputError("the checkpoint is empty. Give model.num_layers or model.model_size_bytes.")
+    return plan
+
+
+def check_counts(settings: Settings) -> None:
+    writes, reads = settings.checkpoint.num_checkpoints_write, settings.checkpoint.num_checkpoints_read
+    if not writes and not reads:
+        raise InputError(
+            "nothing to do. Set checkpoint.num_checkpoints_write, checkpoint.num_checkpoints_read or both."
+        )
+    if 0 < writes < reads and not settings.run.keep_checkpoints:
+        raise InputError(
+            f"{counted(reads, 'read')} asked for, but only {counted(writes, 'checkpoint')} would be written. "
+            "Lower checkpoint.num_checkpoints_read, or go round them with run.keep_checkpoints."
+        )
+    if not writes and settings.storage.storage_type == "discard":
+        raise InputError("storage.storage_type=discard keeps nothing for a read-only run. Write in the same run.")
+
+
+def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
+    model, ways = settings.model, settings.model.parallelism
+    subset, notices = settings.checkpoint.mode == "subset", []
+    width = ways.tensor * ways.pipeline
+    if ways.zero_stage == 3 and ways.pipeline > 1:
+        raise InputError("ZeRO stage 3 cannot be pipelined. Set model.parallelism.pipeline=1, or a lower zero_stage.")
+    if 0 < model.num_layers < ways.pipeline:
+        raise InputError(f"model.parallelism.pipeline ({ways.pipeline}) exceeds model.num_layers. Lower it.")
+    if subset and ways.data is None:
+        raise InputError("checkpoint.mode=subset needs model.parallelism.data, the full job's data parallelism.")
+
+    if subset and ways.data and ranks <= width * ways.data:
+        data_parallel = ways.data
+        finding = f"Only the first {counted(ranks, 'rank')} of {width * ways.data:,} ran."
+        notices += [Notice("subset", finding)] if ranks < width * ways.data else []
+    else:
+        data_parallel = _whole_replicas(ranks, width)
+        if subset:  # mlpstorage asks for this when 8B runs on 2 to 7 ranks
+            finding = f"A data parallelism of {ways.data} leaves ranks idle, so the model was spread over all {ranks}."
+            subset, notices = False, [Notice("data_parallelism_raised", finding)]
+        elif ways.data not in (None, data_parallel):
+            raise InputError(
+                f"model.parallelism.data={ways.data} needs {width * (ways.data or 1):,} ranks, not {ranks:,}. "
+                "Leave it out, or set checkpoint.mode=subset to run part of that job."
+            )
+    if settings.run.scale != 1:
+        notices.append(Notice("scaled", f"Every file was scaled to {settings.run.scale:.6g} of its size."))
+    return check_limits(Plan(model, ranks, data_parallel, settings.run.scale, subset)), notices
+
+
+def _whole_replicas(ranks: int, width: int) -> int:
+    if ranks % width:
+        below = ranks // width * width
+        nearest = f"{below} or {below + width}" if below else str(width)
+        raise InputError(
+            f"{counted(ranks, 'rank')} cannot hold this model: tensor x pipeline parallelism needs a multiple of "
+            f"{width}. Run on {nearest} ranks, or set checkpoint.mode=subset and model.parallelism.data."
+        )
+    return ranks // width

@@ -1,0 +1,64 @@
+"""Checks stored checkpoints, every byte, from their manifests alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dlio_benchmark.checkpoint import manifest
+from dlio_benchmark.checkpoint.plan import checkpoint_order
+from dlio_benchmark.errors import CorruptError, InputError, StorageError
+from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.streaming import Streamer
+from dlio_benchmark.units import counted, format_size
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str  # ok, corrupt or unverified
+    checkpoint: str
+    detail: str
+
+
+def stored_names(storage: Storage) -> list[str]:
+    """The checkpoints in a folder, oldest first."""
+    orders = {name: order for name in storage.list() if (order := checkpoint_order(name))}
+    return sorted(orders, key=orders.__getitem__)
+
+
+def verify_folder(storage: Storage, streamer: Streamer) -> Iterator[Finding]:
+    """The folder holds checkpoints, or is itself one."""
+    names = stored_names(storage)
+    if not names and not any(name == manifest.FILE_NAME or name.endswith(".pt") for name in storage.list()):
+        raise InputError("no checkpoint is here. Give the folder that holds global_epoch1_step1.", storage.locate())
+    for name in names or [""]:
+        yield from _verify(storage, streamer, name)
+
+
+def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Finding]:
+    where = storage.locate(name)
+    try:
+        found = manifest.load_whole(storage, name)
+    except CorruptError as error:
+        yield Finding("corrupt", where, error.message)
+        return
+    if not found:
+        yield Finding("unverified", where, "it has no manifest, so there is nothing to check it against")
+        return
+    if name and found.name != name:
+        yield Finding("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
+        return
+    files = [file for rank in found.local_ranks or range(found.plan.ranks) for file in found.plan.files_of(rank)]
+    sound = True
+    for file in files:
+        key = f"{name}/{file.name}".lstrip("/")
+        try:
+            storage.evict(key)
+            check = found.payload_of(file.name).first_difference
+            streamer.read(storage, key, file.size_bytes, check, Stopwatch(streamer.tuning.threads))
+        except (CorruptError, StorageError) as error:
+            sound = False
+            yield Finding("corrupt", where, str(error))
+    if sound:
+        part = ", this host's part of it" if found.local_ranks else ""
+        size = format_size(sum(file.size_bytes for file in files))
+        yield Finding("ok", where, f"{counted(len(files), 'file')}, {size}{part}")

@@ -1,0 +1,1 @@
+"""Private: the two programs. Command lines in, exit statuses out."""

@@ -1,0 +1,93 @@
+"""The `dlio_benchmark` program. Heavy modules are imported late: Hydra, for one, only by rank 0."""
+
+import argparse
+import sys
+import textwrap
+from typing import TYPE_CHECKING
+
+from dlio_benchmark import __version__
+from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
+from dlio_benchmark.errors import EXIT_OK
+
+if TYPE_CHECKING:
+    from dlio_benchmark.workloads.job import Request
+
+PROGRAM = "dlio_benchmark"
+
+_HELP = """\
+usage: [mpirun -n N] dlio_benchmark workload=NAME [workload.KEY=VALUE ...] [options]
+
+Measures storage with the I/O of AI training. Each rank stands for one accelerator.
+
+workloads:
+{workloads}
+
+common keys (write workload.KEY=VALUE):
+  checkpoint.checkpoint_folder          where checkpoints go
+  checkpoint.num_checkpoints_write      how many to write; 0 for a read-only run
+  checkpoint.num_checkpoints_read       how many to read back
+  checkpoint.time_between_checkpoints   the pause, in seconds
+  checkpoint.recovery_rank_shift        read each file on a host that did not write it
+  run.scale                             shrink every file: 0.01 gives a hundredth
+  run.keep_checkpoints                  keep only the newest N on storage
+  storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT) or discard
+  streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size
+  streaming.verify                      sampled, full or none
+
+options:
+  hydra.run.dir=FOLDER    where the results go
+  --config-dir FOLDER     also look in FOLDER/workload/, before the packaged workloads
+  --multirun, -m          run once for each value of KEY=A,B,C
+  --cfg job               print the configuration, and stop
+  --version, --help
+
+example:
+  mpirun -n 8 dlio_benchmark workload=llama3_8b workload.checkpoint.checkpoint_folder=/mnt/test
+
+To size a run first, or to work with results, see `dlio --help`."""
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(prog=PROGRAM, add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=("job", "all"))
+    parser.add_argument("--resolve", action="store_true")  # --cfg always does
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}\n")
+    return parser.parse_intermixed_args(argv)
+
+
+def _describe(arguments: argparse.Namespace) -> str:
+    if arguments.help:
+        from dlio_benchmark.cli.workload_files import workload_files
+
+        names = ", ".join(sorted(workload_files(arguments.config_dir)))
+        return _HELP.format(workloads=textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "))
+    from dlio_benchmark.cli.compose import compose_workload
+    from dlio_benchmark.cli.requests import as_yaml
+
+    return as_yaml({"workload": compose_workload(arguments.overrides, arguments.config_dir).workload}).rstrip()
+
+
+def _run(argv: list[str]) -> int:
+    arguments = _parse(argv)
+    if arguments.help or arguments.cfg:
+        if speaks():
+            print(_describe(arguments))
+        return EXIT_OK
+
+    def read() -> "list[Request]":
+        from dlio_benchmark.cli.requests import read_requests
+
+        return read_requests(argv, arguments.overrides, arguments.config_dir, arguments.multirun)
+
+    from dlio_benchmark.workloads.runner import run_requests
+
+    run_requests(PROGRAM, read)
+    return EXIT_OK
+
+
+def main() -> int:
+    return exit_status_of(PROGRAM, lambda: _run(sys.argv[1:]))

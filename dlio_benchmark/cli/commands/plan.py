@@ -1,0 +1,107 @@
+"""Size a checkpoint run and check MLPerf's rules, without MPI or I/O."""
+
+import argparse
+import textwrap
+from dataclasses import asdict, replace
+from typing import Any
+
+from dlio_benchmark.checkpoint.plan import Plan, check_counts, make_plan
+from dlio_benchmark.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
+from dlio_benchmark.cli.compose import compose_workload
+from dlio_benchmark.cli.program import flag_type, print_json
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.load import load_settings
+from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.units import GIB, MIB, format_size, format_table
+
+_PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    count = flag_type(fields.whole(1, MAX_RANKS))
+    parser.add_argument("overrides", nargs="+", metavar="workload=NAME [workload.KEY=VALUE]")
+    parser.add_argument("--ranks", type=count, help="default: the number that MLPerf uses for the model")
+    parser.add_argument("--hosts", type=count, help="ranks are dealt to hosts in turn, as mlpstorage does")
+    parser.add_argument("--host-memory", type=flag_type(fields.size(MIB)), metavar="SIZE", help="such as 512GiB")
+    parser.add_argument("--accelerator", type=str.lower, choices=ACCELERATOR_MEMORY_GB)
+    parser.add_argument("--config-dir", metavar="FOLDER", help="also look in FOLDER/workload/")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, notices = load_settings(compose_workload(arguments.overrides, arguments.config_dir).workload)
+    if settings.workflow.train or not settings.workflow.checkpoint:
+        raise InputError("dlio plan sizes checkpoint workloads, such as workload=llama3_8b; this is not one.")
+    settings = replace(
+        settings, run=replace(settings.run, accelerator=arguments.accelerator or settings.run.accelerator)
+    )
+    official = official_model(settings.model)
+    ranks = arguments.ranks or (official and official.ranks)
+    if not ranks:
+        raise InputError("this model has no usual rank count. Give --ranks.")
+    if (arguments.hosts or 1) > ranks:
+        raise InputError(f"{arguments.hosts} hosts are more than {ranks} ranks can use. Lower --hosts.")
+    check_counts(settings)
+    plan, plan_notices = make_plan(settings, ranks)
+    answer = _answer(settings, plan, arguments.hosts, arguments.host_memory)
+    answer["warnings"] = [notice.as_json() for notice in notices + plan_notices]
+    if arguments.json:
+        print_json(answer)
+    else:
+        print(_as_text(plan, answer))
+    return EXIT_OK
+
+
+def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int | None) -> dict[str, Any]:
+    count = hosts or 1
+    shares = [plan.bytes_by_rank[host::count] for host in range(count)]
+    loads = [HostLoad(len(share), sum(share), memory_bytes) for share in shares] if hosts or memory_bytes else []
+    writes = settings.checkpoint.num_checkpoints_write
+    rank_memory_bytes = _PROCESS_BYTES + settings.streaming.memory_limit
+    return {
+        "model": plan.model.name,
+        "mode": plan.mode,
+        "ranks": plan.ranks,
+        "hosts": count,
+        "size_bytes": plan.size_bytes,
+        "files": plan.file_count,
+        "per_rank": {
+            "least_bytes": min(plan.bytes_by_rank),
+            "most_bytes": max(plan.bytes_by_rank),
+            "most_files": max(plan.files_by_rank),
+            "memory_bytes": rank_memory_bytes,
+        },
+        "per_host": {
+            "ranks": len(shares[0]),
+            "most_bytes": max(map(sum, shares)),
+            "most_files": max(sum(plan.files_by_rank[host::count]) for host in range(count)),
+            "memory_bytes": rank_memory_bytes * len(shares[0]),
+            "ranks_that_fit": memory_bytes and memory_bytes // rank_memory_bytes,
+        },
+        "space_needed_bytes": plan.size_bytes * min(writes, settings.run.keep_checkpoints or writes),
+        "cache_flush_required": flush_required(loads),
+        "rules": [asdict(rule) for rule in check_rules(settings, plan, loads, None)],
+    }
+
+
+def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
+    rank, host = answer["per_rank"], answer["per_host"]
+    fit = "" if host["ranks_that_fit"] is None else f"; {host['ranks_that_fit']:,} ranks would fit in one"
+    flush = {True: "required", False: "not required", None: "give --hosts and --host-memory to tell"}
+    facts = [
+        ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
+        [
+            "per rank",
+            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, up to {rank['most_files']} files",
+        ],
+        ["per host", f"{host['ranks']} ranks, {format_size(host['most_bytes'])}, up to {host['most_files']:,} files"],
+        ["space needed", format_size(answer["space_needed_bytes"])],
+        ["RAM per host", f"{format_size(host['memory_bytes'])} at most, whatever the model{fit}"],
+        ["cache flush", flush[answer["cache_flush_required"]]],
+    ]
+    lines = [str(plan), format_table(facts), "", "MLPerf Storage rules"]
+    for rule in answer["rules"]:
+        lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
+        lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))
+    return "\n".join(lines + [f"warning [{warning['code']}]: {warning['message']}" for warning in answer["warnings"]])

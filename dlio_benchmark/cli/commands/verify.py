@@ -1,0 +1,33 @@
+"""Check stored checkpoints, every byte. Exits 1 if one is corrupt, and 3 if one has no manifest."""
+
+import argparse
+from dataclasses import asdict
+
+from dlio_benchmark import machine
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.checkpoint.verify import verify_folder
+from dlio_benchmark.cli.program import print_json
+from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
+from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
+from dlio_benchmark.storage import open_storage
+from dlio_benchmark.streaming import Streamer, tune
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", help="a checkpoint folder, or one checkpoint in it")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    activity = Activity()
+    storage = open_storage(StorageSettings(), arguments.folder, activity)
+    streamer = Streamer(tune(StreamingSettings(), storage.traits, len(machine.usable_cpus())), activity)
+    findings = []
+    for finding in verify_folder(storage, streamer):
+        findings.append(finding)
+        if not arguments.json:
+            print(f"{finding.verdict:10}  {finding.checkpoint}: {finding.detail}", flush=True)
+    if arguments.json:
+        print_json([asdict(finding) for finding in findings])
+    verdicts = {finding.verdict for finding in findings}
+    return EXIT_FAILED if "corrupt" in verdicts else EXIT_INCONCLUSIVE if "unverified" in verdicts else EXIT_OK

@@ -1,0 +1,122 @@
+"""Hydra's part: from a workload's name and overrides to plain data. It runs on rank 0 alone."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hydra import compose, initialize
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dlio_benchmark.cli.workload_files import read_workloads, workload_files
+from dlio_benchmark.config.load import is_text_key, known_keys
+from dlio_benchmark.config.redact import redact
+from dlio_benchmark.errors import InputError
+
+MAX_SWEEP_RUNS = 1000
+
+_ROOT = "dlio_benchmark"  # not `config`: mlpstorage ships a file of that name
+_TIME = "${now:%Y-%m-%d}-${now:%H-%M-%S}"
+_ROOT_CONFIG = {
+    "defaults": ["_self_", {"workload": None}],
+    "hydra": {
+        "run": {"dir": "hydra_log/${oc.select:workload.model.name,default}/" + _TIME},
+        "sweep": {"dir": "multirun/${oc.select:workload.model.name,default}/" + _TIME},
+    },
+}
+_PATH_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.output_subdir")
+
+
+@dataclass(frozen=True)
+class Composed:
+    workload: dict[str, Any]
+    run_dir: str
+    sweep_dir: str
+    output_subdir: str | None
+
+
+def split_override(override: str) -> tuple[str, str]:
+    """The key, without Hydra's prefixes, and the value as typed."""
+    key, _, value = override.partition("=")
+    return key.lstrip("+~"), value
+
+
+def expand_sweeps(overrides: list[str]) -> list[list[str]]:
+    """The override lists of a --multirun, by Hydra's rules."""
+    with _explained():
+        parsed = OverridesParser.create().parse_overrides(
+            [_for_hydra(override, sweeping=True) for override in overrides]
+        )
+        runs = 1
+        for override in filter(lambda override: override.is_sweep_override(), parsed):
+            runs *= len(list(zip(override.sweep_string_iterator(), range(MAX_SWEEP_RUNS + 1), strict=False)))
+        if not 0 < runs <= MAX_SWEEP_RUNS:
+            raise InputError(f"a sweep must have between 1 and {MAX_SWEEP_RUNS:,} runs. Change its values.")
+        return BasicSweeper.split_arguments(parsed, None)[0]
+
+
+def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
+    names = [value for key, value in map(split_override, overrides) if key == "workload"]
+    if not names:
+        raise InputError("no workload was named. Try workload=llama3_8b, or see --help.")
+    store = ConfigStore.instance()
+    with _explained():
+        store.store(_ROOT, _ROOT_CONFIG)
+        name = names[-1].strip("'\"").removesuffix(".yaml")
+        for included, content in read_workloads(name, workload_files(config_dir)).items():
+            store.store(included, content, group="workload")
+        others = [_for_hydra(override) for override in overrides if split_override(override)[0] != "workload"]
+        with initialize(config_path=None, version_base=None, job_name=_ROOT):
+            config = compose(_ROOT, [f"workload={_quoted(name)}", *others], return_hydra_config=True)
+        workload: Any = OmegaConf.to_container(config.workload, resolve=True)
+        if not isinstance(workload, dict):
+            raise InputError("the workload must hold keys and values.")
+        subdir = config.hydra.output_subdir
+        return Composed(workload, str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir))
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _for_hydra(override: str, sweeping: bool = False) -> str:
+    """Let any key be set without `++`, and let a path hold characters that Hydra's grammar keeps for itself."""
+    key, value = split_override(override)
+    if override.startswith("~") or key == "workload":
+        return override
+    if "=" not in override:
+        raise InputError(f"{redact(override)!r} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
+    if not key.startswith(("workload.", "hydra.", "hydra/")):
+        hint = f"workload.{key}" if key.partition(".")[0] in known_keys() else "workload=NAME or workload.KEY=VALUE"
+        raise InputError(f"{key} is not a key. Did you mean {hint}?")
+    if key.startswith("hydra/"):
+        return override
+    is_text = key in _PATH_KEYS or is_text_key(key.removeprefix("workload."))
+    is_literal = not re.fullmatch(r"""'.*'|".*"|null|.*\$\{.*""", value) and not (sweeping and "," in value)
+    return f"++{key}={_quoted(value) if (is_text or not value.isascii()) and is_literal else value}"
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (HydraException, OmegaConfBaseException, RecursionError) as error:
+        override = getattr(error, "override", None)
+        if str(error).startswith("Ambiguous value"):
+            override, reason = str(error).split("'")[1], "A comma makes a sweep: add --multirun, or quote the value."
+        elif override:
+            reason = "Hydra cannot parse it; put the value in quotes."
+        else:
+            lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line.strip()]
+            reason = f"the configuration cannot be composed: {'; '.join(lines[:2])}. Correct that key or override."
+        raise InputError(f"{redact(override)}: {reason}" if override else redact(reason)) from None

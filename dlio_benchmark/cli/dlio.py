@@ -1,0 +1,40 @@
+"""The `dlio` program. Each subcommand is a module with `configure` and `run`, imported only when chosen."""
+
+import importlib
+import sys
+
+from dlio_benchmark import __version__
+from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
+from dlio_benchmark.config.load import closest
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.units import format_table
+
+COMMANDS = {
+    "plan": "size a checkpoint run and check MLPerf's rules, without I/O",
+    "verify": "check stored checkpoints, every byte",
+}
+
+
+def _run(argv: list[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("--help", "-h", "--version"):
+        listing = format_table([["", command, job] for command, job in COMMANDS.items()])
+        usage = f"usage: dlio COMMAND [options]\n\n{listing}\n\nTo run a workload by name, use dlio_benchmark."
+        if speaks():
+            print(f"dlio {__version__}" if name == "--version" else usage)
+        return EXIT_OK
+    if name not in COMMANDS:
+        meant = closest(name, COMMANDS)
+        raise InputError(
+            f"there is no command {name!r}. " + (f"Did you mean {meant}?" if meant else "See dlio --help.")
+        )
+    command = importlib.import_module(f"dlio_benchmark.cli.commands.{name}")
+    parser = Parser(prog=f"dlio {name}", description=command.__doc__, allow_abbrev=False, add_help=False)
+    parser.add_argument("--help", "-h", action="help", help="show this help")
+    command.configure(parser)
+    status: int = command.run(parser.parse_intermixed_args(argv[1:]))
+    return status
+
+
+def main() -> int:
+    return exit_status_of("dlio", lambda: _run(sys.argv[1:]))

@@ -1,0 +1,48 @@
+"""Finds workload files, and hands them to Hydra once they have passed our own YAML reader."""
+
+from pathlib import Path
+from typing import Any
+
+from dlio_benchmark.config.load import closest
+from dlio_benchmark.config.yamlfile import read_yaml
+from dlio_benchmark.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_MAX_INCLUDED = 20
+
+
+def workload_files(config_dir: str | None = None) -> dict[str, Path]:
+    """By name. A file in the user's folder beats a packaged one."""
+    packaged = _PACKAGE / "configs/workload"  # inside the package when installed, and beside it in a checkout
+    folders = [packaged if packaged.is_dir() else _PACKAGE.parent / "configs/workload"]
+    if config_dir is not None:
+        folders.append(Path(config_dir).expanduser() / "workload")
+        if not folders[-1].is_dir():
+            raise InputError(
+                f"--config-dir must name a folder that holds workload/NAME.yaml; {folders[-1]} is not there."
+            )
+    patterns = ("*.[yY][mM][lL]", "*.[yY][aA][mM][lL]")
+    return {path.stem: path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))}
+
+
+def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+    """The named workload, and those that its `defaults` list builds on."""
+    if name not in files:
+        meant = closest(name.lower().replace("-", "_"), files)
+        hint = f"Did you mean {meant}?" if meant else "See --help for the list, or add your own with --config-dir."
+        raise InputError(f"there is no workload named {name!r}. {hint}")
+    if name in within or len(within) > _MAX_INCLUDED:
+        raise InputError("its defaults list leads back to itself, or too deep. Rename the file.", str(files[name]))
+    content = read_yaml(files[name])
+    if isinstance(content, dict) and list(content) == ["workload"]:  # a run's saved config.yaml
+        content = content["workload"]
+    if not isinstance(content, dict):
+        raise InputError("must hold keys and values, such as `model:` and `checkpoint:`.", str(files[name]))
+    found = {name: content}
+    bases = content.get("defaults", [])
+    if not isinstance(bases, list) or len(bases) > _MAX_INCLUDED or not all(isinstance(base, str) for base in bases):
+        raise InputError("`defaults` must be a short list of workload names.", str(files[name]))
+    for base in bases:
+        if base != "_self_":
+            found |= read_workloads(base.removesuffix(".yaml"), files, (*within, name))
+    return found

@@ -1,0 +1,1 @@
+"""Private: from the text that users write to frozen, checked settings."""

@@ -1,0 +1,116 @@
+"""Parsers for single values. Each takes a value as YAML or Hydra typed it, or raises ValueError."""
+
+import math
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, TypeVar
+
+from dlio_benchmark import units
+
+T = TypeVar("T")
+Parser = Callable[[Any], T]
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(("false", "no", "off", "n", "0"), False)
+
+
+def _scalar(value: Any, expected: str) -> str:
+    if isinstance(value, dict | list):
+        raise ValueError(f"expected {expected}")
+    return str(value).strip()
+
+
+def _number(value: Any) -> Decimal:
+    number, unit = units.split_quantity(_scalar(value, "a number"))
+    if unit:
+        raise ValueError("expected a plain number")
+    return number
+
+
+def _check_range(number: float, least: float, most: float, show: Callable[[Any], str] = "{:,}".format) -> None:
+    if number < least:
+        raise ValueError(f"expected at least {show(least)}")
+    if number > most:
+        raise ValueError(f"expected at most {show(most)}")
+
+
+def flag(value: Any) -> bool:
+    word = _scalar(value, "true or false").lower()
+    if word not in _FLAGS:
+        raise ValueError("expected true or false")
+    return _FLAGS[word]
+
+
+def text(value: Any) -> str:
+    word = _scalar(value, "text")
+    if "\0" in word or "\n" in word:
+        raise ValueError("expected one line of text")
+    return word
+
+
+def whole(least: int, most: int = 2**53) -> Parser[int]:
+    def parse(value: Any) -> int:
+        number = _number(value)
+        if number != int(number):
+            raise ValueError("expected a whole number")
+        _check_range(int(number), least, most)
+        return int(number)
+
+    return parse
+
+
+def real(least: float, most: float = math.inf) -> Parser[float]:
+    def parse(value: Any) -> float:
+        number = float(_number(value))
+        _check_range(number, least, most)
+        return number
+
+    return parse
+
+
+def size(least: int, most: int = 2**60) -> Parser[int]:
+    def parse(value: Any) -> int:
+        size_bytes = units.parse_size(_scalar(value, "a size"))
+        _check_range(size_bytes, least, most, units.format_size)
+        return size_bytes
+
+    return parse
+
+
+def seconds(least: float = 0) -> Parser[float]:
+    def parse(value: Any) -> float:
+        duration = units.parse_seconds(_scalar(value, "a time"))
+        _check_range(duration, least, 10**7, "{:,} s".format)
+        return duration
+
+    return parse
+
+
+def choice(*options: str, **aliases: str) -> Parser[str]:
+    def parse(value: Any) -> str:
+        word = _scalar(value, "one word").lower()
+        word = aliases.get(word, word)
+        if word not in options:
+            raise ValueError(f"expected one of {', '.join(options)}")
+        return word
+
+    return parse
+
+
+def list_of(item: Parser[T]) -> Parser[tuple[T, ...]]:
+    def parse(value: Any) -> tuple[T, ...]:
+        if not isinstance(value, list | tuple):
+            raise ValueError("expected a list such as [1, 2]")
+        return tuple(map(item, value))
+
+    return parse
+
+
+def unless(marker: int, meaning: T, parser: Parser[T]) -> Parser[T]:
+    """DLIO writes -1 for a key that is not set."""
+    return lambda value: meaning if str(value).strip() in (str(marker), f"{marker}.0") else parser(value)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("expected keys and values")
+    return value

@@ -1,0 +1,147 @@
+"""Every key, with its type, range and default. The nesting here is the nesting in a workload file."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from dlio_benchmark.config.fields import choice, flag, list_of, mapping, real, seconds, size, text, unless, whole
+from dlio_benchmark.units import GIB, KIB, MIB
+
+MAX_LAYERS = 10_000
+MAX_RANKS = 1_000_000
+DATATYPE_BYTES = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
+ACCELERATOR_MEMORY_GB = {"a100": 80, "h100": 80, "b200": 180, "mi355": 288}
+
+Flag = Annotated[bool, flag]
+Text = Annotated[str, text]
+Positive = Annotated[int, whole(1, 2**31)]
+Ways = Annotated[int, whole(1, MAX_RANKS)]
+Datatype = Annotated[str, choice(*DATATYPE_BYTES, float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")]
+TensorSizes = Annotated[tuple[int, ...], list_of(whole(0))]
+CheckpointCount = Annotated[int, unless(-1, 0, whole(0, 100_000))]
+
+
+def _scale(value: Any) -> float:
+    """Scaling only ever shrinks, so 100 and 0.01 can both mean a hundredth."""
+    factor = real(1e-12, 1e12)(value)
+    return min(factor, 1 / factor)
+
+
+@dataclass(frozen=True)
+class Workflow:
+    generate_data: Flag = False
+    train: Flag = True
+    checkpoint: Flag = False
+    evaluation: Flag = False
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    tensor: Ways = 1
+    pipeline: Ways = 1
+    data: Annotated[int | None, unless(-1, None, whole(1, MAX_RANKS))] = None
+    zero_stage: Annotated[int, whole(0, 3)] = 0
+
+
+@dataclass(frozen=True)
+class Transformer:
+    vocab_size: Positive = 32000
+    hidden_size: Positive = 2048
+    ffn_hidden_size: Positive = 8192
+    num_attention_heads: Positive = 32
+    num_kv_heads: Positive = 8
+
+
+@dataclass(frozen=True)
+class Model:
+    name: Text = "default"
+    type: Annotated[str, lambda value: text(value).lower()] = ""
+    model_size_bytes: Annotated[int, size(0)] = 10 * KIB
+    num_layers: Annotated[int, unless(-1, 0, whole(0, MAX_LAYERS))] = 0
+    model_datatype: Datatype = "fp16"
+    optimizer_datatype: Datatype = "fp32"
+    optimization_groups: TensorSizes = ()
+    layer_parameters: TensorSizes = ()
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    transformer: Transformer = field(default_factory=Transformer)
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    checkpoint_folder: Text = "./checkpoints/"
+    num_checkpoints_write: CheckpointCount = 0
+    num_checkpoints_read: CheckpointCount = 0
+    time_between_checkpoints: Annotated[float, unless(-1, 1.0, seconds())] = 1.0
+    fsync: Flag = False
+    mode: Annotated[str, choice("default", "subset")] = "default"
+    recovery_rank_shift: Flag = False
+    checkpoint_after_epoch: Positive = 1
+    epochs_between_checkpoints: Positive = 1
+    steps_between_checkpoints: Annotated[int | None, unless(-1, None, whole(1))] = None
+
+
+@dataclass(frozen=True)
+class StorageSettings:
+    storage_type: Annotated[str, choice("local_fs", "parallel_fs", "direct_fs", "discard")] = "local_fs"
+    storage_root: Text = "./"
+    storage_options: Annotated[dict[str, Any], mapping] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    scale: Annotated[float, _scale] = 1.0
+    keep_checkpoints: Annotated[int | None, whole(1)] = None
+    stall_timeout: Annotated[float, seconds(0.1)] = 300.0
+    accelerator: Annotated[str | None, choice(*ACCELERATOR_MEMORY_GB)] = None
+    flush_command: Text = ""
+
+
+@dataclass(frozen=True)
+class StreamingSettings:
+    chunk_size: Annotated[int | None, size(4 * KIB, GIB)] = None
+    threads: Annotated[int | None, whole(1, 256)] = None
+    memory_limit: Annotated[int, size(4 * KIB)] = 64 * MIB
+    verify: Annotated[str, choice("sampled", "full", "none", false="none", off="none")] = "sampled"
+
+
+@dataclass(frozen=True)
+class PayloadSettings:
+    compress_ratio: Annotated[float, real(1, 10)] = 1.0
+    dedup_ratio: Annotated[float, real(1, 1000)] = 1.0
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Text = ""
+    log_file: Text = "dlio.log"
+
+
+@dataclass(frozen=True)
+class Settings:
+    framework: Annotated[str, choice("pytorch", "tensorflow")] = "tensorflow"
+    workflow: Workflow = field(default_factory=Workflow)
+    model: Model = field(default_factory=Model)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    storage: StorageSettings = field(default_factory=StorageSettings)
+    run: RunSettings = field(default_factory=RunSettings)
+    streaming: StreamingSettings = field(default_factory=StreamingSettings)
+    payload: PayloadSettings = field(default_factory=PayloadSettings)
+    output: Output = field(default_factory=Output)
+
+
+ALIASES = {"model.model_size": "model.model_size_bytes"}
+
+# Sent by mlpstorage, and with nothing to do here.
+SILENT_KEYS = ("storage.s3_force_path_style",)
+
+# DLIO's keys that have no effect here, each with the reason.
+IGNORED_KEYS = {
+    "checkpoint.rank_sync": "a checkpoint always lasts until the slowest rank is done",
+    "checkpoint.type": "the model's parallelism decides which ranks write",
+    "checkpoint.randomize_tensor": "the data is always random; see payload.compress_ratio",
+    "checkpoint.checkpoint_mechanism_classname": "plug-ins are not loaded",
+    "checkpoint.ksm": "no tensors are held in memory",
+    "storage.storage_library": "the back end follows from storage.storage_type",
+    "storage.post_generation_settle_seconds": "every write is complete when its phase ends",
+    "workflow.profiling": "no profiler is started",
+    "profiling": "no profiler is started",
+}

@@ -1,0 +1,101 @@
+"""Reads a YAML file that a person wrote: any usual encoding, within fixed limits, and with plain errors."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.units import MIB, format_size
+
+MAX_BYTES = MIB
+MAX_DEPTH = 20
+MAX_VALUES = 10_000  # counted with every alias expanded
+
+_BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_BaseLoader):  # type: ignore[misc]
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def _decimal_or_text(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
+    """YAML 1.1 would read 010 as eight and 1:30 as ninety. Such values stay text, for the key to judge."""
+    if re.fullmatch(r"-?(0|[1-9]\d{0,30})", node.value):
+        return int(node.value)
+    return float(node.value) if re.fullmatch(r"-?\d{1,30}\.\d+", node.value) else str(node.value)
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _decimal_or_text)
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """UTF-8 with or without a BOM, or UTF-16 with one."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}. Check the path.", str(path)) from None
+    if len(content) > limit_bytes:
+        raise InputError(f"is larger than the limit of {format_size(limit_bytes)}. Is it the right file?", str(path))
+    try:
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8 text. Save the file as UTF-8.", str(path)) from None
+
+
+def read_yaml(path: Path) -> Any:
+    source = read_text(path, MAX_BYTES).rstrip("\x1a")
+    try:
+        _check_limits(source)
+        documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        tabbed = "\t" in "".join(source.splitlines()[line : line + 1])
+        remedy = "Indent with spaces, not tabs." if tabbed else "Correct the YAML there."
+        raise InputError(f"line {line + 1}: {error.problem}. {remedy}", str(path)) from None
+    except (yaml.YAMLError, ValueError, KeyError):
+        raise InputError("is not YAML text. Save it as plain UTF-8.", str(path)) from None
+    if len(documents) != 1:
+        raise InputError(f"holds {len(documents)} YAML documents. It must hold exactly one.", str(path))
+    return documents[0]
+
+
+def _check_limits(source: str) -> None:
+    """Walk the parser's events, which builds nothing, so an alias bomb costs only its own length."""
+    total = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # values and depth under each anchor
+    nest: list[tuple[str | None, int]] = []
+    deepest = [0]  # the greatest depth reached within each open collection
+    for event in yaml.parse(source, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            nest.append((event.anchor, total))
+            deepest.append(len(nest))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), reached = nest.pop(), deepest.pop()
+            anchored[anchor] = total - before, reached - len(nest)
+            deepest[-1] = max(deepest[-1], reached)
+        elif isinstance(event, yaml.AliasEvent):
+            circular = any(anchor == event.anchor for anchor, _ in nest)
+            values, depth = (MAX_VALUES, 0) if circular else anchored.get(event.anchor, (1, 0))
+            total += values
+            deepest[-1] = max(deepest[-1], len(nest) + depth)
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+        if deepest[-1] > MAX_DEPTH or total > MAX_VALUES:
+            problem = f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values, with aliases expanded"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))

@@ -1,0 +1,42 @@
+"""The exception tree. A message names the cause and the remedy; the class gives the exit status."""
+
+EXIT_OK = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INCONCLUSIVE = 3
+
+
+class BenchmarkError(Exception):
+    """A failure that can be explained without a traceback."""
+
+    exit_status = EXIT_FAILED
+
+    def __init__(self, message: str, file: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.file = file
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}" if self.file else self.message
+
+
+class InputError(BenchmarkError):
+    """The request is wrong, and was refused before any I/O."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class StorageError(BenchmarkError):
+    """The storage failed a call."""
+
+
+class MissingError(StorageError):
+    """A file or object does not exist."""
+
+
+class CorruptError(BenchmarkError):
+    """The storage returned something other than what was written."""
+
+
+class Cancelled(Exception):
+    """Raised in a working thread once the job is known to be failing elsewhere."""

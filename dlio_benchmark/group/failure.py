@@ -1,0 +1,130 @@
+"""How a failing job agrees on one cause, reports it once, and ends on every rank.
+
+An alarm floods the tree. Each rank stops its work and passes up the most telling fault that it knows; a
+child that does not answer is itself a fault. Rank 0 reports, and then lets everyone go.
+"""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from dlio_benchmark.activity import START_UP, Activity
+from dlio_benchmark.config.redact import redact_text
+from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED, BenchmarkError
+from dlio_benchmark.group.tree import DEPUTY, Tree
+
+# Most telling first. A launcher answers one rank's death by signalling the rest, so signals come last.
+_KINDS = ("error", "stalled", "lost", "signal")
+_ANSWER_SECONDS = 3.0
+_SIGNALLED_ANSWER_SECONDS = 0.5  # Open MPI follows SIGTERM with SIGKILL after one second
+_LAST_RESORT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    message: str
+    rank: int
+    host: str
+    phase: str
+    file: str | None
+    exit_status: int = EXIT_FAILED
+
+    def __str__(self) -> str:
+        if self.exit_status == EXIT_BAD_INPUT and self.phase == START_UP:
+            return f"{self.file}: {self.message}" if self.file else self.message
+        file = f", file {self.file}" if self.file else ""
+        return f"rank {self.rank} on host {self.host}, during {self.phase}{file}: {self.message}"
+
+
+class Stop(Exception):
+    """Unwinds the main thread. Carries no fault when the alarm came from another rank."""
+
+    def __init__(self, fault: Fault | None = None) -> None:
+        self.fault = fault
+
+
+def fault_from(error: BaseException, rank: int, host: str, activity: Activity) -> Fault:
+    if isinstance(error, BenchmarkError):
+        message, file, status = error.message, error.file or activity.file, error.exit_status
+    elif isinstance(error, MemoryError):
+        message, file, status = "out of memory. Use smaller buffers or fewer ranks.", activity.file, EXIT_FAILED
+    else:
+        details = "".join(traceback.format_exception(error))
+        message, file, status = f"internal error; please report it.\n{details}", activity.file, EXIT_FAILED
+    return Fault("error", redact_text(message), rank, host, activity.phase, file and redact_text(file), status)
+
+
+def lost(tree: Tree, rank: int) -> Fault:
+    peer = tree.peers[rank]
+    message = (
+        "it stopped answering: it was killed or suspended, or its host or network is down. "
+        "Look for an out-of-memory kill in that host's kernel log."
+    )
+    return Fault("lost", message, rank, peer.host, peer.phase, peer.file)
+
+
+def end_job(
+    tree: Tree,
+    own: Fault | None,
+    signalled: Callable[[], bool],
+    tidied: Callable[[], bool],
+    report: Callable[[Fault], None],
+) -> NoReturn:
+    signal.alarm(_LAST_RESORT_SECONDS)
+    began = time.monotonic()
+
+    def wait(condition: Callable[[], bool], answers: float) -> bool:
+        while True:
+            tree.pump()
+            patience = _SIGNALLED_ANSWER_SECONDS if signalled() else _ANSWER_SECONDS
+            if condition() or time.monotonic() > began + answers * patience:
+                return condition()
+            time.sleep(0.002)
+
+    for rank in tree.peers:
+        tree.send(rank, "alarm")
+    wait(tidied, 0.6)
+    wait(lambda: all(tree.has(child, "faults") for child in tree.children), 0.8 + 0.2 * tree.height)
+    faults = [own] if own else []
+    for child in tree.children:
+        faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
+    faults = _most_telling(faults)
+
+    if tree.parent is not None:
+        tree.send(tree.parent, "faults", faults)
+    if tree.link.rank == DEPUTY and not wait(lambda: tree.has(0, "alarm"), 1):
+        faults = _most_telling([*faults, lost(tree, 0)])
+    elif (parent := tree.parent) is not None:
+        released = wait(lambda: tree.has(parent, "release"), 5)
+        _leave(tree, *(tree.take(parent, "release") if released else (EXIT_FAILED, "abort")))
+
+    report(faults[0])
+    kinds = {fault.kind for fault in faults}
+    manner = "exit" if "signal" in kinds else "abort" if "lost" in kinds else "finish"
+    _leave(tree, faults[0].exit_status, manner)
+
+
+def _most_telling(faults: list[Fault]) -> list[Fault]:
+    """The first fault of each kind, so that the list stays short however many ranks fail."""
+    ordered = sorted(faults, key=lambda fault: (_KINDS.index(fault.kind), fault.rank))
+    return [next(fault for fault in ordered if fault.kind == kind) for kind in dict.fromkeys(f.kind for f in ordered)]
+
+
+def _leave(tree: Tree, status: int, manner: str) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if manner == "abort":  # a silent rank would keep MPI_Finalize waiting for ever
+        tree.link.abort(status)
+    for child in tree.children:
+        tree.send(child, "release", (status, manner))
+    if manner == "finish":
+        tree.link.finish()
+    else:
+        tree.link.all_sent()
+    os._exit(status)  # a thread may be stuck in a system call

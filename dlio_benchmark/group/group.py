@@ -1,0 +1,213 @@
+"""One rank's view of the job.
+
+The main thread alone calls MPI, and it never touches storage: steps run on a worker thread while it keeps
+watch. So a rank that is stuck in a system call can still say so, and any rank can be stopped at once.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import RunSettings
+from dlio_benchmark.group.failure import Fault, Stop, end_job, fault_from, lost
+from dlio_benchmark.group.launcher import Link
+from dlio_benchmark.group.tree import Tree
+from dlio_benchmark.units import format_seconds
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.05
+_BEAT_SECONDS = 0.25
+_LONGEST_NAP_SECONDS = 0.005
+_SPIN_SECONDS = 0.002
+_SUSPENDED_SECONDS = 2.0
+
+
+class Group:
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._link = Link()
+        self._tree = Tree(self._link)
+        self.rank, self.size, self.mpi_library = self._link.rank, self._link.size, self._link.library
+        self.host = socket.gethostname()
+        self.activity = Activity()
+        self.stall_timeout = RunSettings.stall_timeout
+        self.on_progress: Callable[[int], None] | None = None
+        self._cleanups: list[Callable[[], None]] = []
+        self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._step_lock = threading.Lock()
+        self._watched_at = time.monotonic()
+        self._beat_at = 0.0
+        self._beat_about: tuple[str, str | None] | None = None
+        self._moved = (0, self._watched_at)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == 0
+
+    def supervise(self, job: Callable[[], None], report: Callable[[Fault], None]) -> None:
+        """Run the job on every rank. If it fails on any, one rank calls `report` and every process exits."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        try:
+            job()
+            self.barrier()
+        except Stop as stop:
+            self._fail(stop.fault, report)
+        except Exception as error:
+            self._fail(fault_from(error, self.rank, self.host, self.activity), report)
+        self._link.finish()
+
+    def defer(self, cleanup: Callable[[], None]) -> None:
+        """Have `cleanup` called by `clean_up`, or else when the job fails."""
+        self._cleanups.append(cleanup)
+
+    def clean_up(self) -> None:
+        while self._cleanups:
+            self.run(self._cleanups.pop())
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run a step of this rank's under the watchdog."""
+        outcome: Future[T] = Future()
+        finished = threading.Event()
+        outcome.add_done_callback(lambda _: finished.set())
+        self._steps.put((step, outcome))
+        self.wait_for_own(finished.wait)
+        return outcome.result()
+
+    def wait_for_own(self, ready: Callable[[float], bool]) -> None:
+        """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument."""
+        self._moved = self.activity.beats, time.monotonic()
+        while not ready(_WATCH_SECONDS):
+            self.watch()
+            beats, since = self._moved
+            if self.activity.beats != beats:
+                self._moved = self.activity.beats, self._watched_at
+            elif self._watched_at - since > self.stall_timeout:
+                self._stop(
+                    "stalled",
+                    f"stuck, with no progress for {format_seconds(self.stall_timeout)}. Check the storage from "
+                    "that host, or raise run.stall_timeout if one call can really take that long.",
+                )
+
+    def from_root(self, step: Callable[[], T]) -> T:
+        """Run a step on rank 0 alone, and give every rank its result."""
+        result: T = self.broadcast(self.run(step) if self.is_root else None)
+        return result
+
+    def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Merge values up the tree. Only rank 0's result covers every rank."""
+        for child in self._tree.children:
+            value = merge(value, self._receive(child, "up"))
+        if self._tree.parent is not None:
+            self._send(self._tree.parent, "up", value)
+        return value
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        if self._tree.parent is not None:
+            value = self._receive(self._tree.parent, "down")
+        for child in self._tree.children:
+            self._tree.send(child, "down", value)
+        self._nap_until(self._link.all_sent)
+        return value
+
+    def combine(self, value: T, merge: Callable[[T, T], T]) -> T:
+        merged: T = self.broadcast(self.reduce(value, merge))
+        return merged
+
+    def barrier(self) -> None:
+        """Wait for every rank, asleep: a rank that waits must not take the CPU from one that works."""
+        self.combine(None, lambda *_: None)
+
+    def start_together(self) -> None:
+        """A barrier that ranks leave within microseconds of each other. It spins, but only briefly."""
+        passed, spin_until = self._link.start_barrier(), time.monotonic() + _SPIN_SECONDS
+        while not passed():
+            if (now := time.monotonic()) < spin_until + _LONGEST_NAP_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(50e-6)
+            if now > self._watched_at + _WATCH_SECONDS:
+                self.watch()
+
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (remaining := end - time.monotonic()) > 0:
+            time.sleep(min(remaining, _WATCH_SECONDS))
+            self.watch()
+
+    def watch(self) -> None:
+        """Take in messages, give a sign of life, and stop if this rank or another has failed."""
+        tree, activity, now = self._tree, self.activity, time.monotonic()
+        tree.pump()
+        if self._signal is not None:
+            self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
+        if tree.alarmed:
+            raise Stop
+        if now - self._watched_at > _SUSPENDED_SECONDS:  # the whole job may have been suspended: start afresh
+            self._moved = activity.beats, now
+            for peer in tree.peers.values():
+                peer.heard_at = now
+        self._watched_at = now
+        if now < self._beat_at + _BEAT_SECONDS and self._beat_about == (activity.phase, activity.file):
+            return
+        self._beat_at, self._beat_about = now, (activity.phase, activity.file)
+        done = activity.done + sum(tree.peers[child].done for child in tree.children)
+        tree.beat(self.host, activity.phase, activity.file, done)
+        if self.on_progress:
+            self.on_progress(done)
+        for rank in tree.watched:
+            if now - tree.peers[rank].heard_at > self.stall_timeout + 4 * _BEAT_SECONDS:
+                raise Stop(lost(tree, rank))
+
+    def _stop(self, kind: str, message: str) -> NoReturn:
+        raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.file))
+
+    def _send(self, rank: int, kind: str, value: object) -> None:
+        self._tree.send(rank, kind, value)
+        self._nap_until(self._link.all_sent)
+
+    def _receive(self, rank: int, kind: str) -> Any:
+        self._nap_until(lambda: self._tree.has(rank, kind))
+        return self._tree.take(rank, kind)
+
+    def _nap_until(self, condition: Callable[[], bool]) -> None:
+        nap = 50e-6
+        self.watch()
+        while not condition():
+            time.sleep(nap)
+            nap = min(1.5 * nap, _LONGEST_NAP_SECONDS)
+            self.watch()
+
+    def _work(self) -> None:
+        while True:
+            step, outcome = self._steps.get()
+            with self._step_lock:
+                try:
+                    outcome.set_result(step())
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+    def _fail(self, fault: Fault | None, report: Callable[[Fault], None]) -> NoReturn:
+        self.activity.cancelled = True
+
+        def tidy() -> None:
+            with self._step_lock:  # the step in hand ends first
+                for cleanup in reversed(self._cleanups):
+                    with contextlib.suppress(Exception):  # the first fault is the one to report
+                        cleanup()
+
+        tidier = threading.Thread(target=tidy, daemon=True)
+        tidier.start()
+        end_job(self._tree, fault, lambda: self._signal is not None, lambda: not tidier.is_alive(), report)

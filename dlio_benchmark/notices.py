@@ -1,0 +1,38 @@
+"""Warnings: where a figure may mislead, the result says so, with a stable code and a remedy."""
+
+from dataclasses import dataclass
+
+REMEDIES = {
+    "unknown_key": "Remove it, or correct its name.",
+    "ignored_key": "Remove it to silence this warning.",
+    "scaled": "Leave run.scale at 1 for a figure that can be compared with full-size runs.",
+    "subset": "Compare it only with other subset runs of the same shape.",
+    "data_parallelism_raised": "Run on the model's full rank count for MLPerf's layout.",
+    "threads_reduced": "Raise streaming.memory_limit, or lower streaming.chunk_size.",
+    "discard": "Use another storage.storage_type to measure storage.",
+    "reducible_payload": "Leave both payload ratios at 1 to measure the storage without data reduction.",
+    "fsync_off": "Turn fsync on to measure durable writes.",
+    "cached_reads": "Use storage.storage_type=direct_fs, read on another host, or leave tmpfs.",
+    "cache_unknown": "Use storage.storage_type=direct_fs, or read on another host.",
+    "small_data": "Use more data per host, or flush every cache between writing and reading.",
+    "shared_file_system": "Put the results on another file system, with hydra.run.dir.",
+    "rate_step": "Run for longer, and take the later rate as the one that the storage sustains.",
+    "client_cpu": "Use more ranks, cores or hosts, and launch with --bind-to none.",
+    "slow_host": "Check that host's network link, mount options and other load.",
+    "unverified": "Write the data with this tool, and leave verification on.",
+    "rank_shift_impossible": "Use two or more hosts that all see the same folder.",
+    "rank_shift_uneven": "Put at most half of the ranks on any one host.",
+}
+
+
+@dataclass(frozen=True)
+class Notice:
+    code: str
+    finding: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.finding} {REMEDIES[self.code]}"
+
+    def as_json(self) -> dict[str, str]:
+        return {"code": self.code, "message": self.message}

@@ -1,0 +1,156 @@
+"""The bytes that are written: irreducible, cheap to make, and regenerable at any offset.
+
+A stream is cut into spans of 16 MiB. Each span has its own pseudo-random table of 80 KiB, which stays in
+the CPU's cache. Row r of the span (64 KiB) is the table plus the table moved along by r + 1 cache lines,
+added as 64-bit words. No two rows have the same lag, so neither a match search, nor a delta filter, nor
+the XOR of two blocks finds anything to share, and a row costs one vector addition.
+
+This is a stored format. A change to the bytes needs a new VERSION, with this one still readable.
+"""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio_benchmark.buffers import Buffer
+
+VERSION = 1
+BLOCK_BYTES = 4096
+
+_WORD = np.dtype("<u8")
+_ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
+_ROW_BYTES = _ROW_WORDS * 8
+_ROWS = 256
+_LAG_WORDS = 8
+_SPAN_BYTES = _ROWS * _ROW_BYTES
+_BLOCK_WORDS = BLOCK_BYTES // 8
+_BASE = np.frombuffer(
+    hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + _ROWS * _LAG_WORDS)), _WORD
+)
+
+_Words = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to regenerate a run's streams."""
+
+    seed: str
+    compress_ratio: float = 1.0
+    dedup_ratio: float = 1.0
+    version: int = VERSION
+
+
+def new_seed() -> str:
+    return secrets.token_hex(16)
+
+
+@lru_cache(maxsize=16)
+def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
+    """The span's table, and a view of it with one row for each lag."""
+    mask, multiplier = np.frombuffer(hashlib.blake2b(key + b"%d" % index, digest_size=16).digest(), _WORD)
+    table = _BASE ^ mask
+    table *= multiplier | np.uint64(1)
+    table ^= table >> np.uint64(32)
+    lagged: _Words = np.ndarray((_ROWS, _ROW_WORDS), table.dtype, table, 8 * _LAG_WORDS, (8 * _LAG_WORDS, 8))
+    return table[:_ROW_WORDS], lagged
+
+
+@lru_cache(maxsize=16)
+def _span_probes(key: bytes, index: int) -> bytes:
+    """The first word of each of the span's blocks."""
+    table, lagged = _span(key, index)
+    probes: _Words = table[::_BLOCK_WORDS] + lagged[:, ::_BLOCK_WORDS]
+    return probes.astype(_WORD, copy=False).tobytes()
+
+
+class Payload:
+    """One endless stream, named within a run. Safe to share between threads."""
+
+    def __init__(self, recipe: Recipe, name: str) -> None:
+        self._key = hashlib.blake2b(f"{recipe.seed}/{name}".encode(), digest_size=32).digest()
+        self._dedup_ratio = recipe.dedup_ratio
+        self._kept_bytes = round(BLOCK_BYTES / recipe.compress_ratio)
+        self._reducible = recipe.dedup_ratio != 1 or self._kept_bytes != BLOCK_BYTES
+
+    def fill(self, out: Buffer, offset: int) -> None:
+        """Set `out` to the stream's bytes from `offset` on."""
+        if (offset | len(out)) % BLOCK_BYTES:
+            self._fill_ragged(out, offset)
+        elif self._reducible:
+            self._fill_reducible(out.reshape(-1, BLOCK_BYTES), offset // BLOCK_BYTES)
+        else:
+            self._fill_unique(out.view(_WORD), offset // 8)
+
+    def first_difference(self, found: Buffer, offset: int) -> int | None:
+        """Compare every byte. Returns the stream offset of the first wrong one."""
+        step = 2 * _ROW_BYTES
+        scratch = np.empty(min(step, len(found)), np.uint8)
+        for start in range(0, len(found), step):
+            piece = found[start : start + step]
+            wanted = scratch[: len(piece)]
+            self.fill(wanted, offset + start)
+            unit = np.uint8 if len(piece) % 8 else np.uint64
+            if not np.array_equal(piece.view(unit), wanted.view(unit)):
+                return offset + start + int(np.argmax(piece != wanted))
+        return None
+
+    def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
+        """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""
+        if offset % BLOCK_BYTES or self._dedup_ratio != 1:
+            return self.first_difference(found, offset)
+        tail_bytes = len(found) % BLOCK_BYTES
+        body = found[:-tail_bytes] if tail_bytes else found
+        if body.view(_WORD)[::_BLOCK_WORDS].tobytes() != self._probes(offset, len(body)):
+            return self.first_difference(found, offset)
+        return self.first_difference(found[-tail_bytes:], offset + len(body)) if tail_bytes else None
+
+    def _probes(self, offset: int, size_bytes: int) -> bytes:
+        probes = b""
+        while size_bytes:
+            index, start = divmod(offset, _SPAN_BYTES)
+            length = min(size_bytes, _SPAN_BYTES - start)
+            probes += _span_probes(self._key, index)[start // _BLOCK_WORDS : (start + length) // _BLOCK_WORDS]
+            offset, size_bytes = offset + length, size_bytes - length
+        return probes
+
+    def _fill_unique(self, out: _Words, position: int) -> None:
+        while len(out):
+            index, within = divmod(position, _ROWS * _ROW_WORDS)
+            row, column = divmod(within, _ROW_WORDS)
+            table, lagged = _span(self._key, index)
+            rows = 0 if column else min(len(out) // _ROW_WORDS, _ROWS - row)
+            if rows:
+                count = rows * _ROW_WORDS
+                np.add(table, lagged[row : row + rows], out[:count].reshape(rows, _ROW_WORDS))
+            else:
+                count = min(len(out), _ROW_WORDS - column)
+                np.add(table[column : column + count], lagged[row, column : column + count], out[:count])
+            out, position = out[count:], position + count
+
+    def _fill_reducible(self, blocks: Buffer, first: int) -> None:
+        """Block b repeats unique block floor(b / dedup_ratio), and ends in zeros to be compressible."""
+        for start in range(0, len(blocks), 64):
+            piece = blocks[start : start + 64]
+            sources = ((first + start + np.arange(len(piece))) / self._dedup_ratio).astype(np.int64)
+            unique = np.empty((sources[-1] - sources[0] + 1, _BLOCK_WORDS), _WORD)
+            self._fill_unique(unique.reshape(-1), int(sources[0]) * _BLOCK_WORDS)
+            np.take(unique, sources - sources[0], axis=0, out=piece.view(_WORD), mode="clip")
+            piece[:, self._kept_bytes :] = 0
+
+    def _fill_ragged(self, out: Buffer, offset: int) -> None:
+        """Whole blocks in place, and the partial block at each end through a scratch block."""
+        head = min(len(out), -offset % BLOCK_BYTES)
+        tail = head + (len(out) - head) // BLOCK_BYTES * BLOCK_BYTES
+        if tail > head:
+            self.fill(out[head:tail], offset + head)
+        block = np.empty(BLOCK_BYTES, np.uint8)
+        for start, end in ((0, head), (tail, len(out))):
+            if end > start:
+                skip = (offset + start) % BLOCK_BYTES
+                self.fill(block, offset + start - skip)
+                out[start:end] = block[skip : skip + end - start]

@@ -1,0 +1,1 @@
+"""Private: result files."""

@@ -1,0 +1,78 @@
+"""A run's result folder: the files that mlpstorage requires, and nothing stale among them."""
+
+import contextlib
+import itertools
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+SUMMARY = "summary.json"
+FAILURE = "failure.json"
+UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only if every rank was killed outright
+EPOCH_STATS = "0_per_epoch_stats.json"
+RANK_OUTPUT = "0_output.json"
+SCHEMA_VERSION = 1
+
+
+def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
+    """Strict JSON, whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        draft.write_text(json.dumps(document, indent=indent, allow_nan=False) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class ResultFolder:
+    """Rank 0 writes every file. Methods raise OSError."""
+
+    def __init__(self, path: str, log_name: str, config_files: dict[str, str]) -> None:
+        self.path = Path(path)
+        self.is_open = False
+        self._log_name = log_name
+        self._config_files = config_files
+
+    def open(self) -> None:
+        """Move an earlier run's files aside, so that none can pass for this run's, and none is lost."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        config_names = [name.partition("/")[0] for name in self._config_files]
+        names = {SUMMARY, FAILURE, UNFINISHED, EPOCH_STATS, RANK_OUTPUT, self._log_name, *config_names}
+        for pattern in ("[0-9]*_per_epoch_stats.json", "[0-9]*_output.json"):  # DLIO leaves these for every rank
+            names |= {path.name for path in self.path.glob(pattern)}
+        for number in itertools.count(1):
+            moves = {self.path / name: self.path / f"{name}.earlier-{number}" for name in names}
+            if not any(map(os.path.lexists, moves.values())):
+                break
+        for earlier, aside in moves.items():
+            if os.path.lexists(earlier):
+                earlier.rename(aside)
+        for name, content in self._config_files.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).write_text(content, encoding="utf-8")
+        (self.path / self._log_name).touch()
+        self.is_open = True
+
+    def log(self, text: str) -> None:
+        with (self.path / self._log_name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{datetime.now().isoformat()} {line}\n" for line in text.splitlines() if line)
+
+    def note_progress(self, document: dict[str, Any]) -> None:
+        write_json(self.path / UNFINISHED, document, indent=None)
+
+    def succeed(self, summary: dict[str, Any] | None, epoch_stats: dict[str, Any], output: dict[str, Any]) -> None:
+        if summary:
+            write_json(self.path / EPOCH_STATS, epoch_stats)
+            write_json(self.path / RANK_OUTPUT, output, indent=None)
+            write_json(self.path / SUMMARY, summary)
+        (self.path / UNFINISHED).unlink(missing_ok=True)
+
+    def fail(self, failure: dict[str, Any]) -> None:
+        """Any rank may call this: what was timed so far comes from rank 0's notes on disk."""
+        so_far = {}
+        with contextlib.suppress(OSError, ValueError):
+            so_far = json.loads((self.path / UNFINISHED).read_text())
+        write_json(self.path / FAILURE, so_far | failure)
+        (self.path / UNFINISHED).unlink(missing_ok=True)

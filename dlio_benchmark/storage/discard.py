@@ -1,0 +1,76 @@
+"""Storage that keeps nothing and reads as zeros. What it measures is the client's own ceiling."""
+
+from collections.abc import Iterator
+
+from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.storage.base import Reader, Traits, Writer
+from dlio_benchmark.units import KIB
+
+
+class _Void:
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        pass
+
+    def read_into(self, offset: int, out: Buffer) -> None:
+        out.fill(0)  # any real read has at least to put the bytes there
+
+    def commit(self, durable: bool) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
+
+
+class DiscardStorage:
+    traits = Traits(chunk_bytes=512 * KIB, least_threads=1, most_threads=4, keeps_data=False)
+
+    def locate(self, key: str = "") -> str:
+        return f"discard:{key}"
+
+    def create(self, key: str, size_bytes: int) -> Writer:
+        return _Void(size_bytes)
+
+    def open(self, key: str, size_bytes: int | None = None) -> Reader:
+        return _Void(size_bytes or 0)
+
+    def size(self, key: str) -> int | None:
+        return None
+
+    def list(self, folder: str = "") -> Iterator[str]:
+        return iter(())
+
+    def remove(self, key: str) -> None:
+        pass
+
+    def make_folder(self, folder: str = "") -> bool:
+        return False
+
+    def remove_folder(self, folder: str = "") -> None:
+        pass
+
+    def put(self, key: str, content: bytes, durable: bool) -> None:
+        pass
+
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        return None
+
+    def lock(self, key: str, content: bytes) -> None:
+        pass
+
+    def unlock(self, key: str) -> None:
+        pass
+
+    def evict(self, key: str) -> int | None:
+        return 0
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def describe(self) -> dict[str, str | None]:
+        return {"location": self.locate(), "io_mode": "discard"}

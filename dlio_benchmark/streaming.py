@@ -1,0 +1,133 @@
+"""Moving a file of any size through a few fixed buffers: fill and write, or read and check.
+
+Each thread owns one buffer and loops by itself. That beats a queue between fillers and writers, because the
+bytes are still in the core's cache when the kernel copies them.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from dlio_benchmark import buffers
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.config.schema import StreamingSettings
+from dlio_benchmark.crew import Crew
+from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.payload import BLOCK_BYTES, Payload
+from dlio_benchmark.statscounter import Stopwatch, clock
+from dlio_benchmark.storage.base import Storage, Traits
+from dlio_benchmark.units import format_size
+
+Fill = Callable[[Buffer, int], None]
+Check = Callable[[Buffer, int], int | None]  # gives the offset of a wrong byte
+
+
+@dataclass(frozen=True)
+class Tuning:
+    chunk_bytes: int
+    threads: int
+    limit_bytes: int
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.chunk_bytes * self.threads
+
+
+def tune(settings: StreamingSettings, traits: Traits, cpus: float) -> Tuning:
+    """The user's settings, else what suits the back end and this rank's CPUs, within the memory limit."""
+    limit_bytes = settings.memory_limit
+    threads = settings.threads or min(max(int(cpus), traits.least_threads), traits.most_threads)
+    share_bytes = max(BLOCK_BYTES, limit_bytes // threads // BLOCK_BYTES * BLOCK_BYTES)
+    chunk_bytes = settings.chunk_size or min(traits.chunk_bytes, share_bytes)
+    if chunk_bytes % traits.alignment:
+        raise InputError(f"streaming.chunk_size is {chunk_bytes}, but O_DIRECT needs a multiple of {traits.alignment}.")
+    if chunk_bytes > limit_bytes:
+        raise InputError(
+            f"streaming.memory_limit ({format_size(limit_bytes)}) cannot hold one chunk of "
+            f"{format_size(chunk_bytes)}. Raise it, or lower streaming.chunk_size."
+        )
+    return Tuning(chunk_bytes, min(threads, limit_bytes // chunk_bytes), limit_bytes)
+
+
+def checker(payload: Payload, mode: str) -> Check | None:
+    return {"sampled": payload.first_sampled_difference, "full": payload.first_difference}.get(mode)
+
+
+def wrong_data(path: str, offset: int, found: Buffer) -> CorruptError:
+    """`found` starts at the wrong byte."""
+    block = found[: BLOCK_BYTES - offset % BLOCK_BYTES]
+    what = "zeros" if len(block) > 1 and not block.any() else block[:8].tobytes().hex()
+    return CorruptError(
+        f"wrong data at offset {offset} (found {what}). The storage returned something other than what was "
+        "written: check it, and that nothing else writes to this folder.",
+        path,
+    )
+
+
+class Streamer:
+    """One rank's threads and buffers."""
+
+    def __init__(self, tuning: Tuning, activity: Activity) -> None:
+        self.tuning = tuning
+        self._activity = activity
+        self._buffers = buffers.allocate(tuning.threads, tuning.chunk_bytes)
+        self._crew = Crew(tuning.threads)
+
+    def write(self, storage: Storage, key: str, size_bytes: int, fill: Fill, durable: bool, watch: Stopwatch) -> None:
+        self._activity.file = storage.locate(key)
+        with watch.part("open_seconds"):
+            writer = storage.create(key, size_bytes)
+        offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
+
+        def fill_and_write(member: int) -> None:
+            chunk, meter = self._buffers[member], watch.meters[member]
+            for offset in offsets():
+                if offset + len(chunk) > size_bytes:
+                    chunk = chunk[: size_bytes - offset]
+                began = clock()
+                fill(chunk, offset)
+                filled = clock()
+                writer.write_at(offset, chunk)
+                meter.record(filled, clock(), len(chunk))
+                meter.fill_seconds += filled - began
+                self._activity.advance(len(chunk))
+
+        try:
+            self._crew.run(fill_and_write)
+            with watch.part("sync_seconds"):
+                writer.commit(durable)
+            with watch.part("close_seconds"):
+                writer.close()
+        except BaseException:
+            writer.abort()
+            raise
+        self._activity.advance()
+
+    def read(self, storage: Storage, key: str, size_bytes: int, check: Check | None, watch: Stopwatch) -> None:
+        path = self._activity.file = storage.locate(key)
+        with watch.part("open_seconds"):
+            reader = storage.open(key, size_bytes)
+        offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
+
+        def read_and_check(member: int) -> None:
+            chunk, meter = self._buffers[member], watch.meters[member]
+            chunk[::BLOCK_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
+            for offset in offsets():
+                if offset + len(chunk) > size_bytes:
+                    chunk = chunk[: size_bytes - offset]
+                began = clock()
+                reader.read_into(offset, chunk)
+                arrived = clock()
+                meter.record(began, arrived, len(chunk))
+                if check:
+                    if (wrong := check(chunk, offset)) is not None:
+                        raise wrong_data(path, wrong, chunk[wrong - offset :])
+                    meter.fill_seconds += clock() - arrived
+                self._activity.advance(len(chunk))
+
+        with closing(reader):
+            self._crew.run(read_and_check)
+
+    def close(self) -> None:
+        self._crew.close()

@@ -1,0 +1,1 @@
+"""Private: the timed workloads, and the job that surrounds them."""

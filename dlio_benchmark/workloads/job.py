@@ -1,0 +1,238 @@
+"""What every workload needs around it: the ranks, the result folder, progress, and the timed span."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import add
+from typing import Any, Protocol
+
+from dlio_benchmark import machine
+from dlio_benchmark.config.load import flatten
+from dlio_benchmark.config.redact import redact, redact_text
+from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
+from dlio_benchmark.group.cluster import Cluster
+from dlio_benchmark.group.failure import Fault
+from dlio_benchmark.group.group import Group
+from dlio_benchmark.group.launcher import stderr_reaches_terminal
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.payload import Recipe, new_seed
+from dlio_benchmark.results import summary
+from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
+from dlio_benchmark.results.summary import Outcome
+from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.storage import open_storage
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.storage.oserrors import explained
+from dlio_benchmark.streaming import Streamer, tune
+from dlio_benchmark.units import format_size
+from dlio_benchmark.workloads.progress import Progress
+
+
+@dataclass(frozen=True)
+class Request:
+    """One run, as rank 0 understood the command line. Its text is free of secrets."""
+
+    settings: Settings
+    command: str
+    result_folder: str
+    notices: list[Notice] = field(default_factory=list)
+    config_files: dict[str, str] = field(default_factory=dict)
+
+
+class Workload(Protocol):
+    """Making one checks the request, and may refuse it. Nothing is written or removed until `run`."""
+
+    def run(self) -> Outcome: ...
+
+
+class Job:
+    def __init__(self, group: Group, cluster: Cluster, request: Request) -> None:
+        self.group, self.cluster, self.settings = group, cluster, request.settings
+        self.notices = list(request.notices)
+        self.results = ResultFolder(request.result_folder, self.settings.output.log_file, request.config_files)
+        self.progress = Progress(group.is_root and stderr_reaches_terminal())
+        self.run_id: str = group.broadcast(new_seed())
+        self.recipe = Recipe(self.run_id, self.settings.payload.compress_ratio, self.settings.payload.dedup_ratio)
+        self._request = request
+        self._started = time.time()
+        self._storage_facts: dict[str, Any] = {}
+        self._so_far: dict[str, Any] = {}
+        self._begun = self._finished = False
+        group.stall_timeout = self.settings.run.stall_timeout
+        group.on_progress = self.progress.update if group.is_root else None
+
+    def open_storage(self, folder: str) -> Storage:
+        storage = self.group.run(lambda: open_storage(self.settings.storage, folder, self.group.activity))
+        if self.group.is_root and not self._storage_facts:
+            self._storage_facts = redact(self.group.run(storage.describe))
+            self._storage_facts["shares_results_file_system"] = self.group.run(lambda: self._shares_results(storage))
+        if not storage.traits.keeps_data:
+            self.warn("discard", "Nothing was stored: these figures are the client's own ceiling.")
+        return storage
+
+    @property
+    def shares_file_system(self) -> bool:
+        return bool(self._storage_facts.get("shares_results_file_system"))
+
+    def new_streamer(self, storage: Storage) -> Streamer:
+        tuning = tune(self.settings.streaming, storage.traits, self.cluster.own_cpus(self.group.rank))
+        if tuning.threads < (self.settings.streaming.threads or 0):
+            self.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
+        streamer = Streamer(tuning, self.group.activity)
+        self.group.defer(streamer.close)
+        return streamer
+
+    def warn(self, code: str, finding: str) -> None:
+        self.notices.append(Notice(code, finding))
+
+    def say(self, text: str) -> None:
+        """Tell the user, from rank 0."""
+        if self.group.is_root:
+            self.progress.say(text := redact_text(text))
+            self._write_results(lambda: self.results.log(text))
+
+    def timed(
+        self,
+        phase: str,
+        total: int,
+        threads: int,
+        step: Callable[[Stopwatch], None],
+        show: Callable[[float], str] = format_size,
+    ) -> tuple[Stopwatch, Tally]:
+        """Time a step from a common start. `total` is the bytes, or items, that all ranks will get through."""
+        group = self.group
+        group.activity.enter(phase)
+        self.start_progress(phase, total, show)
+        group.start_together()
+        watch = Stopwatch(threads)
+
+        def step_and_stop() -> None:
+            step(watch)
+            watch.stop()
+
+        group.run(step_and_stop)
+        group.activity.file = None
+        group.barrier()  # adding up would take CPU time from a rank that is still at work
+        self.progress.stop()
+        return watch, group.reduce(watch.tally(group.rank, self.cluster.host_index[group.rank]), add)
+
+    def start_progress(self, label: str, total: int, show: Callable[[float], str]) -> None:
+        """A collective, which ranks leave once all have arrived."""
+        self.progress.start(label, total, self.group.combine(self.group.activity.done, add), show)
+
+    def keep(self, section: str, phase: str, figures: dict[str, Any]) -> None:
+        """Put a timed span on record at once, so that it survives a failure."""
+        if self.group.is_root:
+            self._so_far.setdefault(section, {}).setdefault(phase, []).append(figures)
+            self._write_results(lambda: self.results.note_progress(self._header() | self._so_far))
+
+    def flush_caches(self) -> None:
+        """Run the user's own flush command, once on each host and without a shell."""
+        words = shlex.split(self.settings.run.flush_command)
+        self.group.activity.enter("the flush command")
+        if words and self.cluster.leads_host(self.group.rank):
+            self.group.run(lambda: self._spawn(words))
+        self.group.barrier()
+
+    def begin(self) -> None:
+        """Every check has passed; from here on the run leaves a result or a failure."""
+        self.group.barrier()
+        try:
+            if self.group.is_root:
+                self._write_results(self.results.open)
+                self._write_results(lambda: self.results.note_progress(self._header()))
+        except BenchmarkError as error:
+            raise InputError(f"{error.message} The results go where hydra.run.dir says.", error.file) from None
+        self.group.barrier()
+        self._begun = True
+
+    def finish(self, outcome: Outcome) -> None:
+        self.group.activity.enter("writing the results")
+        self.group.clean_up()
+        self.group.barrier()
+        if self.group.is_root:
+            self._publish(outcome)
+        self.group.barrier()
+        self._finished = True
+
+    def record_failure(self, fault: Fault) -> str | None:
+        """Returns the file written. A refusal leaves none, as it must leave the result folder as it was."""
+        if self._finished or (fault.exit_status == EXIT_BAD_INPUT and not self._begun):
+            return None
+        with contextlib.suppress(OSError):
+            if not self._begun and not self.results.is_open:
+                self.results.open()
+            error = dataclasses.asdict(fault)
+            self.results.fail(self._header() | {"failed_utc": summary.utc_stamp(time.time()), "error": error})
+            self.results.log(f"error: {fault}")
+            return str(self.results.path / FAILURE)
+        return None
+
+    def _header(self) -> dict[str, Any]:
+        return summary.identity(self._request.command) | {"started_utc": summary.utc_stamp(self._started)}
+
+    def _publish(self, outcome: Outcome) -> None:
+        if self.shares_file_system and outcome.sections:
+            self.warn("shared_file_system", "The results are on the file system under test.")
+        if self.recipe.compress_ratio * self.recipe.dedup_ratio != 1:
+            ratios = (
+                f"{self.recipe.compress_ratio:g}:1 by compression and {self.recipe.dedup_ratio:g}:1 by deduplication"
+            )
+            self.warn("reducible_payload", f"The data can be reduced {ratios}.")
+        notices = list(dict.fromkeys(self.notices + outcome.notices))
+        ended, hosts = time.time(), summary.host_facts(self.cluster)
+        document = {
+            "start": summary.local_stamp(self._started),
+            "end": summary.local_stamp(ended),
+            "metric": outcome.metric,
+            **hosts,
+            **self._header(),
+            "ended_utc": summary.utc_stamp(ended),
+            "warnings": [notice.as_json() for notice in notices],
+            "environment": summary.environment(self.cluster, self.group.mpi_library, self._storage_facts),
+            "settings": flatten(redact(dataclasses.asdict(self.settings))),
+            **outcome.sections,
+        }
+        warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
+        where = (
+            f"Results: {self.results.path / SUMMARY if outcome.sections else self.results.path} (on {self.group.host})"
+        )
+        text = redact_text("\n\n".join(filter(None, [*outcome.tables, warnings, where])))
+        self._write_results(lambda: self.results.log(text))
+        self._write_results(
+            lambda: self.results.succeed(
+                document if outcome.sections else None, outcome.epoch_stats, hosts | outcome.rank_output
+            )
+        )
+        self._finished = True
+        print(f"\n{text}", flush=True)
+
+    def _write_results(self, step: Callable[[], None]) -> None:
+        with explained("writing the results", str(self.results.path)):
+            self.group.run(step)
+
+    def _shares_results(self, storage: Storage) -> bool:
+        places = (storage.locate(), str(self.results.path))
+        return (
+            os.path.isabs(places[0]) and len({os.stat(machine.nearest_existing(place)).st_dev for place in places}) == 1
+        )
+
+    def _spawn(self, words: list[str]) -> None:
+        """posix_spawn, as a fork is not safe once MPI has started. With no terminal, it cannot prompt."""
+        redirections = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
+        try:
+            pid = os.posix_spawnp(words[0], words, os.environ, file_actions=redirections, setsid=True)
+        except OSError as error:
+            raise BenchmarkError(f"run.flush_command cannot start: {error.strerror}. Correct it.", words[0]) from None
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            time.sleep(0.01)
+            if self.group.activity.cancelled:
+                os.killpg(pid, signal.SIGKILL)
+        if status := os.waitstatus_to_exitcode(ended[1]):
+            raise BenchmarkError(f"run.flush_command exited with status {status}. Correct it.", words[0])

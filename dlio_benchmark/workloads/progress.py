@@ -1,0 +1,62 @@
+"""Live progress on stderr: a bar on a terminal, and sparse plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dlio_benchmark.units import format_seconds, format_size
+
+_BAR_WIDTH = 20
+_LOG_INTERVAL_SECONDS = 10.0
+
+
+@dataclass
+class _Task:
+    label: str
+    total: int
+    show: Callable[[float], str]
+    base: int
+    started: float
+    shown_at: float
+
+
+class Progress:
+    """It shows what the ranks last reported, a moment behind. No figure comes from here."""
+
+    def __init__(self, terminal: bool) -> None:
+        self._terminal = terminal
+        self._task: _Task | None = None
+        self._bar_is_drawn = False
+
+    def start(self, label: str, total: int, done_before: int, show: Callable[[float], str] = format_size) -> None:
+        now = time.monotonic()
+        self._task = _Task(label, max(total, 1), show, done_before, now, now)
+
+    def update(self, done_in_job: int) -> None:
+        task, now = self._task, time.monotonic()
+        if not task or now - task.shown_at < (0.2 if self._terminal else _LOG_INTERVAL_SECONDS):
+            return
+        task.shown_at = now
+        done = min(max(done_in_job - task.base, 0), task.total)
+        rate = done / (now - task.started)
+        left = f"{format_seconds(round((task.total - done) / rate))} left" if done else "starting"
+        status = f"{done / task.total:4.0%}  {task.show(rate)}/s  {left}"
+        if self._terminal:
+            bar = ("#" * (_BAR_WIDTH * done // task.total)).ljust(_BAR_WIDTH, ".")
+            self._write(f"{task.label} [{bar}] {status}")
+            self._bar_is_drawn = True
+        else:
+            self._write(f"{task.label}: {status}\n")
+
+    def stop(self) -> None:
+        self._task = None
+        self._write("")
+
+    def say(self, text: str) -> None:
+        self._write(f"{text}\n")
+
+    def _write(self, text: str) -> None:
+        sys.stderr.write(f"\r\x1b[K{text}" if self._bar_is_drawn else text)
+        sys.stderr.flush()
+        self._bar_is_drawn = False

@@ -1,0 +1,66 @@
+"""Runs a real program with faults in its system calls: python inject.py PROGRAM ARGUMENTS...
+
+DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os module) and may have `rank`,
+`path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
+(seconds), `errno`, `signal`, `short` (bytes to move at most), `skip` (claim success and do nothing), `burn`
+(seconds of CPU) and `touch` (a file to make, so that a test knows that the call was reached).
+"""
+
+import errno
+import importlib
+import itertools
+import json
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+from dlio_benchmark.group.launcher import launcher_rank
+
+
+def path_of(target, options):
+    if isinstance(target, int):
+        return os.readlink(f"/proc/self/fd/{target}")
+    return f"{path_of(options['dir_fd'], {})}/{os.fsdecode(target)}" if options.get("dir_fd") else os.fsdecode(target)
+
+
+def install(fault):
+    real, counter = getattr(os, fault["call"]), itertools.count()
+    first = fault.get("after", 0)
+
+    def faulty(target, *arguments, **options):
+        if "path" in fault and not re.search(fault["path"], path_of(target, options)):
+            return real(target, *arguments, **options)
+        if not first <= next(counter) < first + fault.get("times", 2**62):
+            return real(target, *arguments, **options)
+        if "touch" in fault:
+            Path(fault["touch"]).touch()
+        if "signal" in fault:
+            os.kill(os.getpid(), getattr(signal, fault["signal"]))
+        time.sleep(fault.get("sleep", 0))
+        until = time.thread_time() + fault.get("burn", 0)
+        while time.thread_time() < until:
+            pass
+        if "errno" in fault:
+            code = getattr(errno, fault["errno"])
+            raise OSError(code, os.strerror(code))
+        if fault.get("skip"):
+            return len(arguments[0][0] if fault["call"] == "preadv" else arguments[0])
+        if "short" in fault:
+            data = arguments[0]
+            data = [data[0][: fault["short"]]] if fault["call"] == "preadv" else data[: fault["short"]]
+            arguments = (data, *arguments[1:])
+        return real(target, *arguments, **options)
+
+    setattr(os, fault["call"], faulty)
+
+
+if __name__ == "__main__":
+    rank = launcher_rank() or 0
+    for fault in json.loads(os.environ.get("DLIO_INJECT", "[]")):
+        if fault.get("rank", rank) == rank:
+            install(fault)
+    module = {"dlio_benchmark": "benchmark", "dlio": "dlio"}[sys.argv.pop(1)]
+    sys.exit(importlib.import_module(f"dlio_benchmark.cli.{module}").main())
