@@ -9,7 +9,7 @@ comma := ,
 extras = $(1)$(if $(MPI_EXTRA),$(comma)$(MPI_EXTRA))
 
 # Everything here runs on this host alone: over loopback, as any user, on any number of cores.
-ONE_HOST := set -a; . ./tests/one-host.env; set +a; PATH="$(BIN):$$PATH";
+ONE_HOST := unset PYTHONDONTWRITEBYTECODE; set -a; . ./tests/one-host.env; set +a; PATH="$(BIN):$$PATH";
 
 .PHONY: run test lint bench clean
 

@@ -1,9 +1,9 @@
 """The bytes that are written: irreducible, cheap to make, and regenerable at any offset.
 
-A stream is cut into spans of 16 MiB. Each span has its own pseudo-random table of 80 KiB, which stays in
-the CPU's cache. Row r of the span (64 KiB) is the table plus the table moved along by r + 1 cache lines,
-added as 64-bit words. No two rows have the same lag, so neither a match search, nor a delta filter, nor
-the XOR of two blocks finds anything to share, and a row costs one vector addition.
+A stream is cut into spans of 16 MiB. Each span has its own pseudo-random table of 96 KiB, which stays in
+the CPU's cache. Row r of the span (64 KiB) is the table from cache line r on, plus the table from line
+2r + 1 on, added as 64-bit words. No two rows have the same lag, so neither a match search, nor a delta
+filter, nor the XOR of two blocks finds anything to share, and a row costs one vector addition.
 
 This is a stored format. A change to the bytes needs a new VERSION, with this one still readable.
 """
@@ -25,12 +25,13 @@ _WORD = np.dtype("<u8")
 _ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
 _ROW_BYTES = _ROW_WORDS * 8
 _ROWS = 256
-_LAG_WORDS = 8
+_LINE_WORDS = 8
 _SPAN_BYTES = _ROWS * _ROW_BYTES
 _BLOCK_WORDS = BLOCK_BYTES // 8
 _BASE = np.frombuffer(
-    hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + _ROWS * _LAG_WORDS)), _WORD
+    hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + 2 * _ROWS * _LINE_WORDS)), _WORD
 )
+_BASE_LINES = _BASE[::_LINE_WORDS].copy()
 
 _Words = NDArray[np.uint64]
 
@@ -49,23 +50,31 @@ def new_seed() -> str:
     return secrets.token_hex(16)
 
 
-@lru_cache(maxsize=16)
-def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
-    """The span's table, and a view of it with one row for each lag."""
+def _table(key: bytes, index: int, base: _Words) -> _Words:
+    """A span's table, or those of its words that `base` holds. It starts on a cache line."""
     mask, multiplier = np.frombuffer(hashlib.blake2b(key + b"%d" % index, digest_size=16).digest(), _WORD)
-    table = _BASE ^ mask
+    memory = np.empty(len(base) + _LINE_WORDS, _WORD)
+    table = memory[-memory.ctypes.data // 8 % _LINE_WORDS :][: len(base)]
+    np.bitwise_xor(base, mask, table)
     table *= multiplier | np.uint64(1)
     table ^= table >> np.uint64(32)
-    lagged: _Words = np.ndarray((_ROWS, _ROW_WORDS), table.dtype, table, 8 * _LAG_WORDS, (8 * _LAG_WORDS, 8))
-    return table[:_ROW_WORDS], lagged
+    return table
+
+
+@lru_cache(maxsize=16)
+def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
+    """The two terms of each of the span's rows, as views of its table."""
+    table, shape, line = _table(key, index, _BASE), (_ROWS, _ROW_WORDS), 8 * _LINE_WORDS
+    return np.ndarray(shape, _WORD, table, 0, (line, 8)), np.ndarray(shape, _WORD, table, line, (2 * line, 8))
 
 
 @lru_cache(maxsize=16)
 def _span_probes(key: bytes, index: int) -> bytes:
-    """The first word of each of the span's blocks."""
-    table, lagged = _span(key, index)
-    probes: _Words = table[::_BLOCK_WORDS] + lagged[:, ::_BLOCK_WORDS]
-    return probes.astype(_WORD, copy=False).tobytes()
+    """The first word of each of the span's blocks. Only the first word of each cache line goes into them."""
+    lines, shape = _table(key, index, _BASE_LINES), (_ROW_BYTES // BLOCK_BYTES, _ROWS)
+    block = BLOCK_BYTES // _LINE_WORDS
+    probes: _Words = np.ndarray(shape, _WORD, lines, 0, (block, 8)) + np.ndarray(shape, _WORD, lines, 8, (block, 16))
+    return probes.astype(_WORD, copy=False).tobytes("F")
 
 
 class Payload:
@@ -79,7 +88,14 @@ class Payload:
 
     def fill(self, out: Buffer, offset: int) -> None:
         """Set `out` to the stream's bytes from `offset` on."""
-        if (offset | len(out)) % BLOCK_BYTES:
+        index, start = divmod(offset, _SPAN_BYTES)
+        end = start + len(out)
+        if not ((start | end) % _ROW_BYTES or end > _SPAN_BYTES or self._reducible):
+            # The usual chunk. The kernel's copy has just emptied the CPU's cache, so every call here costs.
+            leading, lagged = _span(self._key, index)
+            first, last = start // _ROW_BYTES, end // _ROW_BYTES
+            np.add(leading[first:last], lagged[first:last], np.ndarray((last - first, _ROW_WORDS), _WORD, out))
+        elif (start | end) % BLOCK_BYTES:
             self._fill_ragged(out, offset)
         elif self._reducible:
             self._fill_reducible(out.reshape(-1, BLOCK_BYTES), offset // BLOCK_BYTES)
@@ -101,35 +117,28 @@ class Payload:
 
     def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
         """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""
-        if offset % BLOCK_BYTES or self._dedup_ratio != 1:
+        index, start = divmod(offset, _SPAN_BYTES)
+        whole = len(found) // BLOCK_BYTES * BLOCK_BYTES
+        if not whole or start % BLOCK_BYTES or self._dedup_ratio != 1:
             return self.first_difference(found, offset)
-        tail_bytes = len(found) % BLOCK_BYTES
-        body = found[:-tail_bytes] if tail_bytes else found
-        if body.view(_WORD)[::_BLOCK_WORDS].tobytes() != self._probes(offset, len(body)):
+        checked = min(whole, _SPAN_BYTES - start)
+        words: _Words = np.ndarray(checked // BLOCK_BYTES, _WORD, found, 0, (BLOCK_BYTES,))
+        if not _span_probes(self._key, index).startswith(words.tobytes(), start // _BLOCK_WORDS):
             return self.first_difference(found, offset)
-        return self.first_difference(found[-tail_bytes:], offset + len(body)) if tail_bytes else None
-
-    def _probes(self, offset: int, size_bytes: int) -> bytes:
-        probes = b""
-        while size_bytes:
-            index, start = divmod(offset, _SPAN_BYTES)
-            length = min(size_bytes, _SPAN_BYTES - start)
-            probes += _span_probes(self._key, index)[start // _BLOCK_WORDS : (start + length) // _BLOCK_WORDS]
-            offset, size_bytes = offset + length, size_bytes - length
-        return probes
+        return self.first_sampled_difference(found[checked:], offset + checked) if checked < len(found) else None
 
     def _fill_unique(self, out: _Words, position: int) -> None:
         while len(out):
             index, within = divmod(position, _ROWS * _ROW_WORDS)
             row, column = divmod(within, _ROW_WORDS)
-            table, lagged = _span(self._key, index)
+            leading, lagged = _span(self._key, index)
             rows = 0 if column else min(len(out) // _ROW_WORDS, _ROWS - row)
             if rows:
                 count = rows * _ROW_WORDS
-                np.add(table, lagged[row : row + rows], out[:count].reshape(rows, _ROW_WORDS))
+                np.add(leading[row : row + rows], lagged[row : row + rows], out[:count].reshape(rows, _ROW_WORDS))
             else:
                 count = min(len(out), _ROW_WORDS - column)
-                np.add(table[column : column + count], lagged[row, column : column + count], out[:count])
+                np.add(leading[row, column : column + count], lagged[row, column : column + count], out[:count])
             out, position = out[count:], position + count
 
     def _fill_reducible(self, blocks: Buffer, first: int) -> None:

@@ -1,6 +1,7 @@
 """Parsers for single values. Each takes a value as YAML or Hydra typed it, or raises ValueError."""
 
 import math
+import shlex
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -45,6 +46,11 @@ def text(value: Any) -> str:
     if "\0" in word or "\n" in word:
         raise ValueError("expected one line of text")
     return word
+
+
+def command(value: Any) -> str:
+    shlex.split(line := text(value))  # raises on an open quote
+    return line
 
 
 def whole(least: int, most: int = 2**53) -> Parser[int]:

@@ -3,7 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from dlio_benchmark.config.fields import choice, flag, list_of, mapping, real, seconds, size, text, unless, whole
+from dlio_benchmark.config.fields import (
+    choice,
+    command,
+    flag,
+    list_of,
+    mapping,
+    real,
+    seconds,
+    size,
+    text,
+    unless,
+    whole,
+)
 from dlio_benchmark.units import GIB, KIB, MIB
 
 MAX_LAYERS = 10_000
@@ -92,7 +104,7 @@ class RunSettings:
     keep_checkpoints: Annotated[int | None, whole(1)] = None
     stall_timeout: Annotated[float, seconds(0.1)] = 300.0
     accelerator: Annotated[str | None, choice(*ACCELERATOR_MEMORY_GB)] = None
-    flush_command: Text = ""
+    flush_command: Annotated[str, command] = ""
 
 
 @dataclass(frozen=True)

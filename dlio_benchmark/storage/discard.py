@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dlio_benchmark.buffers import Buffer
 from dlio_benchmark.storage.base import Reader, Traits, Writer
-from dlio_benchmark.units import KIB
+from dlio_benchmark.units import MIB
 
 
 class _Void:
@@ -28,7 +28,7 @@ class _Void:
 
 
 class DiscardStorage:
-    traits = Traits(chunk_bytes=512 * KIB, least_threads=1, most_threads=4, keeps_data=False)
+    traits = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, keeps_data=False)
 
     def locate(self, key: str = "") -> str:
         return f"discard:{key}"

@@ -14,10 +14,10 @@ from dlio_benchmark.storage import pagecache
 from dlio_benchmark.storage.base import Reader, Traits, Writer
 from dlio_benchmark.storage.oserrors import explained, wrong_length
 from dlio_benchmark.storage.posix_files import FileReader, FileWriter, WriteBehindWriter
-from dlio_benchmark.units import KIB, MIB
+from dlio_benchmark.units import MIB
 
-# A local write is a memory copy, fastest from a buffer that stays in the core's cache.
-_LOCAL = Traits(chunk_bytes=512 * KIB, least_threads=1, most_threads=4)
+# A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
+_LOCAL = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4)
 _NETWORK = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8)
 _IN_MEMORY = ("tmpfs", "ramfs")
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look

@@ -93,7 +93,7 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
         [
             "per rank",
-            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, up to {rank['most_files']} files",
+            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, {rank['most_files']} files",
         ],
         ["per host", f"{host['ranks']} ranks, {format_size(host['most_bytes'])}, up to {host['most_files']:,} files"],
         ["space needed", format_size(answer["space_needed_bytes"])],
