@@ -2,8 +2,8 @@
 
 DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os module) and may have `rank`,
 `path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
-(seconds), `errno`, `signal`, `short` (bytes to move at most), `skip` (claim success and do nothing), `burn`
-(seconds of CPU) and `touch` (a file to make, so that a test knows that the call was reached).
+(seconds), `errno`, `signal`, `skip` (claim success and do nothing) and
+`touch` (a file to make, so that a test knows that the call was reached).
 """
 
 import errno
@@ -40,18 +40,11 @@ def install(fault):
         if "signal" in fault:
             os.kill(os.getpid(), getattr(signal, fault["signal"]))
         time.sleep(fault.get("sleep", 0))
-        until = time.thread_time() + fault.get("burn", 0)
-        while time.thread_time() < until:
-            pass
         if "errno" in fault:
             code = getattr(errno, fault["errno"])
             raise OSError(code, os.strerror(code))
         if fault.get("skip"):
-            return len(arguments[0][0] if fault["call"] == "preadv" else arguments[0])
-        if "short" in fault:
-            data = arguments[0]
-            data = [data[0][: fault["short"]]] if fault["call"] == "preadv" else data[: fault["short"]]
-            arguments = (data, *arguments[1:])
+            return len(arguments[0]) if fault["call"] == "pwrite" else None
         return real(target, *arguments, **options)
 
     setattr(os, fault["call"], faulty)

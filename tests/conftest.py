@@ -1,0 +1,57 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Runner
+
+settings.register_profile(
+    "project", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("project")
+
+for line in Path(__file__).with_name("one-host.env").read_text().splitlines():
+    if not line.startswith("#"):
+        os.environ.setdefault(*line.split("=", 1))
+os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+@pytest.fixture
+def runner(tmp_path):
+    runner = Runner(tmp_path)
+    yield runner
+    runner.kill_all()
+    shutil.rmtree(runner.data, ignore_errors=True)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """The test's folder, if it is on a real disk."""
+    kind = subprocess.run(["stat", "-fc", "%T", tmp_path], capture_output=True, text=True).stdout.strip()
+    if kind in ("tmpfs", "ramfs"):
+        pytest.skip("the temporary folder is in memory; set TMPDIR to a disk")
+    return tmp_path
+
+
+@pytest.fixture
+def tmpfs():
+    if not os.access("/dev/shm", os.W_OK):
+        pytest.skip("there is no /dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    from namespaces import Network
+
+    network = Network(tmp_path_factory.mktemp("network"))
+    try:
+        network.build()
+        yield network
+    finally:
+        network.remove()

@@ -1,0 +1,217 @@
+"""Faults in real MPI ranks: the status, the one message, and what is left on disk."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from support import files_in, processes_with, wait_until
+
+HOST = os.uname().nodename
+SECOND = "step2/.*optim"
+FOREVER = 600
+
+
+def assert_only_the_first_counts(runner, done):
+    assert [span["name"] for span in done.failure["checkpointing"]["save"]] == ["global_epoch1_step1"]
+    assert [finding["verdict"] for finding in runner.dlio("verify", runner.data, "--json").json] == ["ok", "corrupt"]
+    assert not (done.results / "unfinished.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "words"),
+    [
+        ("pwrite", "ENOSPC", "Free some space"),
+        ("pwrite", "EDQUOT", "quota"),
+        ("pwrite", "EIO", "write at offset"),
+        ("fsync", "EIO", "fsync failed"),
+        ("close", "EIO", "close failed"),
+        ("open", "EACCES", "Permission denied"),
+    ],
+)
+def test_storage_errors(runner, call, code, words):
+    done = runner.checkpoints(3, 1, ranks=3, faults=[{"call": call, "rank": 2, "path": SECOND, "errno": code}])
+    done.error(1, "rank 2", HOST, "save 2 of 3", "zero_pp_rank_2_mp_rank_0_optim_states.pt", words)
+    assert_only_the_first_counts(runner, done)
+    assert not (runner.data / ".dlio-lock").exists()
+
+
+def test_an_error_on_every_rank_is_reported_once(runner):
+    runner.checkpoints(ranks=4, faults=[{"call": "preadv", "errno": "EIO"}]).error(1, "load 1", "read at offset")
+
+
+def test_an_error_does_not_wait_for_a_rank_that_is_busy(runner):
+    faults = [{"call": "pwrite", "rank": 0, "sleep": FOREVER}, {"call": "pwrite", "rank": 1, "errno": "EIO"}]
+    runner.start_checkpoints(ranks=2, faults=faults).finish(60).error(1, "rank 1", "Input/output error")
+
+
+def held_in_second_save(runner, settings=None, ranks=3):
+    """A job whose ranks are all inside a write."""
+    marks = [runner.folder / f"reached-{rank}" for rank in range(ranks or 1)]
+    faults = [
+        {"call": "pwrite", "path": SECOND, "rank": n, "sleep": FOREVER, "touch": str(m)} for n, m in enumerate(marks)
+    ]
+    job = runner.start_checkpoints(3, 0, settings, ranks=ranks, faults=faults)
+    wait_until(lambda: all(mark.exists() for mark in marks))
+    time.sleep(0.5)  # for each rank's heartbeat to say where it is
+    return job
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_killed_rank(runner, rank):
+    job = held_in_second_save(runner)
+    os.kill(job.pid_of_rank(rank), signal.SIGKILL)
+    done = job.finish(60)
+    done.error(None, f"rank {rank} on host {HOST}", "save 2 of 3", f"zero_pp_rank_{rank}_mp_rank_0_optim", "killed")
+    assert_only_the_first_counts(runner, done)
+
+
+@pytest.mark.parametrize(
+    ("target", "number"),
+    [
+        ("mpirun", signal.SIGTERM),
+        ("mpirun", signal.SIGINT),
+        ("one rank", signal.SIGTERM),
+        ("no launcher", signal.SIGINT),
+    ],
+)
+def test_signals(runner, target, number):
+    job = held_in_second_save(runner, ranks=0 if target == "no launcher" else 2)
+    os.kill(job.pid_of_rank(1) if target == "one rank" else job.process.pid, number)
+    done = job.finish(60)
+    done.error(None, "ended by SIG", HOST, "save 2 of 3", "optim_states.pt")
+    assert_only_the_first_counts(runner, done)
+    wait_until(lambda: not processes_with(job.token))
+
+
+def test_a_rank_stuck_in_a_system_call(runner):
+    faults = [{"call": "fsync", "rank": 1, "path": SECOND, "sleep": FOREVER}]
+    done = runner.checkpoints(3, 0, {"run.stall_timeout": 3}, ranks=2, faults=faults)
+    done.error(1, "rank 1", HOST, "save 2 of 3", "optim_states.pt", "stuck", "run.stall_timeout")
+    assert_only_the_first_counts(runner, done)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_suspended_rank(runner, rank):
+    faults = [
+        {"call": "pwrite", "rank": rank, "path": SECOND, **effect} for effect in ({"signal": "SIGSTOP"}, {"sleep": 0.5})
+    ]
+    done = runner.checkpoints(3, 0, {"run.stall_timeout": 3}, ranks=3, faults=faults)
+    done.error(1, f"rank {rank} on host {HOST}", "save 2 of 3", "stopped answering")
+    assert_only_the_first_counts(runner, done)
+
+
+def test_slow_storage_and_long_pauses_are_not_stalls(runner):
+    settings = {"run.stall_timeout": 2, "checkpoint.time_between_checkpoints": 3.5, "streaming.threads": 1}
+    done = runner.checkpoints(1, 1, settings, ranks=2, faults=[{"call": "pwrite", "rank": 1, "sleep": 0.3}])
+    assert done.summary["checkpointing"]["save"]["durations_seconds"][0] > 4
+
+
+def test_an_earlier_summary_is_moved_aside(runner):
+    first = runner.checkpoints()
+    earlier = (first.results / "summary.json").read_text()
+    runner.checkpoints(results=first.results, faults=[{"call": "pwrite", "errno": "EIO"}]).error(1)
+    assert (first.results / "summary.json.earlier-1").read_text() == earlier
+    assert runner.checkpoints(results=first.results).status == 0 and not (first.results / "failure.json").exists()
+
+
+def test_a_second_job_is_refused_and_a_killed_one_leaves_no_obstacle(runner):
+    first = held_in_second_save(runner, ranks=2)
+    before = files_in(runner.data)
+    runner.checkpoints().error(2, "another job", HOST)
+    assert files_in(runner.data) == before
+    first.kill()
+    assert (first.finish().results / "unfinished.json").exists()
+    wait_until(lambda: not processes_with(first.token))
+    assert runner.checkpoints(2, 2).status == 0
+
+
+def test_without_locks_the_overtaken_job_fails(runner):
+    mark = runner.folder / "reached"
+    job = runner.start_checkpoints(faults=[{"call": "fsync", "path": "optim", "sleep": 2, "touch": str(mark)}])
+    wait_until(mark.exists)
+    (runner.data / ".dlio-lock").write_text('["another run", 0, "elsewhere"]')
+    job.finish().error(1, "another job took over")
+    assert runner.dlio("verify", runner.data).status == 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_checkpoint_cut_off_at_a_random_moment_is_accepted(runner, seed):
+    """O_DIRECT preallocates, so a cut-off file has its full length and only the manifest can tell."""
+    generator, mark = random.Random(seed), runner.folder / "reached"
+    settings = {"run.scale": 0.2, "streaming.chunk_size": "256KiB"}
+    if seed % 2 and "tmpfs" not in subprocess.getoutput(f"stat -fc %T {runner.folder}"):
+        settings["storage.storage_type"] = "direct_fs"
+    assert runner.checkpoints(2, 0, settings, ranks=2).status == 0
+    faults = [
+        {"call": call, "path": "global_epoch", "sleep": 0.02, "touch": str(mark)}
+        for call in ("pwrite", "unlink", "fsync", "replace")
+    ]
+    job = runner.start_checkpoints(2, 0, settings, ranks=2, faults=faults)
+    wait_until(mark.exists)
+    time.sleep(generator.uniform(0, 1))
+    job.kill()
+    job.finish()
+    wait_until(lambda: not processes_with(job.token))
+    checked = runner.dlio("verify", runner.data, "--json")
+    findings = checked.json if checked.status != 2 else []
+    for finding in findings:  # whatever is marked whole is right in every byte
+        assert finding["verdict"] == "ok" or "cut off" in finding["detail"] or not files_in(finding["checkpoint"])
+    read = runner.checkpoints(0, 1, settings | {"streaming.verify": "none"}, ranks=2)
+    assert (read.status == 0) == (bool(findings) and findings[0]["verdict"] == "ok")
+
+
+@pytest.mark.parametrize(
+    ("counts", "settings", "words"),
+    [
+        ((1, 1), {"checkpoint.fsnyc": True}, "Did you mean checkpoint.fsync"),
+        ((1, 1), {"model.parallelism.tensor": 2}, "2 or 4 ranks"),
+        ((1, 2), {}, "only 1 checkpoint"),
+        ((0, 0), {}, "nothing to do"),
+        ((0, 1), {}, "holds 0 checkpoints"),
+        ((1, 1), {"model.num_layers": 9000, "model.transformer.hidden_size": 900000}, "too little free space"),
+        ((1, 1), {"checkpoint.checkpoint_folder": "/proc/nowhere"}, "/proc/nowhere"),
+        ((1, 1), {"run.flush_command": "echo 'open"}, "run.flush_command"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_nothing(runner, counts, settings, words):
+    runner.checkpoints(*counts, settings, ranks=3).error(2, words)
+    assert not list(runner.folder.iterdir())
+
+
+def test_an_unwritable_result_folder_is_refused_before_old_checkpoints_go(runner):
+    assert runner.checkpoints(1, 0).status == 0
+    runner.checkpoints(results=runner.data / "global_epoch1_step1/.manifest.json/x").error(2, "hydra.run.dir")
+    assert runner.dlio("verify", runner.data).status == 0
+
+
+def test_free_space_counts_what_is_kept_and_what_is_replaced(runner):
+    runner.data.mkdir()
+    if (
+        not shutil.which("mount")
+        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "none", runner.data]).returncode
+    ):
+        pytest.skip("a small tmpfs cannot be mounted here")
+    try:
+        runner.checkpoints(2, 0).error(2, "too little free space")
+        assert runner.checkpoints(2, 0, {"run.keep_checkpoints": 1}).status == 0
+        assert runner.checkpoints(2, 0, {"run.keep_checkpoints": 1}).status == 0
+    finally:
+        subprocess.run(["umount", runner.data], check=True)
+
+
+def test_a_launcher_that_does_not_match_the_library(runner):
+    runner.checkpoints(env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}).error(2, "rank 0 of 1")
+    assert not list(runner.folder.iterdir())
+
+
+def test_a_tree_of_more_than_one_level(runner):
+    faults = [{"call": "pwrite", "rank": 34, "path": SECOND, "errno": "EIO"}]
+    done = runner.checkpoints(2, 0, {"run.scale": 0.1}, ranks=35, faults=faults)
+    done.error(1, "rank 34", "save 2 of 2")
+    assert done.failure["checkpointing"]["save"][0]["bytes"] == sum(
+        files_in(runner.data / "global_epoch1_step1").values()
+    )
