@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,7 +17,6 @@ from benchmarks.harness import (
     RANKS,
     Bench,
     Figures,
-    ballast,
     overrides,
     peer,
     run,
@@ -88,38 +86,29 @@ def _fio(folder: Path, count: int, *flags: str) -> Figures:
 
 def _dlio(folder: Path) -> Figures:
     """With rank_sync, so that it too is timed by its slowest rank."""
-    weight = ballast(folder, 4 * GIB)
-    extra: dict[str, object] = {"checkpoint.rank_sync": True, "checkpoint.time_between_checkpoints": 1.5}
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(summary_of, [*MPIRUN, DLIO, *_arguments(folder, 1, extra)], folder)
-        while not running.done() and not (folder / "data").exists():
-            time.sleep(0.05)
-        weight.unlink()  # DLIO has started up, and is in its pause
-        metric = running.result()["metric"]
+    metric = summary_of([*MPIRUN, DLIO, *_arguments(folder, 1, {"checkpoint.rank_sync": True})], folder)["metric"]
     return {
         name: metric[f"{key}_checkpoint_io_mean_GB_per_second"] for name, key in (("write", "save"), ("read", "load"))
     }
 
 
-def in_folder(parent: str, trial: Callable[[Path], Figures], warm: bool = False) -> Callable[[], Figures]:
+def in_folder(parent: str, trial: Callable[[Path], Figures]) -> Callable[[], Figures]:
     def contender() -> Figures:
         with scratch(parent) as folder:
-            if warm:
-                ballast(folder, 4 * GIB).unlink()
             return trial(folder)
 
     return contender
 
 
 def tmpfs(bench: Bench) -> None:
-    warmed = partial(in_folder, bench.tmpfs, warm=True)
+    in_memory = partial(in_folder, bench.tmpfs)
     results = bench.race(
         {
-            "fio": warmed(lambda folder: _fio(folder, 3, "--fallocate=none")) if FIO else None,
-            "IOR": warmed(lambda folder: _ior(folder, 5, "-t", "1m")) if IOR else None,
-            "ours": warmed(lambda folder: _rates(_checkpointing(folder, 5, {}))),
-            "unverified": warmed(lambda folder: _rates(_checkpointing(folder, 5, {"streaming.verify": "none"}))),
-            "DLIO": in_folder(bench.tmpfs, _dlio) if DLIO else None,
+            "fio": in_memory(lambda folder: _fio(folder, 1, "--fallocate=none")) if FIO else None,
+            "IOR": in_memory(lambda folder: _ior(folder, 3, "-t", "1m")) if IOR else None,
+            "ours": in_memory(lambda folder: _rates(_checkpointing(folder, 3, {}))),
+            "unverified": in_memory(lambda folder: _rates(_checkpointing(folder, 3, {"streaming.verify": "none"}))),
+            "DLIO": in_memory(_dlio) if DLIO else None,
         }
     )
     for other, least in (("fio", 1.2), ("IOR", 0.9), ("DLIO", 4)):
@@ -151,8 +140,8 @@ def latency(bench: Bench) -> None:
             _checkpointing(folder, 1, {"streaming.threads": threads}, [*INJECT, "dlio_benchmark"], DLIO_INJECT=faults)
         )
 
-    warmed = partial(in_folder, bench.tmpfs, warm=True)
-    results = bench.race({"ours": warmed(partial(trial, 4)), "1 thread": warmed(partial(trial, 1))})
+    in_memory = partial(in_folder, bench.tmpfs)
+    results = bench.race({"ours": in_memory(partial(trial, 4)), "1 thread": in_memory(partial(trial, 1))})
     for figure in ("write", "read"):
         bench.ratio(f"2 ms a call, {figure}: 4 threads", results, figure, "1 thread", 3)
 

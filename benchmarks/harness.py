@@ -1,6 +1,7 @@
 """Runs contenders in turn, round after round, and judges the medians of their paired ratios."""
 
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -53,17 +54,20 @@ def summary_of(command: Sequence[object], folder: Path, **environment: str) -> d
     return summary
 
 
-def ballast(folder: Path, size_bytes: int) -> Path:
-    """A tmpfs file to delete just before a trial.
+@contextmanager
+def steady_memory(tmpfs: str, size_bytes: int) -> Iterator[None]:
+    """Keep that much free memory touched, for every contender alike.
 
-    A virtual machine hands idle memory back to its host, and the first touch afterwards is several times
-    slower. Freeing this file gives every contender memory in the same state.
+    A virtual machine hands whole free 2 MiB blocks back to its host, and the next touch is several times
+    slower, which would swamp what is being compared. Holding one page in every 128 keeps the blocks here.
     """
-    with open(path := folder / "ballast", "wb") as file:
-        os.posix_fallocate(file.fileno(), 0, size_bytes)
+    with scratch(tmpfs) as folder, open(folder / "pins", "w+b", buffering=0) as file:
         for _ in range(size_bytes >> 20):
             file.write(bytes(1 << 20))
-    return path
+        with mmap.mmap(file.fileno(), size_bytes) as pages:
+            for start in range(0, size_bytes, 128 * mmap.PAGESIZE):
+                pages.madvise(mmap.MADV_REMOVE, start + mmap.PAGESIZE, 127 * mmap.PAGESIZE)
+        yield
 
 
 @dataclass
