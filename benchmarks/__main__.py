@@ -2,10 +2,10 @@
 
 import argparse
 
-from benchmarks import checkpoints
-from benchmarks.harness import Bench
+from benchmarks import checkpoints, verdicts
+from benchmarks.harness import Bench, steady_memory
 
-SUITES = {**checkpoints.SUITES}
+SUITES = {**checkpoints.SUITES, **verdicts.SUITES}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")
@@ -17,6 +17,7 @@ if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"no such suite: {', '.join(unknown)}")
 
 bench = Bench(arguments.rounds, arguments.tmpfs, arguments.disk)
-for suite in arguments.suites or SUITES:
-    SUITES[suite](bench)
+with steady_memory(arguments.tmpfs, 6 << 30):
+    for suite in arguments.suites or SUITES:
+        SUITES[suite](bench)
 raise SystemExit(f"missed: {'; '.join(bench.missed)}" if bench.missed else 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Runner
+from support import Finished, Runner
 
 settings.register_profile(
     "project", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -55,3 +55,18 @@ def network(tmp_path_factory):
         yield network
     finally:
         network.remove()
+
+
+@pytest.fixture
+def dlio(tmp_path, monkeypatch, capsys):
+    """The `dlio` program, run in this process: for the commands that start no MPI."""
+    from dlio_benchmark.cli.dlio import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dlio", *map(str, arguments)])
+        status = main()
+        return Finished(status, *capsys.readouterr(), tmp_path / "no results")
+
+    return run

@@ -196,6 +196,6 @@ def test_dlio_plan_needs_neither_mpi_nor_numpy_nor_io(runner):
         ),
     ],
 )
-def test_rules(runner, arguments, broken):
-    rules = runner.dlio("plan", "workload=llama3_8b", *arguments.split(), "--json").json["rules"]
+def test_rules(dlio, arguments, broken):
+    rules = dlio("plan", "workload=llama3_8b", *arguments.split(), "--json").json["rules"]
     assert {rule["id"] for rule in rules if rule["ok"] is False} == broken

@@ -12,6 +12,10 @@ from dlio_benchmark.units import format_table
 COMMANDS = {
     "plan": "size a checkpoint run and check MLPerf's rules, without I/O",
     "verify": "check stored checkpoints, every byte",
+    "score": "MLPerf's figures for a tree of results",
+    "baseline": "save, list and show named reference runs",
+    "compare": "say whether a change made things worse",
+    "report": "write one self-contained HTML page",
 }
 
 

@@ -1,0 +1,1 @@
+"""Private: result files in, answers out. Nothing here needs MPI."""

@@ -1,0 +1,78 @@
+"""Named reference runs, each kept as one JSON file that holds its runs' whole summaries."""
+
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.discover import Found, discover
+from dlio_benchmark.results.folder import write_json
+from dlio_benchmark.results.jsonfile import blaming, read_json
+from dlio_benchmark.results.run import Run
+
+FORMAT = "dlio_benchmark baseline"
+VERSION = 1
+SUFFIX = ".baseline.json"
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+def path_of(folder: Path, name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot name a baseline. Use up to 100 letters, digits, dots, dashes and underscores."
+        )
+    return folder / f"{name}{SUFFIX}"
+
+
+def names_in(folder: Path) -> list[str]:
+    return sorted(path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}"))
+
+
+def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
+    path = path_of(folder, name)
+    if path.exists():
+        if not replace:
+            raise InputError("this baseline exists. Choose another name, or add --force to replace it.", str(path))
+        if read_json(path).get("format") != FORMAT:
+            raise InputError("is not a baseline, so it is not replaced. Choose another name.", str(path))
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "saved_utc": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "runs": [{"path": str(run.path), "summary": run.summary} for run in runs],
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(path, document, indent=1)
+    except OSError as error:
+        raise InputError(
+            f"cannot be written: {error.strerror}. Choose another folder with --baselines.", str(path)
+        ) from None
+    return path
+
+
+def load(path: Path) -> list[Run]:
+    document = read_json(path)
+    with blaming(path):
+        if document["format"] != FORMAT or not document["runs"]:
+            raise ValueError("it is no baseline")
+        if document["version"] > VERSION:
+            raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))
+        return [Run(Path(entry["path"]), entry["summary"], path) for entry in document["runs"]]
+
+
+def resolve(side: str, folder: Path) -> Found:
+    """A run, a folder of runs, a baseline's file, or else a baseline's name."""
+    path = Path(side).expanduser()
+    if path.is_file() and side.endswith(SUFFIX):
+        return Found(load(path))
+    is_baseline = bool(_NAME.fullmatch(side)) and path_of(folder, side).is_file()
+    if is_baseline and path.exists():
+        raise InputError(f"{side} is both a baseline and a path. Write ./{side} or {path_of(folder, side)}.")
+    if is_baseline:
+        return Found(load(path_of(folder, side)))
+    if not path.exists():
+        known = ", ".join(names_in(folder)) or "none"
+        raise InputError(f"{side} is neither a path nor a baseline. The baselines in {folder} are: {known}.")
+    return discover([path])

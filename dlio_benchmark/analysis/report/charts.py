@@ -1,0 +1,145 @@
+"""The charts of one run. Each is drawn only if the run recorded what it needs."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, PURPLE, Chart, draw
+from dlio_benchmark.analysis.text import number, printable
+from dlio_benchmark.results.series import Series
+from dlio_benchmark.units import GIB, format_seconds
+
+_NAMED_HOSTS = 12
+_MOST_BARS = 200
+
+
+def charts_of(series: Series) -> Iterator[Chart]:
+    if len(series.samples) > 1 or not series.spans:
+        yield _samples(series)
+    if series.spans and "timeline" in series.spans[0]:
+        yield _timeline(series)
+    if series.spans and "fastest_rank_seconds" in series.spans[0] and series.workload["ranks"] > 1:
+        yield _ranks(series)
+    if len(series.figures.get("hosts", [])) > 1 and "gib_per_second" in series.figures["hosts"][0]:
+        yield _hosts(series)
+
+
+def _numbered(axes: Axes, count: int) -> range:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set_xlim(0.4, count + 0.6)
+    return range(1, count + 1)
+
+
+def _samples(series: Series) -> Chart:
+    def plot(axes: Axes) -> None:
+        numbers = _numbered(axes, len(series.samples))
+        if len(numbers) > _MOST_BARS:
+            axes.plot(numbers, series.samples, color=BLUE, linewidth=0.8)
+        else:
+            axes.bar(numbers, series.samples, color=BLUE, alpha=0.75, width=0.7)
+        axes.axhline(series.mean, color=ORANGE, label=f"mean of rates: {number(series.mean)}")
+        axes.axhline(series.aggregate, color="black", linestyle="--", label=f"aggregate: {number(series.aggregate)}")
+        axes.set_ylim(bottom=0)
+
+    return draw(f"Each {series.sample_name}", series.sample_name, series.unit, plot)
+
+
+def _timeline(series: Series) -> Chart:
+    def plot(axes: Axes) -> None:
+        start = 0.0
+        for span in series.spans:
+            if not (timeline := span.get("timeline")):
+                break
+            moved, seconds = np.array(timeline["bytes"], float), span["duration_seconds"]
+            # Up to the span's own end, so that a closing fsync shows as the pause that it is.
+            edges = np.linspace(0, seconds, 1 + min(16, max(1, len(moved) // 2)))
+            done = np.interp(edges, np.arange(len(moved) + 1) * timeline["bin_seconds"], [0, *np.cumsum(moved)])
+            done[-1] = moved.sum()
+            axes.stairs(np.diff(done) / np.diff(edges) / GIB, start + edges, color=BLUE, fill=True, alpha=0.75)
+            axes.axvline(start := start + seconds, color="white", linewidth=1)
+        axes.set_xlim(0, start)
+
+    return draw("Throughput over time", "timed seconds, with pauses left out", "GiB/s", plot)
+
+
+def _ranks(series: Series) -> Chart:
+    def plot(axes: Axes) -> None:
+        spans = series.spans[:_MOST_BARS]
+        numbers = _numbered(axes, len(spans))
+        fastest, middle, slowest = (
+            [span[f"{name}_seconds"] for span in spans] for name in ("fastest_rank", "median_rank", "duration")
+        )
+        axes.vlines(numbers, fastest, slowest, color=GREY)
+        for values, marker, colour, label in (
+            (slowest, "v", ORANGE, "slowest"),
+            (middle, "_", "black", "median"),
+            (fastest, "^", BLUE, "fastest"),
+        ):
+            axes.plot(numbers, values, marker, color=colour, label=f"{label} rank", markersize=5)
+        axes.set_ylim(0, 1.1 * max(slowest))
+
+    return draw(f"Spread across {series.workload['ranks']:,} ranks", series.sample_name, "seconds", plot)
+
+
+def _hosts(series: Series) -> Chart:
+    hosts = sorted(series.figures["hosts"], key=lambda host: host["gib_per_second"])
+    names, rates = [printable(host["host"])[:24] for host in hosts], [host["gib_per_second"] for host in hosts]
+    title = f"Spread across {len(hosts):,} hosts"
+
+    def named(axes: Axes) -> None:
+        axes.barh(range(len(hosts)), rates, color=BLUE, alpha=0.75, tick_label=names)
+        axes.invert_yaxis()
+
+    def ranked(axes: Axes) -> None:
+        axes.stairs(rates, np.arange(len(rates) + 1) + 0.5, color=BLUE, fill=True, alpha=0.75)
+        axes.plot(1, rates[0], "o", color=ORANGE, label=f"slowest: {names[0]}, {number(rates[0])}")
+        axes.axhline(median(rates), color="black", linestyle="--", label=f"median: {number(median(rates))}")
+
+    if len(hosts) <= _NAMED_HOSTS:
+        return draw(title, "GiB/s", "", named)
+    return draw(title, "hosts, slowest first", "GiB/s", ranked)
+
+
+def time_chart(every: list[Series]) -> Iterator[Chart]:
+    """Where the average thread's time went."""
+    shown = [series for series in every if "buffers" in series.figures]
+
+    def plot(axes: Axes) -> None:
+        shares = []
+        for series in shown:
+            buffers = series.figures["buffers"]
+            sync = min(buffers["wait_seconds"], sum(span["sync_seconds"] for span in series.spans))
+            parts = np.array([buffers["fill_seconds"], buffers["io_seconds"], sync, buffers["wait_seconds"] - sync])
+            shares.append(100 * parts / parts.sum())
+        left = np.zeros(len(shown))
+        labels = ("fill or check", "I/O calls", "sync", "open, close, waiting")
+        for column, label, colour in zip(np.transpose(shares), labels, (GREEN, BLUE, PURPLE, GREY), strict=True):
+            axes.barh([printable(series.name) for series in shown], column, 0.6, left, color=colour, label=label)
+            left = left + column
+        axes.set_xlim(0, 100)
+        axes.invert_yaxis()
+
+    if shown:
+        yield draw("Where the time went", "% of the timed span, for the average thread", "", plot)
+
+
+def latency_chart(every: list[Series]) -> Iterator[Chart]:
+    shown = [series for series in every if series.figures.get("latency_seconds", {}).get("max")]
+
+    def plot(axes: Axes) -> None:
+        names = ("p50", "p90", "p99", "max")
+        for series in shown:
+            axes.plot(
+                names, [series.figures["latency_seconds"][name] for name in names], "o-", label=printable(series.name)
+            )
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+    if shown:
+        yield draw("Latency of one call", "percentile", "", plot)

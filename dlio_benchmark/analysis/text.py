@@ -1,0 +1,40 @@
+"""Users' text stays text, in each format that it is written to."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(value: object) -> str:
+    """One line, free of the control characters that a terminal would obey or XML would reject."""
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", str(value))
+
+
+def markdown(value: object) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~!#$@:])", r"\\\1", printable(value))
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(markdown, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+
+    csv.writer(out := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return out.getvalue()
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

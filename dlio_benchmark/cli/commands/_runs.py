@@ -1,0 +1,59 @@
+"""What the subcommands that read results share."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from dlio_benchmark.analysis import baseline
+from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.program import flag_type
+from dlio_benchmark.config import fields
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.discover import Found
+
+
+def add_baselines_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baselines",
+        type=Path,
+        default=Path("baselines"),
+        metavar="FOLDER",
+        help="where baselines are kept (./baselines)",
+    )
+
+
+def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
+    def percent(text: str) -> float:
+        value = fields.real(0.01, 99)(text.removesuffix("%"))
+        if value < 1 and not text.endswith("%"):
+            raise ValueError(f"write {value:g}% or {100 * value:g}%, whichever is meant")
+        return value
+
+    parser.add_argument(
+        "--threshold",
+        type=flag_type(percent),
+        default=5.0,
+        metavar="PERCENT",
+        help="the least change that matters (5%%)",
+    )
+
+
+def name_skipped(reasons: list[str]) -> None:
+    for reason in reasons:
+        print(f"skipped {printable(reason)}", file=sys.stderr)
+
+
+def find_runs(sides: list[str], baselines: Path) -> Found:
+    """Each side is a run, a folder of runs or a baseline, and must hold a finished run."""
+    found = Found()
+    for side in sides:
+        more = baseline.resolve(side, baselines)
+        name_skipped(more.skipped)
+        if not more.runs:
+            raise InputError("no finished run is here. Give a folder that holds a summary.json.", side)
+        found.runs += more.runs
+        found.skipped += more.skipped
+    found.runs = sorted(
+        {(run.source.resolve(), run.path, run.started): run for run in found.runs}.values(), key=lambda run: run.started
+    )
+    return found

@@ -1,0 +1,64 @@
+"""Keep named reference runs, as plain files that can go into git."""
+
+import argparse
+
+from dlio_benchmark.analysis import baseline
+from dlio_benchmark.analysis.text import number, printable
+from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs, name_skipped
+from dlio_benchmark.cli.program import print_json
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.results.run import Run
+from dlio_benchmark.units import counted, format_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "dlio baseline save NAME RUN... [--force] | list | show NAME"
+    parser.add_argument("action", choices=("save", "list", "show"))
+    parser.add_argument("words", nargs="*", metavar="NAME RUN...", help="a RUN is a result folder, or a folder of them")
+    parser.add_argument("--force", action="store_true", help="replace a baseline of that name")
+    parser.add_argument("--json", action="store_true")
+    add_baselines_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder, words = arguments.baselines, arguments.words
+    if arguments.action == "save" and len(words) > 1:
+        runs = find_runs(words[1:], folder).runs
+        print(f"Saved {counted(len(runs), 'run')} as {baseline.save(folder, words[0], runs, arguments.force)}")
+    elif arguments.action == "show" and len(words) == 1:
+        runs = find_runs(words, folder).runs
+        if arguments.json:
+            print_json([run.summary for run in runs])
+        else:
+            print("\n\n".join(map(_described, runs)))
+    elif arguments.action == "list" and not words:
+        _list(arguments)
+    else:
+        raise InputError("write one of: dlio baseline save NAME RUN..., dlio baseline list, dlio baseline show NAME.")
+    return EXIT_OK
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    entries = []
+    for name in baseline.names_in(arguments.baselines):
+        try:
+            runs = baseline.load(baseline.path_of(arguments.baselines, name))
+        except InputError as error:
+            name_skipped([str(error)])
+            continue
+        metrics = ", ".join(dict.fromkeys(metric for run in runs for metric in run.series))
+        entries.append({"name": name, "runs": len(runs), "started": runs[0].when, "metrics": metrics})
+    if arguments.json:
+        print_json(entries)
+    elif entries:
+        print(format_table([list(entries[0]), *([printable(value) for value in entry.values()] for entry in entries)]))
+    else:
+        print(f"There is no baseline in {arguments.baselines}.")
+
+
+def _described(run: Run) -> str:
+    facts = {"run": run.path, "started": run.when, "ranks": run.ranks, "command": run.command}
+    for name, series in run.series.items():
+        facts[name] = f"{number(series.mean)} {series.unit}, the mean of {len(series.samples)}"
+    facts |= {name: value for name, value in run.environment.items() if value is not None}
+    return format_table([[printable(name), printable(value)] for name, value in facts.items()])

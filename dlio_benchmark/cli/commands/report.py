@@ -1,0 +1,66 @@
+"""Write one self-contained HTML page: for one run, for a history, or with two DIRs for a comparison."""
+
+import argparse
+import os
+from pathlib import Path
+
+from dlio_benchmark.analysis.compare import compare
+from dlio_benchmark.cli.commands._runs import add_baselines_flag, add_threshold_flag, find_runs
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.extras import require
+from dlio_benchmark.results.run import Run
+
+_OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or a baseline's name")
+    parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), metavar="FILE.html")
+    parser.add_argument(
+        "--baseline", metavar="BASE", help="judge the newest runs against this, and show it in the trend"
+    )
+    add_threshold_flag(parser)
+    add_baselines_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require("report", "a report", "matplotlib", "jinja2")
+    from dlio_benchmark.analysis.report.page import render
+
+    sides = [find_runs([side], arguments.baselines) for side in arguments.folders]
+    runs = sorted((run for side in sides for run in side.runs), key=lambda run: run.started)
+    notes = [f"Skipped {reason}" for side in sides for reason in side.skipped]
+    base: list[Run] = []
+    new, comparison = runs, None
+    if arguments.baseline:
+        base, new = find_runs([arguments.baseline], arguments.baselines).runs, _newest(runs)
+    elif len(sides) == 2 and _metrics(sides[0].runs) & _metrics(sides[1].runs):
+        base, new = sides[0].runs, sides[1].runs
+    try:
+        comparison = compare(base, new, arguments.threshold) if base else None
+    except InputError as error:
+        notes.append(f"There is no verdict, as {error}")
+    _write(arguments.output, render(runs, base, comparison, arguments.threshold, notes))
+    print(f"Wrote {arguments.output}")
+    return EXIT_OK
+
+
+def _metrics(runs: list[Run]) -> set[str]:
+    return {name for run in runs for name in run.series}
+
+
+def _newest(runs: list[Run]) -> list[Run]:
+    """The newest run of each metric: a history's verdict is about where it stands now."""
+    return list({id(run): run for run in {name: run for run in runs for name in run.series}.values()}.values())
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if _OUR_MARK not in file.read(1024):
+                    raise InputError("exists, and is not a report. Choose another name with -o.", str(path))
+        os.makedirs(path.parent, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}. Choose another place with -o.", str(path)) from None

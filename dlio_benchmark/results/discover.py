@@ -1,0 +1,67 @@
+"""Finds the runs in any tree. One that cannot be used is named, and never stops the rest."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
+from dlio_benchmark.results.foreign import dlio
+from dlio_benchmark.results.jsonfile import blaming, read_json
+from dlio_benchmark.results.run import Run
+
+
+@dataclass
+class Found:
+    runs: list[Run] = field(default_factory=list)  # oldest first
+    skipped: list[str] = field(default_factory=list)
+
+
+def discover(paths: Iterable[str | Path]) -> Found:
+    found, seen = Found(), set()
+    for path in (Path(path).expanduser() for path in paths):
+        if not path.exists():
+            raise InputError("there is no such file or folder. Give a result folder.", str(path))
+        if not path.is_dir():
+            found.runs.append(_read_file(path))
+            continue
+        trouble: list[OSError] = []
+        for folder, subfolders, names in os.walk(path, onerror=trouble.append, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if name != ".git")
+            try:
+                found.runs += _read_folder(Path(folder), set(names))
+            except InputError as error:
+                found.skipped.append(str(error))
+        found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
+    found.runs.sort(key=lambda run: run.started)
+    return found
+
+
+def _read_file(path: Path) -> Run:
+    summary = read_json(path)
+    if "schema_version" not in summary:
+        with blaming(path):
+            summary = dlio.translate(path.parent, summary)
+    return Run(path.parent, summary, path)
+
+
+def _read_folder(folder: Path, names: set[str]) -> list[Run]:
+    if FAILURE in names:
+        with blaming(folder / FAILURE):
+            reason = str(read_json(folder / FAILURE)["error"]["message"]).splitlines()[0]
+        raise InputError(f"the run failed: {reason}", str(folder))
+    if SUMMARY in names:
+        return [_read_file(folder / SUMMARY)]
+    if UNFINISHED in names or (("dlio.log" in names) and not _only_generated_data(folder)):
+        raise InputError("the run was cut off, or is still going: it has no summary.json.", str(folder))
+    return []
+
+
+def _only_generated_data(folder: Path) -> bool:
+    settings, _ = dlio.recorded_settings(folder) or ({}, "")
+    return bool(settings.get("workflow.generate_data")) and not settings.get("workflow.train", True)
