@@ -6,7 +6,8 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from dlio_benchmark.units import MIB
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.units import MIB, format_size
 
 Buffer = NDArray[np.uint8]
 
@@ -24,7 +25,12 @@ def allocate(count: int, size_bytes: int) -> list[Buffer]:
     2 MiB where it would otherwise take 512.
     """
     stride = round_up(size_bytes, mmap.PAGESIZE)
-    region = mmap.mmap(-1, round_up(count * stride, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    try:
+        region = mmap.mmap(-1, round_up(count * stride, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise InputError(
+            f"{format_size(count * stride)} of buffers cannot be had. Use smaller or fewer ones."
+        ) from None
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(region, np.uint8)
@@ -32,3 +38,13 @@ def allocate(count: int, size_bytes: int) -> list[Buffer]:
     pool = memory[start : start + count * stride]
     pool.fill(0)
     return [pool[index * stride :][:size_bytes] for index in range(count)]
+
+
+class Slots:
+    """A buffer cut into equal pieces. The views are made once, as that costs more than a 4 KiB read."""
+
+    def __init__(self, buffer: Buffer, piece_bytes: int) -> None:
+        self.buffer = buffer
+        self.pieces = buffer.reshape(-1, piece_bytes)
+        self.views = [piece.data for piece in self.pieces]
+        self.vectors = [(view,) for view in self.views]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-_Floats = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 _BUCKETS_PER_DOUBLING = 32  # a bucket is 2.2% wide, so a percentile is within 1.1%
 _SHORTEST_SECONDS = 1e-9
@@ -26,7 +26,7 @@ class Histogram:
     def count(self) -> int:
         return self.buckets.total()
 
-    def add(self, seconds: _Floats) -> None:
+    def add(self, seconds: Floats) -> None:
         if not len(seconds):
             return
         indices = np.floor(np.log2(np.maximum(seconds, _SHORTEST_SECONDS)) * _BUCKETS_PER_DOUBLING).astype(int)
@@ -57,9 +57,9 @@ class Timeline:
     """Bytes completed in each slice of a timed span. Slices double in width as the span grows."""
 
     bin_seconds: float = 2.0**-10
-    bins: _Floats = field(default_factory=lambda: np.zeros(_TIMELINE_BINS))
+    bins: Floats = field(default_factory=lambda: np.zeros(_TIMELINE_BINS))
 
-    def add(self, at_seconds: _Floats, size_bytes: _Floats) -> None:
+    def add(self, at_seconds: Floats, size_bytes: Floats) -> None:
         if not len(at_seconds):
             return
         while at_seconds.max() >= self.bin_seconds * _TIMELINE_BINS:

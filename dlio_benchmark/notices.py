@@ -13,7 +13,7 @@ REMEDIES = {
     "reducible_payload": "Leave both payload ratios at 1 to measure the storage without data reduction.",
     "fsync_off": "Turn fsync on to measure durable writes.",
     "cached_reads": "Use storage.storage_type=direct_fs, read on another host, or leave tmpfs.",
-    "cache_unknown": "Use storage.storage_type=direct_fs, or read on another host.",
+    "cache_unknown": "Use storage.storage_type=direct_fs.",
     "small_data": "Use more data per host, or flush every cache between writing and reading.",
     "shared_file_system": "Put the results on another file system, with hydra.run.dir.",
     "rate_step": "Run for longer, and take the later rate as the one that the storage sustains.",
@@ -21,6 +21,10 @@ REMEDIES = {
     "slow_host": "Check that host's network link, mount options and other load.",
     "unverified": "Write the data with this tool, and leave verification on.",
     "rank_shift_impossible": "Use two or more hosts that all see the same folder.",
+    "cached_metadata": "Use two or more hosts, with metadata.rank_shift or a stride (-N) that reaches another.",
+    "few_ranks": "Use at least a quarter as many ranks as the training job will.",
+    "foreign_files": "Remove them yourself when they are no longer needed.",
+    "mixed_checkpoints": "Write all the checkpoints in one run, into an empty folder.",
     "rank_shift_uneven": "Put at most half of the ranks on any one host.",
 }
 

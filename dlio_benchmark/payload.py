@@ -33,6 +33,12 @@ _BASE = np.frombuffer(
 )
 _BASE_LINES = _BASE[::_LINE_WORDS].copy()
 
+# For each block of a span, the two cache lines of the table that its first word comes from.
+_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BYTES // BLOCK_BYTES), _ROW_BYTES // BLOCK_BYTES)
+_LEADING_LINES = _BLOCK_COLUMNS * (_BLOCK_WORDS // _LINE_WORDS) + _BLOCK_ROWS
+_LAGGED_LINES = _LEADING_LINES + _BLOCK_ROWS + 1
+_BLOCK_TERMS = _BASE_LINES[np.stack([_LEADING_LINES, _LAGGED_LINES])]
+
 _Words = NDArray[np.uint64]
 
 
@@ -50,15 +56,30 @@ def new_seed() -> str:
     return secrets.token_hex(16)
 
 
+def _span_key(key: bytes, index: int) -> bytes:
+    return hashlib.blake2b(key + b"%d" % index, digest_size=16).digest()
+
+
+@lru_cache(maxsize=2)
+def _span_keys(key: bytes, count: int) -> tuple[_Words, _Words]:
+    """The masks and multipliers of the first spans."""
+    pairs = np.frombuffer(b"".join(_span_key(key, index) for index in range(count)), _WORD)
+    return pairs[::2].copy(), pairs[1::2] | np.uint64(1)
+
+
+def _scramble(words: _Words, mask: np.uint64 | _Words, multiplier: np.uint64 | _Words, out: _Words) -> _Words:
+    np.bitwise_xor(words, mask, out)
+    out *= multiplier
+    out ^= out >> np.uint64(32)
+    return out
+
+
 def _table(key: bytes, index: int, base: _Words) -> _Words:
     """A span's table, or those of its words that `base` holds. It starts on a cache line."""
-    mask, multiplier = np.frombuffer(hashlib.blake2b(key + b"%d" % index, digest_size=16).digest(), _WORD)
+    mask, multiplier = np.frombuffer(_span_key(key, index), _WORD)
     memory = np.empty(len(base) + _LINE_WORDS, _WORD)
     table = memory[-memory.ctypes.data // 8 % _LINE_WORDS :][: len(base)]
-    np.bitwise_xor(base, mask, table)
-    table *= multiplier | np.uint64(1)
-    table ^= table >> np.uint64(32)
-    return table
+    return _scramble(base, mask, multiplier | np.uint64(1), table)
 
 
 @lru_cache(maxsize=16)
@@ -71,10 +92,9 @@ def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
 @lru_cache(maxsize=16)
 def _span_probes(key: bytes, index: int) -> bytes:
     """The first word of each of the span's blocks. Only the first word of each cache line goes into them."""
-    lines, shape = _table(key, index, _BASE_LINES), (_ROW_BYTES // BLOCK_BYTES, _ROWS)
-    block = BLOCK_BYTES // _LINE_WORDS
-    probes: _Words = np.ndarray(shape, _WORD, lines, 0, (block, 8)) + np.ndarray(shape, _WORD, lines, 8, (block, 16))
-    return probes.astype(_WORD, copy=False).tobytes("F")
+    lines = _table(key, index, _BASE_LINES)
+    probes: _Words = lines.take(_LEADING_LINES) + lines.take(_LAGGED_LINES)
+    return probes.astype(_WORD, copy=False).tobytes()
 
 
 class Payload:
@@ -126,6 +146,18 @@ class Payload:
         if not _span_probes(self._key, index).startswith(words.tobytes(), start // _BLOCK_WORDS):
             return self.first_difference(found, offset)
         return self.first_sampled_difference(found[checked:], offset + checked) if checked < len(found) else None
+
+    def first_words(self, offsets: NDArray[np.int64]) -> _Words:
+        """The first word of the blocks at scattered offsets, without building any span's table."""
+        blocks = offsets // BLOCK_BYTES
+        if self._dedup_ratio != 1:
+            blocks = (blocks / self._dedup_ratio).astype(np.int64)
+        spans, within = np.divmod(blocks, _SPAN_BYTES // BLOCK_BYTES)
+        masks, multipliers = _span_keys(self._key, 1 << int(spans.max(initial=0)).bit_length())
+        terms = _BLOCK_TERMS.take(within, axis=1)
+        _scramble(terms, masks.take(spans), multipliers.take(spans), terms)
+        words: _Words = terms[0] + terms[1]
+        return words
 
     def _fill_unique(self, out: _Words, position: int) -> None:
         while len(out):

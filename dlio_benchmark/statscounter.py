@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dlio_benchmark.histogram import Histogram, Timeline
+from dlio_benchmark.clock import clock
+from dlio_benchmark.histogram import Floats, Histogram, Timeline
 from dlio_benchmark.machine import peak_rss_bytes
-
-clock = time.perf_counter  # CLOCK_MONOTONIC, which all ranks of a host share
 
 _STRAGGLERS = 5
 _PENDING_CALLS = 2048
@@ -28,15 +27,33 @@ class Meter:
         self.timeline = Timeline()
         self._origin = origin
         self._pending: list[float] = []
+        self._batches: list[tuple[float, Floats]] = []
+        self._batch_bytes = self._batched_calls = 0
 
     def record(self, started: float, ended: float, size_bytes: int) -> None:
         self._pending += (started, ended, size_bytes)
         if len(self._pending) >= 3 * _PENDING_CALLS:
             self.settle()
 
+    def record_each(self, started: float, ends: list[float], size_bytes: int) -> None:
+        """Calls of the meter's one size, each of which began when the one before it ended."""
+        self._batches.append((started, np.fromiter(ends, float, len(ends))))
+        self._batch_bytes = size_bytes
+        self._batched_calls += len(ends)
+        if self._batched_calls >= 8 * _PENDING_CALLS or len(self._batches) >= _PENDING_CALLS:
+            self.settle()
+
     def settle(self) -> None:
-        started, ended, sizes = np.array(self._pending, np.float64).reshape(-1, 3).T
-        self._pending.clear()
+        self._add(*np.array(self._pending, float).reshape(-1, 3).T)
+        if self._batches:
+            ended = np.concatenate([ends for _, ends in self._batches])
+            started = np.roll(ended, 1)
+            firsts = np.cumsum([0] + [len(ends) for _, ends in self._batches[:-1]])
+            started[firsts] = [first for first, _ in self._batches]
+            self._add(started, ended, np.full(len(ended), float(self._batch_bytes)))
+        self._pending, self._batches, self._batched_calls = [], [], 0
+
+    def _add(self, started: Floats, ended: Floats, sizes: Floats) -> None:
         self.size_bytes += int(sizes.sum())
         self.io_seconds += float((ended - started).sum())
         self.latency.add(ended - started)

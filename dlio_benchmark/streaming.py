@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from dlio_benchmark import buffers
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.clock import clock
 from dlio_benchmark.config.schema import StreamingSettings
 from dlio_benchmark.crew import Crew
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.payload import BLOCK_BYTES, Payload
-from dlio_benchmark.statscounter import Stopwatch, clock
+from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage.base import Storage, Traits
 from dlio_benchmark.units import format_size
 

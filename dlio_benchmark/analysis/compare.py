@@ -16,6 +16,8 @@ _VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
 # These set how many samples are taken or where results go, or they repeat a setting.
 _NOT_CHANGES = (
     "checkpoint.num_checkpoints_",
+    "bandwidth.iterations",
+    "metadata.iterations",
     "output.",
     "run.stall_timeout",
     "storage.location",

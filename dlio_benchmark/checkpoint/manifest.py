@@ -5,25 +5,19 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 """
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from dlio_benchmark import payload
 from dlio_benchmark.checkpoint.plan import Plan, check_limits
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import MAX_RANKS, Model, PayloadSettings
-from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.config.schema import MAX_RANKS, Model
+from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.payload import Payload, Recipe
 from dlio_benchmark.storage.base import Storage
-from dlio_benchmark.units import MIB
+from dlio_benchmark.storage.documents import Format, recipe_from
 
 FILE_NAME = ".manifest.json"
-FORMAT = "dlio_benchmark checkpoint"
-VERSION = 1
-
-_MAX_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -39,43 +33,24 @@ class Manifest:
     def payload_of(self, file_name: str) -> Payload:
         return Payload(self.recipe, f"{self.name}/{file_name}")
 
-    def encode(self) -> bytes:
-        plan = self.plan
-        document = {
-            "format": FORMAT,
-            "version": VERSION,
-            "state": "complete" if self.complete else "writing",
-            "name": self.name,
-            "size_bytes": plan.size_bytes,
-            "files": plan.file_count,
-            "layout": dataclasses.asdict(plan),
-            "payload": dataclasses.asdict(self.recipe),
-            "hosts": self.hosts,
-            "host_of_rank": self.host_of_rank,
-            "local_ranks": self.local_ranks,
-        }
-        return json.dumps(document, separators=(",", ":")).encode() + b"\n"
-
 
 def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
-    storage.put(f"{name}/{FILE_NAME}", manifest.encode(), durable)
+    content = {
+        "state": "complete" if manifest.complete else "writing",
+        "name": manifest.name,
+        "size_bytes": manifest.plan.size_bytes,
+        "files": manifest.plan.file_count,
+        "layout": dataclasses.asdict(manifest.plan),
+        "payload": dataclasses.asdict(manifest.recipe),
+        "hosts": manifest.hosts,
+        "host_of_rank": manifest.host_of_rank,
+        "local_ranks": manifest.local_ranks,
+    }
+    _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable)
 
 
 def load(storage: Storage, name: str) -> Manifest | None:
-    key = f"{name}/{FILE_NAME}".lstrip("/")
-    content = storage.get(key, _MAX_BYTES)
-    if content is None:
-        return None
-    try:
-        document = json.loads(content)
-        if document["format"] == FORMAT and (
-            document["version"] > VERSION or document["payload"]["version"] > payload.VERSION
-        ):
-            raise InputError("a newer release wrote this checkpoint. Upgrade dlio_benchmark.", storage.locate(key))
-        return _decode(document)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        message = f"the manifest is damaged ({error!r:.100}). Write the checkpoint again."
-        raise CorruptError(message, storage.locate(key)) from None
+    return _FORMAT.load(storage, f"{name}/{FILE_NAME}".lstrip("/"))
 
 
 def load_whole(storage: Storage, name: str) -> Manifest | None:
@@ -88,23 +63,18 @@ def load_whole(storage: Storage, name: str) -> Manifest | None:
     return manifest
 
 
-def recipe_from(document: dict[str, Any]) -> Recipe:
-    ratios = load_section(PayloadSettings, {k: document[k] for k in ("compress_ratio", "dedup_ratio")}, "", [])
-    return Recipe(fields.text(document["seed"]), ratios.compress_ratio, ratios.dedup_ratio, document["version"])
-
-
 def _decode(document: dict[str, Any]) -> Manifest:
     layout, count = document["layout"], fields.whole(1, MAX_RANKS)
-    try:
-        model, recipe = load_section(Model, layout["model"], "model.", []), recipe_from(document["payload"])
-        scale, subset = fields.real(1e-12, 1)(layout["scale"]), fields.flag(layout["subset"])
-        plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset))
-    except InputError as error:
-        raise ValueError(error.message) from None
+    model, recipe = load_section(Model, layout["model"], "model.", []), recipe_from(document["payload"])
+    scale, subset = fields.real(1e-12, 1)(layout["scale"]), fields.flag(layout["subset"])
+    plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset))
     hosts = fields.list_of(fields.text)(document["hosts"])
     host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
     local = document["local_ranks"] and fields.list_of(fields.whole(0, plan.ranks - 1))(document["local_ranks"])
-    if (document["format"], document["size_bytes"], len(host_of_rank)) != (FORMAT, plan.size_bytes, plan.ranks):
+    if (document["size_bytes"], len(host_of_rank)) != (plan.size_bytes, plan.ranks):
         raise ValueError("its fields disagree")
     name, complete = fields.text(document["name"]), document["state"] == "complete"
     return Manifest(name, plan, recipe, hosts, host_of_rank, local or None, complete)
+
+
+_FORMAT = Format("dlio_benchmark checkpoint", 1, _decode)

@@ -170,7 +170,8 @@ def check_limits(plan: Plan) -> Plan:
     return plan
 
 
-def check_counts(settings: Settings) -> None:
+def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
+    """The plan of a run that only checkpoints."""
     writes, reads = settings.checkpoint.num_checkpoints_write, settings.checkpoint.num_checkpoints_read
     if not writes and not reads:
         raise InputError(
@@ -183,6 +184,16 @@ def check_counts(settings: Settings) -> None:
         )
     if not writes and settings.storage.storage_type == "discard":
         raise InputError("storage.storage_type=discard keeps nothing for a read-only run. Write in the same run.")
+    if (settings.streaming.chunk_size or 0) > settings.streaming.memory_limit:
+        raise InputError("streaming.memory_limit cannot hold one chunk. Raise it, or lower streaming.chunk_size.")
+    plan, notices = make_plan(settings, ranks)
+    idle = {
+        "workflow.evaluation": settings.workflow.evaluation,
+        "checkpoint.steps_between_checkpoints": settings.checkpoint.steps_between_checkpoints,
+    }
+    return plan, notices + [
+        Notice("ignored_key", f"{key} has no effect without training.") for key in idle if idle[key]
+    ]
 
 
 def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:

@@ -1,13 +1,26 @@
 """MLPerf Storage's checkpointing rules, by id. `ok` is None where the facts to judge one were not given."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, Model, Parallelism, Settings, Transformer
+from dlio_benchmark.config.load import flatten
+from dlio_benchmark.config.schema import (
+    ACCELERATOR_MEMORY_GB,
+    CheckpointSettings,
+    Model,
+    Parallelism,
+    Settings,
+    Transformer,
+    Workflow,
+)
 from dlio_benchmark.units import GIB, format_size
 
 CACHE_MARGIN = 3
 RULE_COUNT = 10
+
+# Keys that say where data and results go, or that other rules judge.
+_FREE_KEYS = ("model.", "storage.", "output.", "checkpoint.checkpoint_folder", "checkpoint.num_", "checkpoint.mode")
+_FREE_KEYS_OF_OURS = ("run.stall_timeout", "run.accelerator", "run.flush_command")
 
 
 @dataclass(frozen=True)
@@ -63,10 +76,7 @@ def check_rules(settings: Settings, plan: Plan, hosts: list[HostLoad], same_file
     counts_fit = set(counts) in ({RULE_COUNT}, {RULE_COUNT, 0})
     done = f"this run has {counts[0]} writes and {counts[1]} reads"
     fewest = min((host.ranks for host in hosts), default=None)
-    unchanged = bool(official) and options.fsync and options.time_between_checkpoints == 5 and plan.scale == 1
-    unchanged &= settings.run.keep_checkpoints is None and not options.recovery_rank_shift
-    unchanged &= settings.payload.compress_ratio == settings.payload.dedup_ratio == 1
-    unchanged &= settings.storage.storage_type != "discard"
+    changed = _changed_keys(settings, official)
     return [
         _cache_rule(hosts),
         Rule("4.3.2", options.fsync, f"Each write must end with fsync; it is {'on' if options.fsync else 'off'}."),
@@ -94,7 +104,12 @@ def check_rules(settings: Settings, plan: Plan, hosts: list[HostLoad], same_file
             "CLOSED needs at least 4 processes on each host; "
             + ("give --hosts to check." if fewest is None else f"the fewest here is {fewest}."),
         ),
-        Rule("4.6.3", unchanged and counts_fit, "CLOSED may change the checkpoint folder and nothing else."),
+        Rule(
+            "4.6.3",
+            not changed and counts_fit,
+            "CLOSED may change only where the checkpoints go"
+            + (f"; this run changes {', '.join(changed)}." if changed else "."),
+        ),
         Rule(
             "4.6.4",
             plan.ranks % plan.model_parallel == 0,
@@ -102,6 +117,17 @@ def check_rules(settings: Settings, plan: Plan, hosts: list[HostLoad], same_file
         ),
         Rule("4.7.1", counts_fit, f"10 writes and then 10 reads, in one run or in two at most 30 s apart; {done}."),
     ]
+
+
+def _changed_keys(settings: Settings, official: Official | None) -> list[str]:
+    flow, options = Workflow(train=False, checkpoint=True), CheckpointSettings(time_between_checkpoints=5, fsync=True)
+    listed, own = (flatten(asdict(each)) for each in (Settings("pytorch", flow, checkpoint=options), settings))
+    changed = [key for key in listed if own[key] != listed[key] and not key.startswith(_FREE_KEYS + _FREE_KEYS_OF_OURS)]
+    return (
+        changed
+        + ["the model"] * (official is None)
+        + ["storage.storage_type"] * (settings.storage.storage_type == "discard")
+    )
 
 
 def _cache_rule(hosts: list[HostLoad]) -> Rule:

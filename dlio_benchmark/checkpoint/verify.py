@@ -1,5 +1,6 @@
 """Checks stored checkpoints, every byte, from their manifests alone."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.streaming import Streamer
 from dlio_benchmark.units import counted, format_size
+
+_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$")
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,15 @@ def stored_names(storage: Storage) -> list[str]:
     return sorted(orders, key=orders.__getitem__)
 
 
+def holds_checkpoint(storage: Storage, name: str) -> bool:
+    """A folder may be left with nothing but someone else's files in it."""
+    return any(file == manifest.FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))
+
+
 def verify_folder(storage: Storage, streamer: Streamer) -> Iterator[Finding]:
     """The folder holds checkpoints, or is itself one."""
-    names = stored_names(storage)
-    if not names and not any(name == manifest.FILE_NAME or name.endswith(".pt") for name in storage.list()):
+    names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)]
+    if not names and not holds_checkpoint(storage, ""):
         raise InputError("no checkpoint is here. Give the folder that holds global_epoch1_step1.", storage.locate())
     for name in names or [""]:
         yield from _verify(storage, streamer, name)

@@ -22,6 +22,7 @@ from dlio_benchmark.config.redact import redact
 from dlio_benchmark.errors import InputError
 
 MAX_SWEEP_RUNS = 1000
+MAX_INTERPOLATIONS = 20
 
 _ROOT = "dlio_benchmark"  # not `config`: mlpstorage ships a file of that name
 _TIME = "${now:%Y-%m-%d}-${now:%H-%M-%S}"
@@ -76,11 +77,18 @@ def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
         others = [_for_hydra(override) for override in overrides if split_override(override)[0] != "workload"]
         with initialize(config_path=None, version_base=None, job_name=_ROOT):
             config = compose(_ROOT, [f"workload={_quoted(name)}", *others], return_hydra_config=True)
+        _check_interpolations(OmegaConf.to_container(config.workload, resolve=False))
         workload: Any = OmegaConf.to_container(config.workload, resolve=True)
         if not isinstance(workload, dict):
             raise InputError("the workload must hold keys and values.")
         subdir = config.hydra.output_subdir
         return Composed(workload, str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir))
+
+
+def _check_interpolations(unresolved: object) -> None:
+    """References that repeat one another grow exponentially; so few of them cannot grow far."""
+    if len(re.findall(r"\$\{(?!oc\.env:|now:)", repr(unresolved))) > MAX_INTERPOLATIONS:
+        raise InputError(f"the workload has more than {MAX_INTERPOLATIONS} ${{...}} references. Write some values out.")
 
 
 def _quoted(text: str) -> str:

@@ -16,6 +16,9 @@ COMMANDS = {
     "baseline": "save, list and show named reference runs",
     "compare": "say whether a change made things worse",
     "report": "write one self-contained HTML page",
+    "accept": "hold results against a spec, and say what is slow",
+    "ior": "measure bandwidth under IOR's flags (start it with mpirun)",
+    "mdtest": "measure metadata rates under mdtest's flags (start it with mpirun)",
 }
 
 

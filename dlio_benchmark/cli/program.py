@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import socket
 import sys
+import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -12,6 +14,8 @@ from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError, InputError
 from dlio_benchmark.group.launcher import launcher_rank
 
 T = TypeVar("T")
+
+_HOLD_BACK_SECONDS = 8
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +28,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def speaks() -> bool:
-    """Under a launcher, every process finds the same fault in its arguments, and only the first says so."""
+    """Under a launcher, only the first process prints what all of them would."""
     return not launcher_rank()
 
 
@@ -37,9 +41,11 @@ def exit_status_of(program: str, body: Callable[[], int]) -> int:
     try:
         return body()
     except BenchmarkError as error:
-        if not speaks():
-            return 0  # a launcher ends the job at the first non-zero status, perhaps before rank 0 has spoken
-        print(f"{program}: error: {redact_text(str(error))}", file=sys.stderr)
+        # A launcher ends the job at the first non-zero status. The other ranks hold back, so that a fault which
+        # all share is told once, by rank 0; if the job is still alive after that, the fault is their own.
+        time.sleep(0 if speaks() else _HOLD_BACK_SECONDS)
+        where = "" if speaks() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
+        print(f"{program}: error: {where}{redact_text(str(error))}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print(f"{program}: interrupted", file=sys.stderr)

@@ -1,36 +1,51 @@
 """From `dlio_benchmark`'s command line to checked requests, with the config files that record each."""
 
 import os
+import secrets
 import shlex
+from dataclasses import replace
+from typing import Any
 
 import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_workload, expand_sweeps, split_override
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.workloads.job import Request
+
+_PROBE_KINDS = ("bandwidth", "metadata")
 
 
 def read_requests(argv: list[str], overrides: list[str], config_dir: str | None, multirun: bool) -> list[Request]:
-    """Every run of a sweep is checked before the first one starts."""
     command = shlex.join(["dlio_benchmark", *redact(argv)])
     if not multirun:
-        composed = compose_workload(overrides, config_dir)
-        return [_request(command, overrides, composed, None)]
+        return [_request(command, overrides, compose_workload(overrides, config_dir), config_dir)]
     runs = [(run, compose_workload(run, config_dir)) for run in expand_sweeps(overrides)]
-    keys, first = {split_override(override)[0] for override in overrides}, runs[0][1]
-    sweep_dir = first.run_dir if "hydra.run.dir" in keys and "hydra.sweep.dir" not in keys else first.sweep_dir
-    return [_request(command, run, composed, (sweep_dir, number)) for number, (run, composed) in enumerate(runs)]
+    values = [dict(map(split_override, run)) for run, _ in runs]
+    swept = [key for key in values[0] if len({own[key] for own in values}) > 1]
+    first, sweep_id = runs[0][1], secrets.token_hex(8)
+    sweep_dir = (
+        first.run_dir if "hydra.run.dir" in values[0] and "hydra.sweep.dir" not in values[0] else first.sweep_dir
+    )
+    requests = []
+    for number, (run, composed) in enumerate(runs):
+        request = _request(command, run, replace(composed, run_dir=sweep_dir), config_dir, str(number))
+        own = redact({key.removeprefix("workload."): values[number][key] for key in swept})
+        requests.append(replace(request, sweep={"id": sweep_id, "number": number, "values": own}))
+    return requests
 
 
 def as_yaml(content: object) -> str:
     return yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
 
 
-def _request(command: str, overrides: list[str], composed: Composed, sweep: tuple[str, int] | None) -> Request:
+def _request(
+    command: str, overrides: list[str], composed: Composed, config_dir: str | None, subfolder: str = ""
+) -> Request:
     settings, notices = load_settings(composed.workload)
-    folder = settings.output.folder or (sweep[0] if sweep else composed.run_dir)
-    folder = os.path.abspath(os.path.expanduser(os.path.join(folder, str(sweep[1])) if sweep else folder))
+    folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
     own = [override for override in overrides if not split_override(override)[0].startswith("hydra")]
     records = {
         "config.yaml": {"workload": composed.workload},
@@ -38,5 +53,29 @@ def _request(command: str, overrides: list[str], composed: Composed, sweep: tupl
         "hydra.yaml": {"hydra": {"run": {"dir": folder}, "output_subdir": composed.output_subdir}},
     }
     subdir = composed.output_subdir
+    if subdir and ("/" in subdir or subdir in (".", "..")):
+        raise InputError(f"hydra.output_subdir is {subdir!r}: expected the name of one subfolder.")
     files = {f"{subdir}/{name}": as_yaml(content) for name, content in records.items()} if subdir else {}
-    return Request(settings, command, folder, notices, files)
+    chosen = settings.output.folder or any(split_override(override)[0].endswith(".dir") for override in overrides)
+    probes = _probes(settings, composed.workload, config_dir)
+    return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
+
+
+def _probes(
+    settings: Settings, raw: dict[str, Any], config_dir: str | None
+) -> list[BandwidthSettings | MetadataSettings]:
+    """A name in `run.probes` is one of this workload's own sections, or a preset that those sections override."""
+    implied = () if "workflow" in raw or "dataset" in raw else [kind for kind in _PROBE_KINDS if kind in raw]
+    probes = []
+    for name in settings.run.probes or implied:
+        if name in _PROBE_KINDS:
+            probes.append(getattr(settings, name))
+            continue
+        preset = compose_workload([f"workload={name}"], config_dir).workload
+        if not (kinds := [kind for kind in _PROBE_KINDS if isinstance(preset.get(kind), dict)]):
+            raise InputError(f"run.probes names {name}, which has no bandwidth or metadata section. Remove it.")
+        for kind in kinds:
+            probes.append(getattr(load_settings({kind: preset[kind] | (raw.get(kind) or {})})[0], kind))
+    if len({probe.name for probe in probes}) < len(probes):
+        raise InputError("two probes have the same name. Give each its own bandwidth.name or metadata.name.")
+    return probes

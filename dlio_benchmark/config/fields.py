@@ -1,6 +1,7 @@
 """Parsers for single values. Each takes a value as YAML or Hydra typed it, or raises ValueError."""
 
 import math
+import re
 import shlex
 from collections.abc import Callable
 from decimal import Decimal
@@ -35,17 +36,29 @@ def _check_range(number: float, least: float, most: float, show: Callable[[Any],
 
 
 def flag(value: Any) -> bool:
-    word = _scalar(value, "true or false").lower()
-    if word not in _FLAGS:
+    found = _scalar(value, "true or false").lower()
+    if found not in _FLAGS:
         raise ValueError("expected true or false")
-    return _FLAGS[word]
+    return _FLAGS[found]
 
 
 def text(value: Any) -> str:
-    word = _scalar(value, "text")
-    if "\0" in word or "\n" in word:
+    found = _scalar(value, "text")
+    if "\0" in found or "\n" in found:
         raise ValueError("expected one line of text")
-    return word
+    return found
+
+
+def word(value: Any) -> str:
+    if not re.fullmatch(r"\w{1,60}", name := text(value)):
+        raise ValueError("expected letters, digits and underscores")
+    return name
+
+
+def file_name(value: Any) -> str:
+    if "/" in (name := text(value)) or name in (".", ".."):
+        raise ValueError("expected a file's name, without a folder")
+    return name
 
 
 def command(value: Any) -> str:
@@ -93,11 +106,11 @@ def seconds(least: float = 0) -> Parser[float]:
 
 def choice(*options: str, **aliases: str) -> Parser[str]:
     def parse(value: Any) -> str:
-        word = _scalar(value, "one word").lower()
-        word = aliases.get(word, word)
-        if word not in options:
+        found = _scalar(value, "one word").lower()
+        found = aliases.get(found, found)
+        if found not in options:
             raise ValueError(f"expected one of {', '.join(options)}")
-        return word
+        return found
 
     return parse
 

@@ -34,7 +34,7 @@ def known_keys(section: type = Settings, prefix: str = "") -> dict[str, Any]:
 
 
 def is_text_key(key: str) -> bool:
-    return known_keys().get(key) in (fields.text, fields.command)
+    return known_keys().get(key) in (fields.text, fields.command, fields.file_name)
 
 
 def load_settings(raw: Mapping[str, Any]) -> tuple[Settings, list[Notice]]:
@@ -51,7 +51,7 @@ def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice])
         name = key.removeprefix(prefix)
         if name not in members:
             notices += _judge_stranger(key, value)
-        elif value is None or (key != f"{prefix}{written}" and name in raw):
+        elif value is None or (value == "~" and not is_text_key(key)) or (key != f"{prefix}{written}" and name in raw):
             continue  # a key with no value keeps its default, and a key's own name beats its alias
         elif isinstance(members[name], type):
             values[name] = load_section(members[name], value, f"{key}.", notices)
@@ -93,11 +93,15 @@ def _nearly(key: str, is_section: bool) -> str | None:
         if other.rpartition(".")[2] == name and isinstance(member, type) == is_section
     ]
     # Bare words such as `name` and `type` are too common to be taken for a misplaced key.
-    return " or ".join(elsewhere) if name not in ("name", "type", "mode", "folder", "seed", "data") else None
+    return " or ".join(elsewhere) if name not in ("name", "type", "mode", "seed", "data") else None
 
 
 def closest(word: str, options: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word, list(options), n=1, cutoff=0.8)), None)
+    options = list(options)
+    swapped = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(min(len(word) - 1, 50)))
+    return next(
+        iter(difflib.get_close_matches(word, options, n=1, cutoff=0.8) or (w for w in swapped if w in options)), None
+    )
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

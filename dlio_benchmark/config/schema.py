@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from dlio_benchmark.config.fields import (
     choice,
     command,
+    file_name,
     flag,
     list_of,
     mapping,
@@ -15,6 +16,7 @@ from dlio_benchmark.config.fields import (
     text,
     unless,
     whole,
+    word,
 )
 from dlio_benchmark.units import GIB, KIB, MIB
 
@@ -25,10 +27,12 @@ ACCELERATOR_MEMORY_GB = {"a100": 80, "h100": 80, "b200": 180, "mi355": 288}
 
 Flag = Annotated[bool, flag]
 Text = Annotated[str, text]
+FileName = Annotated[str, file_name]
 Positive = Annotated[int, whole(1, 2**31)]
 Ways = Annotated[int, whole(1, MAX_RANKS)]
 Datatype = Annotated[str, choice(*DATATYPE_BYTES, float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")]
 TensorSizes = Annotated[tuple[int, ...], list_of(whole(0))]
+Iterations = Annotated[int, whole(1, 10_000)]
 CheckpointCount = Annotated[int, unless(-1, 0, whole(0, 100_000))]
 
 
@@ -105,6 +109,9 @@ class RunSettings:
     stall_timeout: Annotated[float, seconds(0.1)] = 300.0
     accelerator: Annotated[str | None, choice(*ACCELERATOR_MEMORY_GB)] = None
     flush_command: Annotated[str, command] = ""
+    probes: Annotated[tuple[str, ...], list_of(text)] = ()
+    folder: Text = "probes"
+    training_ranks: Annotated[int | None, whole(1, MAX_RANKS)] = None
 
 
 @dataclass(frozen=True)
@@ -122,9 +129,53 @@ class PayloadSettings:
 
 
 @dataclass(frozen=True)
+class BandwidthSettings:
+    name: Annotated[str, word] = "bandwidth"
+    file_name: FileName = ""
+    write: Flag = True
+    read: Flag = True
+    prepare: Flag = False
+    block_size: Annotated[int, size(1)] = GIB
+    transfer_size: Annotated[int, size(1, GIB)] = MIB
+    segments: Positive = 1
+    file_per_process: Flag = True
+    random: Flag = False
+    fsync: Flag = True
+    direct: Flag = False
+    iterations: Iterations = 1
+    rank_shift: Flag = False
+    deadline: Annotated[float, seconds()] = 0.0
+    barriers: Flag = False
+    check_write: Flag = False
+    keep_files: Flag = False
+
+
+@dataclass(frozen=True)
+class MetadataSettings:
+    name: Annotated[str, word] = "metadata"
+    items: Annotated[int, whole(1, 10**12)] = 10_000
+    files: Flag = True
+    directories: Flag = True
+    create: Flag = True
+    stat: Flag = True
+    read: Flag = True
+    list: Flag = True
+    remove: Flag = True
+    directory_per_rank: Flag = False
+    depth: Annotated[int, whole(0, 100)] = 0
+    branching: Annotated[int, whole(1, 10**6)] = 1
+    write_size: Annotated[int, size(0, 64 * MIB)] = 0
+    read_size: Annotated[int, size(0, 64 * MIB)] = 0
+    fsync: Flag = False
+    rank_shift: Flag = False
+    stride: Annotated[int, whole(0, MAX_RANKS)] = 0
+    iterations: Iterations = 1
+
+
+@dataclass(frozen=True)
 class Output:
     folder: Text = ""
-    log_file: Text = "dlio.log"
+    log_file: FileName = "dlio.log"
 
 
 @dataclass(frozen=True)
@@ -137,6 +188,8 @@ class Settings:
     run: RunSettings = field(default_factory=RunSettings)
     streaming: StreamingSettings = field(default_factory=StreamingSettings)
     payload: PayloadSettings = field(default_factory=PayloadSettings)
+    bandwidth: BandwidthSettings = field(default_factory=BandwidthSettings)
+    metadata: MetadataSettings = field(default_factory=MetadataSettings)
     output: Output = field(default_factory=Output)
 
 

@@ -26,7 +26,8 @@ class _Loader(_BaseLoader):  # type: ignore[misc]
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(key.value)
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+        # A key with no value is left out, so that it cannot blank what a base file gave it.
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items() if value is not None}
 
 
 def _decimal_or_text(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
@@ -36,6 +37,12 @@ def _decimal_or_text(loader: _Loader, node: yaml.ScalarNode) -> int | float | st
     return float(node.value) if re.fullmatch(r"-?\d{1,30}\.\d+", node.value) else str(node.value)
 
 
+def _null_or_home(loader: _Loader, node: yaml.ScalarNode) -> str | None:
+    """To YAML a lone ~ is null, but people write it for their home folder."""
+    return "~" if node.value == "~" else None
+
+
+_Loader.add_constructor("tag:yaml.org,2002:null", _null_or_home)
 for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _decimal_or_text)
 

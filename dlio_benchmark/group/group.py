@@ -27,7 +27,7 @@ T = TypeVar("T")
 _WATCH_SECONDS = 0.05
 _BEAT_SECONDS = 0.25
 _LONGEST_NAP_SECONDS = 0.005
-_SPIN_SECONDS = 0.002
+_SPIN_SECONDS = 0.007  # longer than a nap, after which the last rank arrives
 _SUSPENDED_SECONDS = 2.0
 
 
@@ -131,13 +131,13 @@ class Group:
         self.combine(None, lambda *_: None)
 
     def start_together(self) -> None:
-        """A barrier that ranks leave within microseconds of each other. It spins, but only briefly."""
-        passed, spin_until = self._link.start_barrier(), time.monotonic() + _SPIN_SECONDS
+        """A barrier that ranks leave all but at once. It spins briefly, then naps for 1% of its wait."""
+        passed, entered = self._link.start_barrier(), time.monotonic()
         while not passed():
-            if (now := time.monotonic()) < spin_until + _LONGEST_NAP_SECONDS:
+            if (now := time.monotonic()) < entered + _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(50e-6)
+                time.sleep(min((now - entered) / 100, _LONGEST_NAP_SECONDS))
             if now > self._watched_at + _WATCH_SECONDS:
                 self.watch()
 

@@ -1,21 +1,34 @@
 """Finds the runs in any tree. One that cannot be used is named, and never stops the rest."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio
-from dlio_benchmark.results.jsonfile import blaming, read_json
+from dlio_benchmark.results.foreign import dlio, ior, mdtest
+from dlio_benchmark.results.jsonfile import MAX_BYTES, Json, blaming, read_json
 from dlio_benchmark.results.run import Run
+
+_PEER_SUFFIXES = ("", ".txt", ".out", ".log", ".json", ".stdout")
+_OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$")
+_HEAD_BYTES = 16384
 
 
 @dataclass
 class Found:
     runs: list[Run] = field(default_factory=list)  # oldest first
     skipped: list[str] = field(default_factory=list)
+
+    def attempt(self, read: Callable[..., list[Run]], *arguments: object) -> None:
+        try:
+            self.runs += read(*arguments)
+        except InputError as error:
+            self.skipped.append(str(error))
 
 
 def discover(paths: Iterable[str | Path]) -> Found:
@@ -24,7 +37,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
         if not path.exists():
             raise InputError("there is no such file or folder. Give a result folder.", str(path))
         if not path.is_dir():
-            found.runs.append(_read_file(path))
+            found.runs += _read_file(path)
             continue
         trouble: list[OSError] = []
         for folder, subfolders, names in os.walk(path, onerror=trouble.append, followlinks=True):
@@ -33,21 +46,32 @@ def discover(paths: Iterable[str | Path]) -> Found:
                 continue
             seen.add(real)
             subfolders[:] = sorted(name for name in subfolders if name != ".git")
-            try:
-                found.runs += _read_folder(Path(folder), set(names))
-            except InputError as error:
-                found.skipped.append(str(error))
+            found.attempt(_read_folder, Path(folder), set(names))
+            for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
+                if file.suffix.lower() in _PEER_SUFFIXES and file.is_file() and _peer_translator(file):
+                    found.attempt(_read_file, file)
         found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
     found.runs.sort(key=lambda run: run.started)
     return found
 
 
-def _read_file(path: Path) -> Run:
+def _read_file(path: Path) -> list[Run]:
+    if translate := _peer_translator(path):
+        with blaming(path):
+            return [Run(path, summary, path) for summary in translate(read_text(path, MAX_BYTES))]
     summary = read_json(path)
     if "schema_version" not in summary:
         with blaming(path):
             summary = dlio.translate(path.parent, summary)
-    return Run(path.parent, summary, path)
+    return [Run(path.parent, summary, path)]
+
+
+def _peer_translator(path: Path) -> Callable[[str], list[Json]] | None:
+    """IOR and mdtest write wherever their output is sent, so their files are known by their first lines."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        head = file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="ignore")
+        return next((peer.translate for peer in (ior, mdtest) if peer.MARK.search(head)), None)
+    return None
 
 
 def _read_folder(folder: Path, names: set[str]) -> list[Run]:
@@ -56,7 +80,7 @@ def _read_folder(folder: Path, names: set[str]) -> list[Run]:
             reason = str(read_json(folder / FAILURE)["error"]["message"]).splitlines()[0]
         raise InputError(f"the run failed: {reason}", str(folder))
     if SUMMARY in names:
-        return [_read_file(folder / SUMMARY)]
+        return _read_file(folder / SUMMARY)
     if UNFINISHED in names or (("dlio.log" in names) and not _only_generated_data(folder)):
         raise InputError("the run was cut off, or is still going: it has no summary.json.", str(folder))
     return []

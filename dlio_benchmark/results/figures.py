@@ -66,7 +66,31 @@ def transfer_figures(tallies: Sequence[Tally], cluster: Cluster, tuning: Tuning,
     }
 
 
-def host_figures(tallies: Sequence[Tally], cluster: Cluster) -> list[Json]:
+def operation_figures(tallies: Sequence[Tally], cluster: Cluster) -> Json:
+    """A metadata phase. Its tallies count each operation as one byte."""
+    durations = [tally.seconds for tally in tallies]
+    rates = [tally.size_bytes / tally.seconds for tally in tallies]
+    spans = [span_figures(tally, cluster) for tally in tallies]
+    for span in spans:
+        span["operations"] = span.pop("bytes")
+    total = reduce(add, tallies)
+    return {
+        "durations_seconds": durations,
+        "rates_per_second": rates,
+        "rate_mean_per_second": fmean(rates),
+        "aggregate_per_second": sum(tally.size_bytes for tally in tallies) / sum(durations),
+        "iterations": spans,
+        "hosts": host_figures(tallies, cluster, ("operations", "per_second", 1)),
+        "latency_seconds": total.latency.as_json(),
+        "io_calls": total.latency.count,
+        "peak_rss_bytes": total.peaks["peak_rss_bytes"],
+    }
+
+
+def host_figures(
+    tallies: Sequence[Tally], cluster: Cluster, units: tuple[str, str, int] = ("bytes", "gib_per_second", GIB)
+) -> list[Json]:
+    amount_name, rate_name, unit = units
     figures = []
     for index, host in enumerate(cluster.hosts):
         spans = [tally.hosts[index] for tally in tallies]
@@ -76,9 +100,9 @@ def host_figures(tallies: Sequence[Tally], cluster: Cluster) -> list[Json]:
             {
                 "host": host.name,
                 "ranks": len(host.ranks),
-                "bytes": size_bytes,
+                amount_name: size_bytes,
                 "seconds": seconds,
-                "gib_per_second": size_bytes / GIB / seconds,
+                rate_name: size_bytes / unit / seconds,
                 "cpu_fraction": min(1.0, sum(span.cpu_seconds for span in spans) / cpu_capacity_seconds),
             }
         )
@@ -91,6 +115,16 @@ def cached_fraction(tallies: Sequence[Tally]) -> float | None:
     if totals["cache_unknown_files"]:
         return None
     return totals["cached_bytes"] / max(1, totals["probed_bytes"])
+
+
+def read_figures(tallies: Sequence[Tally], verification: str, shifted: bool) -> Json:
+    """The evidence that a read was a true one."""
+    return {
+        "cached_fraction": cached_fraction(tallies),
+        "verified": verification != "none",
+        "verification": verification,
+        "rank_shifted": shifted,
+    }
 
 
 def checkpoint_metrics(phase: str, figures: Json) -> dict[str, float]:

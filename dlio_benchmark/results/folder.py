@@ -1,9 +1,12 @@
 """A run's result folder: the files that mlpstorage requires, and nothing stale among them."""
 
 import contextlib
+import errno
+import fcntl
 import itertools
 import json
 import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -29,31 +32,57 @@ def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
 class ResultFolder:
     """Rank 0 writes every file. Methods raise OSError."""
 
-    def __init__(self, path: str, log_name: str, config_files: dict[str, str]) -> None:
+    def __init__(self, path: str, log_name: str, config_files: dict[str, str], numbered: bool = False) -> None:
         self.path = Path(path)
         self.is_open = False
-        self._log_name = log_name
-        self._config_files = config_files
+        self._log_name, self._config_files, self._numbered = log_name or "dlio.log", config_files, numbered
+        self._lock_fd: int | None = None
 
     def open(self) -> None:
         """Move an earlier run's files aside, so that none can pass for this run's, and none is lost."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        config_names = [name.partition("/")[0] for name in self._config_files]
-        names = {SUMMARY, FAILURE, UNFINISHED, EPOCH_STATS, RANK_OUTPUT, self._log_name, *config_names}
+        self._make_and_lock()
+        names = {SUMMARY, FAILURE, UNFINISHED, self._log_name, *self._config_files}
         for pattern in ("[0-9]*_per_epoch_stats.json", "[0-9]*_output.json"):  # DLIO leaves these for every rank
             names |= {path.name for path in self.path.glob(pattern)}
+        present = [name for name in names if os.path.lexists(self.path / name)]
         for number in itertools.count(1):
-            moves = {self.path / name: self.path / f"{name}.earlier-{number}" for name in names}
+            # Config files go to a folder of their own, as mlpstorage allows no others beside them.
+            moves = {
+                self.path / name: self.path / re.sub("/|$", f".earlier-{number}\\g<0>", name, count=1)
+                for name in present
+            }
             if not any(map(os.path.lexists, moves.values())):
                 break
+        if odd := [path for path in moves if not path.is_file()]:
+            raise OSError(errno.EEXIST, f"{odd[0]} is not a plain file")
         for earlier, aside in moves.items():
-            if os.path.lexists(earlier):
-                earlier.rename(aside)
+            aside.parent.mkdir(exist_ok=True)
+            earlier.rename(aside)
         for name, content in self._config_files.items():
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).parent.mkdir(exist_ok=True)
             (self.path / name).write_text(content, encoding="utf-8")
         (self.path / self._log_name).touch()
         self.is_open = True
+
+    def close(self) -> None:
+        if self._lock_fd is not None:
+            os.close(self._lock_fd)
+            self._lock_fd = None
+
+    def _make_and_lock(self) -> None:
+        name = self.path.name
+        for number in itertools.count(2):
+            with contextlib.suppress(*[FileExistsError] * self._numbered):
+                self.path.mkdir(parents=True, exist_ok=not self._numbered)
+                break
+            self.path = self.path.with_name(f"{name}-{number}")
+        self._lock_fd = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(errno.EEXIST, "another job is writing its results here") from None
+        except OSError:
+            pass  # a file system that cannot lock a folder
 
     def log(self, text: str) -> None:
         with (self.path / self._log_name).open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -72,6 +101,8 @@ class ResultFolder:
     def fail(self, failure: dict[str, Any]) -> None:
         """Any rank may call this: what was timed so far comes from rank 0's notes on disk."""
         so_far = {}
+        with contextlib.suppress(FileNotFoundError):  # the fault came just as it was being written
+            (self.path / SUMMARY).rename(self.path / f"{SUMMARY}.withdrawn")
         with contextlib.suppress(OSError, ValueError):
             so_far = json.loads((self.path / UNFINISHED).read_text())
         write_json(self.path / FAILURE, so_far | failure)

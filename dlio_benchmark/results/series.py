@@ -27,6 +27,11 @@ class Series:
             raise ValueError(f"{self.name} has no samples")
 
     @property
+    def operation(self) -> str:
+        """Such as `read` or `file_create`."""
+        return self.name.rpartition(".")[2]
+
+    @property
     def mean(self) -> float:
         return fmean(self.samples)
 
@@ -48,7 +53,41 @@ def _checkpointing(summary: Json, section: Json) -> Iterator[Series]:
             yield Series(f"checkpoint.{label}", "GiB/s", rates, workload, durations, figures, spans, "checkpoint")
 
 
-_EXTRACTORS: dict[str, Callable[[Json, Json], Iterator[Series]]] = {"checkpointing": _checkpointing}
+def _bandwidth(summary: Json, section: Json) -> Iterator[Series]:
+    for phase in ("write", "read"):
+        if figures := section.get(phase):
+            workload = {
+                key: section[key] for key in ("block_bytes", "transfer_bytes", "segments", "file_per_process", "random")
+            }
+            spans = figures["iterations"]
+            rates = [span["bytes"] / GIB / span["duration_seconds"] for span in spans]
+            yield Series(
+                f"{section['name']}.{phase}", "GiB/s", rates, workload, figures["durations_seconds"], figures, spans
+            )
+
+
+def _metadata(summary: Json, section: Json) -> Iterator[Series]:
+    for operation, figures in section["operations"].items():
+        workload = {key: section[key] for key in ("items", "directory_per_rank", "depth", "branching", "write_bytes")}
+        if operation == "file_read":
+            workload["read_bytes"] = section["read_bytes"]
+        durations, spans = figures.get("durations_seconds", []), figures.get("iterations", [])
+        yield Series(
+            f"{section['name']}.{operation}", "ops/s", figures["rates_per_second"], workload, durations, figures, spans
+        )
+
+
+def _acceptance(summary: Json, section: Json) -> Iterator[Series]:
+    for probe in section.values():
+        yield from _EXTRACTORS[probe["kind"]](summary, probe)
+
+
+_EXTRACTORS: dict[str, Callable[[Json, Json], Iterator[Series]]] = {
+    "checkpointing": _checkpointing,
+    "bandwidth": _bandwidth,
+    "metadata": _metadata,
+    "acceptance": _acceptance,
+}
 
 
 def series_of(summary: Json) -> dict[str, Series]:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.units import GIB, format_rate, format_seconds
+from dlio_benchmark.units import format_rate, format_seconds
 
 CACHED_LIMIT = 0.01
 _STEP_RATIO = 1.8
@@ -69,17 +69,19 @@ def client_cpu(label: str, hosts: Sequence[dict[str, Any]]) -> list[Notice]:
 
 def slow_host(label: str, hosts: Sequence[dict[str, Any]]) -> list[Notice]:
     """A host must be both late and slow: one with more to do is only late, one with less only slow."""
-    working = [host for host in hosts if host["bytes"]]
+    amount, show = ("bytes", format_rate) if "bytes" in hosts[0] else ("operations", "{:,.0f} a second".format)
+    working = [host for host in hosts if host[amount]]
     if len(working) < 2:
         return []
     last = max(working, key=lambda host: host["seconds"])
     others = [host for host in working if host is not last]
-    usual_seconds, usual_rate = (median(host[name] for host in others) for name in ("seconds", "gib_per_second"))
+    usual_seconds = median(host["seconds"] for host in others)
+    own, usual = last[amount] / last["seconds"], median(host[amount] / host["seconds"] for host in others)
     late = last["seconds"] > max(_SLOW_HOST_RATIO * usual_seconds, usual_seconds + _SLOW_HOST_LEAST_SECONDS)
-    if not late or last["gib_per_second"] * _SLOW_HOST_RATIO > usual_rate:
+    if not late or own * _SLOW_HOST_RATIO > usual:
         return []
-    own, usual = format_rate(last["gib_per_second"] * GIB), format_rate(usual_rate * GIB)
-    return [Notice("slow_host", f"Host {last['host']} managed {own} in the {label}; the others' median is {usual}.")]
+    finding = f"Host {last['host']} managed {show(own)} in the {label}; the others' median is {show(usual)}."
+    return [Notice("slow_host", finding)]
 
 
 def cached(label: str, fraction: float | None) -> list[Notice]:

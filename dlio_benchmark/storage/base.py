@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.buffers import Buffer, Slots
+from dlio_benchmark.clock import ends_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Writer(Protocol):
     def write_at(self, offset: int, data: Buffer) -> None:
         """Write all of `data`. Several threads may call this at once."""
 
+    def write_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        """Write slot i at offset i, one call after another. Returns the time at which each ended."""
+        return ends_of(map(self.write_at, offsets, slots.pieces))
+
     def commit(self, durable: bool) -> None:
         """End the writing. With `durable`, return only once the data would survive a power cut."""
 
@@ -38,6 +43,10 @@ class Reader(Protocol):
     def read_into(self, offset: int, out: Buffer) -> None:
         """Fill all of `out`, or raise. Several threads may call this at once."""
 
+    def read_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        """Fill slot i from offset i, one call after another. Returns the time at which each ended."""
+        return ends_of(map(self.read_into, offsets, slots.pieces))
+
     def close(self) -> None: ...
 
 
@@ -51,6 +60,9 @@ class Storage(Protocol):
 
     def create(self, key: str, size_bytes: int) -> Writer:
         """Start a new file. It is an error if the key exists."""
+
+    def update(self, key: str) -> Writer:
+        """Open a file, or make it, for writes at any offset and from any rank. It adds no calls of its own."""
 
     def open(self, key: str, size_bytes: int | None = None) -> Reader:
         """Open for reading. It is an error if `size_bytes` is given and the file has another length."""

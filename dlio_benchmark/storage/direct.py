@@ -86,6 +86,19 @@ class DirectStorage(PosixStorage):
             raise translate(error, "fallocate", path) from error
         return writer
 
+    def update(self, key: str) -> Writer:
+        path = self.locate(key)
+        return _DirectWriter(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), path, 0)
+
+    def lock(self, key: str, content: bytes) -> None:
+        """The lock file is the first one made, so it serves to try O_DIRECT before anything old is removed."""
+        super().lock(key, content)
+        os.close(self._open(self.locate(key), os.O_RDONLY))
+
+    def evict(self, key: str) -> int | None:
+        """Where the page cache cannot be seen, it does not matter: these reads go round it."""
+        return super().evict(key) or 0
+
     def describe(self) -> dict[str, str | None]:
         return super().describe() | {"io_mode": "direct"}
 

@@ -7,7 +7,7 @@ from dlio_benchmark.storage.base import Reader, Traits, Writer
 from dlio_benchmark.units import MIB
 
 
-class _Void:
+class _Void(Writer, Reader):
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
 
@@ -35,6 +35,9 @@ class DiscardStorage:
 
     def create(self, key: str, size_bytes: int) -> Writer:
         return _Void(size_bytes)
+
+    def update(self, key: str) -> Writer:
+        return _Void(0)
 
     def open(self, key: str, size_bytes: int | None = None) -> Reader:
         return _Void(size_bytes or 0)

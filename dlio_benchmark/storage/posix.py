@@ -13,7 +13,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.storage import pagecache
 from dlio_benchmark.storage.base import Reader, Traits, Writer
 from dlio_benchmark.storage.oserrors import explained, wrong_length
-from dlio_benchmark.storage.posix_files import FileReader, FileWriter, WriteBehindWriter
+from dlio_benchmark.storage.posix_files import CachingWriter, FileReader, FileWriter, WriteBehindWriter
 from dlio_benchmark.units import MIB
 
 # A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
@@ -38,6 +38,11 @@ class PosixStorage:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else WriteBehindWriter(fd, path, self._activity)
+
+    def update(self, key: str) -> Writer:
+        path = self.locate(key)
+        fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
+        return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else CachingWriter(fd, path, self._activity)
 
     def open(self, key: str, size_bytes: int | None = None) -> Reader:
         path = self.locate(key)

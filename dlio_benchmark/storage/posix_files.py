@@ -4,11 +4,15 @@ import contextlib
 import os
 import threading
 from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat, starmap
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.buffers import Buffer, Slots
+from dlio_benchmark.clock import clock, ends_of
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.storage import pagecache
+from dlio_benchmark.storage.base import Reader, Writer
 from dlio_benchmark.storage.oserrors import explained, translate, wrong_length
 from dlio_benchmark.units import MIB
 
@@ -16,7 +20,24 @@ _STRIDE_BYTES = 16 * MIB
 _STRIDES_IN_FLIGHT = 16
 
 
-class FileWriter:
+def _timed_calls(
+    call: Callable[..., int], fd: int, path: str, pieces: Sequence[object], offsets: list[int], size_bytes: int
+) -> list[float]:
+    """The end times of calls that run with no Python between them, up to the first that is short."""
+    outcomes: list[float] = []
+    calls = zip(map(call, repeat(fd), pieces, offsets), starmap(clock, repeat(())), strict=False)
+    try:
+        outcomes.extend(chain.from_iterable(calls))
+    except OSError as error:
+        verb = "write" if call is os.pwrite else "read"
+        raise translate(error, f"{verb} at offset {offsets[len(outcomes) // 2]}", path) from error
+    moved = outcomes[::2]
+    if sum(moved) < size_bytes * len(moved):
+        del outcomes[2 * next(index for index, count in enumerate(moved) if count != size_bytes) :]
+    return outcomes[1::2]
+
+
+class FileWriter(Writer):
     alignment = 1
 
     def __init__(self, fd: int, path: str) -> None:
@@ -32,6 +53,12 @@ class FileWriter:
         except OSError as error:
             raise translate(error, f"write at offset {offset}", self._path) from error
 
+    def write_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        ends = _timed_calls(os.pwrite, self._fd, self._path, slots.views, offsets, slots.pieces.shape[1])
+        if len(ends) < len(offsets):
+            ends += ends_of(map(self.write_at, offsets[len(ends) :], slots.pieces[len(ends) :]))
+        return ends
+
     def commit(self, durable: bool) -> None:
         if durable:
             with explained("fsync", self._path):
@@ -45,6 +72,26 @@ class FileWriter:
     def abort(self) -> None:
         with contextlib.suppress(StorageError):
             self.close()
+
+
+class CachingWriter(FileWriter):
+    """Leaves the page cache to itself, as IOR does. A long flush goes piece by piece, so as not to look stuck."""
+
+    def __init__(self, fd: int, path: str, activity: Activity) -> None:
+        super().__init__(fd, path)
+        self._activity = activity
+
+    def commit(self, durable: bool) -> None:
+        with explained("write-back", self._path):
+            size_bytes = os.fstat(self._fd).st_size if durable else 0
+            stride = max(_STRIDE_BYTES, size_bytes // 4096)  # a shared file is swept by every rank
+            ahead = _STRIDES_IN_FLIGHT * stride
+            for offset in range(0, size_bytes + ahead if size_bytes > stride else 0, stride):
+                pagecache.write_back(self._fd, offset, stride, wait=False)
+                if offset >= ahead:
+                    pagecache.write_back(self._fd, offset - ahead, stride, wait=True)
+                self._activity.advance()
+        super().commit(durable)
 
 
 class WriteBehindWriter(FileWriter):
@@ -86,7 +133,7 @@ class WriteBehindWriter(FileWriter):
             self._activity.advance()
 
 
-class FileReader:
+class FileReader(Reader):
     def __init__(self, fd: int, path: str, size_bytes: int) -> None:
         self._fd, self._path, self.size_bytes = fd, path, size_bytes
 
@@ -102,3 +149,9 @@ class FileReader:
     def close(self) -> None:
         with explained("close", self._path):
             os.close(self._fd)
+
+    def read_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        ends = _timed_calls(os.preadv, self._fd, self._path, slots.vectors, offsets, slots.pieces.shape[1])
+        if len(ends) < len(offsets):
+            ends += ends_of(map(self.read_into, offsets[len(ends) :], slots.pieces[len(ends) :]))
+        return ends

@@ -1,5 +1,6 @@
 """Loading checkpoints: finding them, choosing who reads what, making the read cold, and the timed read."""
 
+import itertools
 from collections import Counter
 from dataclasses import asdict, dataclass
 from operator import or_
@@ -7,7 +8,7 @@ from operator import or_
 from dlio_benchmark.checkpoint import manifest
 from dlio_benchmark.checkpoint.manifest import Manifest
 from dlio_benchmark.checkpoint.plan import File, Plan
-from dlio_benchmark.checkpoint.verify import stored_names
+from dlio_benchmark.checkpoint.verify import holds_checkpoint, stored_names
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.statscounter import Stopwatch
@@ -18,7 +19,7 @@ from dlio_benchmark.workloads.checkpoint_record import Record
 from dlio_benchmark.workloads.claim import refusing
 from dlio_benchmark.workloads.cold import make_cold
 from dlio_benchmark.workloads.job import Job
-from dlio_benchmark.workloads.shift import shifted_readers
+from dlio_benchmark.workloads.shift import readers_for
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def find_sources(job: Job, storage: Storage, plan: Plan) -> list[Source]:
 
     def find() -> list[Source]:
         with refusing():
-            names = stored_names(storage)
+            names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)]
         if len(names) < wanted:
             raise InputError(
                 f"{counted(reads, 'read')} asked for, but the folder holds {counted(len(names), 'checkpoint')}. "
@@ -53,10 +54,28 @@ def find_sources(job: Job, storage: Storage, plan: Plan) -> list[Source]:
                     storage.locate(source.name),
                 )
 
+    def check_foreign() -> None:
+        """With no manifest, only names and sizes can show another shape."""
+        for source, file in itertools.product(sources, plan.files_of(group.rank)):
+            key = f"{source.name}/{file.name}"
+            if not source.manifest and (size := storage.size(key)) != file.size_bytes:
+                found = "is missing" if size is None else f"has {size} bytes, not {file.size_bytes}"
+                raise CorruptError(
+                    f"the file {found}. It is damaged, or was written with another model or rank count.",
+                    storage.locate(key),
+                )
+
     group.activity.enter("the checks before the run")
     sources = group.from_root(find)
     if job.cluster.leads_host(group.rank) and not group.is_root:
         group.run(confirm)
+    group.barrier()
+    group.run(check_foreign)
+    recipes = {source.manifest.recipe for source in sources if source.manifest}
+    for recipe in recipes:
+        job.note_payload(recipe)
+    if len(recipes) > 1:
+        job.warn("mixed_checkpoints", f"The checkpoints come from {len(recipes)} different runs.")
     return sources
 
 
@@ -124,13 +143,8 @@ class Loader:
         job, rank = self._job, self._job.group.rank
         if not job.settings.checkpoint.recovery_rank_shift:
             return self._plan.files_of(rank)
-        names = [host.name for host in job.cluster.hosts]
-        labels = _distinct(names)
-        readers = writers = [labels[host] for host in job.cluster.host_index]
-        if source.manifest:  # otherwise the best guess is that the ranks were placed as they are now
-            labels = _distinct(list(source.manifest.hosts))
-            writers = [labels[host] for host in source.manifest.host_of_rank]
-        reader_of, notices = shifted_readers(writers, readers)
+        stamp = source.manifest
+        reader_of, notices = readers_for(job.cluster, (stamp.hosts, stamp.host_of_rank) if stamp else None)
         files = [
             file for writer, reader in enumerate(reader_of) if reader == rank for file in self._plan.files_of(writer)
         ]
@@ -148,13 +162,3 @@ class Loader:
             return group.combine(source.manifest.local_ranks is not None, or_)
         unseen = group.run(lambda: any(self._storage.size(f"{source.name}/{file.name}") is None for file in files))
         return group.combine(unseen, or_)
-
-
-def _distinct(host_names: list[str]) -> list[tuple[str, int]]:
-    """Tell apart machines that share a name."""
-    seen: Counter[str] = Counter()
-    labels = []
-    for name in host_names:
-        labels.append((name, seen[name]))
-        seen[name] += 1
-    return labels

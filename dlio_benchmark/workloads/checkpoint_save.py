@@ -1,7 +1,6 @@
 """Saving checkpoints: clearing the way, the timed write, and the commit."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 
 from dlio_benchmark.checkpoint import manifest
@@ -68,19 +67,13 @@ class Saver:
                 )
 
         job.group.activity.enter(phase)
-        self._as_keeper(announce)
+        self._claim.as_keeper(announce)
         watch, tally = job.timed(phase, self._plan.size_bytes, self._streamer.tuning.threads, write)
-        self._as_keeper(lambda: manifest.store(storage, name, replace(stamp, complete=True), self._durable))
+        self._claim.as_keeper(lambda: manifest.store(storage, name, replace(stamp, complete=True), self._durable))
         self.kept.append(name)
         self.record.add(name, watch, tally)
         # Evicted by the writer too, so that a reader on another host leaves nothing for a later run here.
         job.group.run(lambda: [storage.evict(f"{name}/{file.name}") for file, _ in files])
-
-    def _as_keeper(self, step: Callable[[], object]) -> None:
-        if self._claim.is_keeper:
-            self._job.group.run(self._claim.confirm)
-            self._job.group.run(step)
-        self._job.group.barrier()
 
     def _find_earlier(self) -> dict[str, dict[str, int]]:
         """For each checkpoint to be replaced, the old files that fall to this rank, with their sizes.
@@ -125,7 +118,7 @@ class Saver:
                 group.activity.advance()
 
         group.activity.enter("removing old checkpoints")
-        self._as_keeper(mark)
+        self._claim.as_keeper(mark)
         group.run(remove_own_files)
         group.barrier()
-        self._as_keeper(remove_folders)
+        self._claim.as_keeper(remove_folders)

@@ -5,14 +5,14 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from dlio_benchmark.checkpoint.plan import Plan, check_counts, checkpoint_name, make_plan
-from dlio_benchmark.checkpoint.rules import CACHE_MARGIN, HostLoad, check_rules
-from dlio_benchmark.notices import Notice
+from dlio_benchmark.checkpoint.plan import Plan, checkpoint_name, plan_benchmark
+from dlio_benchmark.checkpoint.rules import HostLoad, check_rules
 from dlio_benchmark.results import figures, symptoms
 from dlio_benchmark.results.summary import Outcome, local_stamp
 from dlio_benchmark.units import GIB, counted, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint_load import Loader, Source, find_sources
 from dlio_benchmark.workloads.checkpoint_save import Saver
+from dlio_benchmark.workloads.cold import at_risk, read_evidence, small_data
 from dlio_benchmark.workloads.job import Job
 
 _LABELS = {"save": "write", "load": "read"}
@@ -21,9 +21,8 @@ _LABELS = {"save": "write", "load": "read"}
 class Checkpointing:
     def __init__(self, job: Job) -> None:
         options = job.settings.checkpoint
-        check_counts(job.settings)
         self._job = job
-        self._plan, notices = make_plan(job.settings, job.group.size)
+        self._plan, notices = plan_benchmark(job.settings, job.group.size)
         job.notices += notices
         self._storage = job.open_storage(options.checkpoint_folder)
         self._streamer = job.new_streamer(self._storage)
@@ -68,18 +67,12 @@ class Checkpointing:
         records = [side.record for side in (self._saver, self._loader) if side]
         phases = {record.phase: record.figures() for record in records}
         if loader := self._loader:
-            phases["load"] |= {
-                "cached_fraction": figures.cached_fraction(loader.record.tallies),
-                "verified": loader.verification != "none",
-                "verification": loader.verification,
-                "rank_shifted": loader.shifted,
-            }
+            phases["load"] |= figures.read_figures(loader.record.tallies, loader.verification, loader.shifted)
         loads = [
             HostLoad(len(host.ranks), sum(plan.bytes_by_rank[rank] for rank in host.ranks), host.memory_bytes)
             for host in job.cluster.hosts
         ]
-        stored = len(self._sources)
-        at_risk = [load.checkpoint_bytes * stored < CACHE_MARGIN * (load.memory_bytes or 0) for load in loads]
+        stored = [load.checkpoint_bytes * len(self._sources) for load in loads]
         outcome = checkpoint_outcome(job, plan, phases, self._sources[0])
         outcome.sections["checkpointing"]["rules"] = [
             asdict(rule) for rule in check_rules(job.settings, plan, loads, job.shares_file_system)
@@ -89,13 +82,11 @@ class Checkpointing:
             "num_files_train": 8,  # DLIO's defaults, which its checkpoint runs carry and mlpstorage reads
             "num_files_eval": 0,
             "num_samples_per_file": 1,
-            "data_size_per_host_GB": plan.size_bytes * stored / len(loads) / GIB,
-            "potential_caching": [int(risk) for risk in at_risk],
+            "data_size_per_host_GB": fmean(stored) / GIB,
+            "potential_caching": list(map(int, at_risk(job.cluster, stored))),
         }
-        if any(at_risk) and self._storage.traits.keeps_data:
-            load = loads[at_risk.index(True)]
-            data, memory = format_size(load.checkpoint_bytes * stored), format_size(load.memory_bytes or 0)
-            outcome.notices.append(Notice("small_data", f"A host's data is {data}, under 3 times its {memory} of RAM."))
+        if self._storage.traits.keeps_data:
+            outcome.notices += small_data(job.cluster, stored)
         spans = {key: stats for record in records for key, stats in record.epoch_stats.items()}
         outcome.epoch_stats = {"1": {"start": local_stamp(started), **spans, "end": local_stamp(time.time())}}
         return outcome
@@ -131,8 +122,3 @@ def checkpoint_outcome(job: Job, plan: Plan, phases: dict[str, Any], source: Sou
         )
     outcome.tables.append(f"{plan}\n{format_table(rows)}")
     return outcome
-
-
-def read_evidence(found: dict[str, Any]) -> str:
-    cached = "cache unknown" if found["cached_fraction"] is None else f"{found['cached_fraction']:.0%} cached"
-    return f"{'verified' if found['verified'] else 'unverified'}, {cached}"

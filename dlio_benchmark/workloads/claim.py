@@ -6,7 +6,7 @@ folder read the same name; that rank is the folder's keeper. In node-local folde
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import add, or_
 
@@ -65,9 +65,16 @@ class Claim:
                 self._storage.locate(),
             )
 
-    def confirm(self) -> None:
+    def as_keeper(self, step: Callable[[], object]) -> None:
+        """Run a step once for each folder, while all ranks wait."""
+        if self.is_keeper:
+            self._job.group.run(self._confirm)
+            self._job.group.run(step)
+        self._job.group.barrier()
+
+    def _confirm(self) -> None:
         """Where the storage has no locks, a second job can still take the folder. Then this one must fail."""
-        if self.is_keeper and self._holder()[0] != self._job.run_id:
+        if self._holder()[0] != self._job.run_id:
             message = "another job took over this folder, or its lock was removed. Give each job a folder of its own."
             raise StorageError(message, self._storage.locate(self._lock_name))
 

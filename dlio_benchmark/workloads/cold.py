@@ -2,8 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
+from dlio_benchmark.checkpoint.rules import CACHE_MARGIN
+from dlio_benchmark.group.cluster import Cluster
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.units import format_size
 from dlio_benchmark.workloads.job import Job
 
 
@@ -22,3 +27,22 @@ def make_cold(job: Job, storage: Storage, files: Iterable[tuple[str, int]]) -> C
 
     job.group.run(evict)
     return counts
+
+
+def read_evidence(found: dict[str, Any]) -> str:
+    cached = "cache unknown" if found["cached_fraction"] is None else f"{found['cached_fraction']:.0%} cached"
+    return f"{'verified' if found['verified'] else 'unverified'}, {cached}"
+
+
+def at_risk(cluster: Cluster, bytes_by_host: list[int]) -> list[bool]:
+    """For each host, whether its data is so small that a cache could hold it."""
+    return [size < CACHE_MARGIN * host.memory_bytes for host, size in zip(cluster.hosts, bytes_by_host, strict=True)]
+
+
+def small_data(cluster: Cluster, bytes_by_host: list[int]) -> list[Notice]:
+    risks = at_risk(cluster, bytes_by_host)
+    if not any(risks):
+        return []
+    host = risks.index(True)
+    data, memory = format_size(bytes_by_host[host]), format_size(cluster.hosts[host].memory_bytes)
+    return [Notice("small_data", f"A host's data is {data}, under 3 times its {memory} of RAM.")]

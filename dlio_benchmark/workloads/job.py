@@ -8,13 +8,14 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import add
 from typing import Any, Protocol
 
 from dlio_benchmark import machine
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.redact import redact, redact_text
-from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
 from dlio_benchmark.group.cluster import Cluster
 from dlio_benchmark.group.failure import Fault
@@ -43,6 +44,9 @@ class Request:
     result_folder: str
     notices: list[Notice] = field(default_factory=list)
     config_files: dict[str, str] = field(default_factory=dict)
+    probes: list[BandwidthSettings | MetadataSettings] = field(default_factory=list)
+    sweep: dict[str, Any] | None = None
+    folder_is_default: bool = False  # then a name that is taken gets a number
 
 
 class Workload(Protocol):
@@ -55,7 +59,9 @@ class Job:
     def __init__(self, group: Group, cluster: Cluster, request: Request) -> None:
         self.group, self.cluster, self.settings = group, cluster, request.settings
         self.notices = list(request.notices)
-        self.results = ResultFolder(request.result_folder, self.settings.output.log_file, request.config_files)
+        self.results = ResultFolder(
+            request.result_folder, self.settings.output.log_file, request.config_files, request.folder_is_default
+        )
         self.progress = Progress(group.is_root and stderr_reaches_terminal())
         self.run_id: str = group.broadcast(new_seed())
         self.recipe = Recipe(self.run_id, self.settings.payload.compress_ratio, self.settings.payload.dedup_ratio)
@@ -64,11 +70,15 @@ class Job:
         self._storage_facts: dict[str, Any] = {}
         self._so_far: dict[str, Any] = {}
         self._begun = self._finished = False
+        self.note_payload(self.recipe)
         group.stall_timeout = self.settings.run.stall_timeout
         group.on_progress = self.progress.update if group.is_root else None
 
-    def open_storage(self, folder: str) -> Storage:
-        storage = self.group.run(lambda: open_storage(self.settings.storage, folder, self.group.activity))
+    def open_storage(self, folder: str, direct: bool = False) -> Storage:
+        settings = self.settings.storage
+        if direct and settings.storage_type in ("local_fs", "parallel_fs"):
+            settings = dataclasses.replace(settings, storage_type="direct_fs")
+        storage = self.group.run(lambda: open_storage(settings, folder, self.group.activity))
         if self.group.is_root and not self._storage_facts:
             self._storage_facts = redact(self.group.run(storage.describe))
             self._storage_facts["shares_results_file_system"] = self.group.run(lambda: self._shares_results(storage))
@@ -91,6 +101,12 @@ class Job:
     def warn(self, code: str, finding: str) -> None:
         self.notices.append(Notice(code, finding))
 
+    def note_payload(self, recipe: Recipe) -> None:
+        """Call this for the data that is written or read, which an earlier job may have made."""
+        if recipe.compress_ratio * recipe.dedup_ratio != 1:
+            ratios = f"{recipe.compress_ratio:g}:1 by compression and {recipe.dedup_ratio:g}:1 by deduplication"
+            self.warn("reducible_payload", f"The data can be reduced {ratios}.")
+
     def say(self, text: str) -> None:
         """Tell the user, from rank 0."""
         if self.group.is_root:
@@ -102,21 +118,27 @@ class Job:
         phase: str,
         total: int,
         threads: int,
-        step: Callable[[Stopwatch], None],
+        *steps: Callable[[Stopwatch], None],
         show: Callable[[float], str] = format_size,
     ) -> tuple[Stopwatch, Tally]:
-        """Time a step from a common start. `total` is the bytes, or items, that all ranks will get through."""
+        """Time steps from a common start, with a barrier between each two.
+
+        `total` is the bytes, or items, that all ranks will get through.
+        """
         group = self.group
+
+        def step_and_stop(step: Callable[[Stopwatch], None]) -> None:
+            step(watch)
+            watch.stop()
+
         group.activity.enter(phase)
         self.start_progress(phase, total, show)
         group.start_together()
         watch = Stopwatch(threads)
-
-        def step_and_stop() -> None:
-            step(watch)
-            watch.stop()
-
-        group.run(step_and_stop)
+        for number, step in enumerate(steps):
+            if number:
+                group.start_together()
+            group.run(partial(step_and_stop, step))
         group.activity.file = None
         group.barrier()  # adding up would take CPU time from a rank that is still at work
         self.progress.stop()
@@ -149,8 +171,10 @@ class Job:
                 self._write_results(lambda: self.results.note_progress(self._header()))
         except BenchmarkError as error:
             raise InputError(f"{error.message} The results go where hydra.run.dir says.", error.file) from None
-        self.group.barrier()
+        self.results.path = self.group.broadcast(self.results.path)
         self._begun = True
+        for notice in dict.fromkeys(self.notices):  # now, while a long run can still be stopped
+            self.say(f"warning [{notice.code}]: {notice.finding}")
 
     def finish(self, outcome: Outcome) -> None:
         self.group.activity.enter("writing the results")
@@ -158,6 +182,7 @@ class Job:
         self.group.barrier()
         if self.group.is_root:
             self._publish(outcome)
+        self.results.close()
         self.group.barrier()
         self._finished = True
 
@@ -180,11 +205,6 @@ class Job:
     def _publish(self, outcome: Outcome) -> None:
         if self.shares_file_system and outcome.sections:
             self.warn("shared_file_system", "The results are on the file system under test.")
-        if self.recipe.compress_ratio * self.recipe.dedup_ratio != 1:
-            ratios = (
-                f"{self.recipe.compress_ratio:g}:1 by compression and {self.recipe.dedup_ratio:g}:1 by deduplication"
-            )
-            self.warn("reducible_payload", f"The data can be reduced {ratios}.")
         notices = list(dict.fromkeys(self.notices + outcome.notices))
         ended, hosts = time.time(), summary.host_facts(self.cluster)
         document = {
@@ -197,6 +217,7 @@ class Job:
             "warnings": [notice.as_json() for notice in notices],
             "environment": summary.environment(self.cluster, self.group.mpi_library, self._storage_facts),
             "settings": flatten(redact(dataclasses.asdict(self.settings))),
+            **({"sweep": self._request.sweep} if self._request.sweep else {}),
             **outcome.sections,
         }
         warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.checkpoint.plan import plan_benchmark
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.group.cluster import survey
 from dlio_benchmark.group.failure import Fault
@@ -12,13 +13,22 @@ from dlio_benchmark.group.group import Group
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.workloads.checkpointing import Checkpointing
 from dlio_benchmark.workloads.job import Job, Request, Workload
+from dlio_benchmark.workloads.probes import Probes, check_probes
 
 
-def _workloads(settings: Settings) -> list[Callable[[Job], Workload]]:
-    flow = settings.workflow
-    if flow.train or flow.generate_data or not flow.checkpoint:
+def _check(request: Request, ranks: int) -> None:
+    """What can be refused without storage. Every run of a sweep passes this before the first one starts."""
+    settings = request.settings
+    if request.probes:
+        check_probes(settings, request.probes, ranks)
+    elif settings.workflow.train or settings.workflow.generate_data or not settings.workflow.checkpoint:
         raise InputError("only checkpointing can run. Set workflow.checkpoint=true and workflow.train=false.")
-    return [Checkpointing]
+    else:
+        plan_benchmark(settings, ranks)
+
+
+def _workloads(job: Job, request: Request) -> list[Workload]:
+    return [Probes(job, request.probes) if request.probes else Checkpointing(job)]
 
 
 def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> None:
@@ -28,11 +38,13 @@ def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> No
 
     def run_all() -> None:
         requests = group.from_root(read_requests)
+        for request in requests if group.is_root else ():
+            group.run(partial(_check, request, group.size))
         cluster = survey(group)
         for request in requests:
             group.activity.enter(START_UP)
             jobs[:] = [job := Job(group, cluster, request)]
-            workloads = [make(job) for make in _workloads(request.settings)]
+            workloads = _workloads(job, request)
             job.begin()
             job.finish(sum((workload.run() for workload in workloads), Outcome()))
 

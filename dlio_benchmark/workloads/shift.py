@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from dlio_benchmark.group.cluster import Cluster
 from dlio_benchmark.notices import Notice
 
 
@@ -36,3 +37,21 @@ def shifted_readers(
         finding = f"To keep every file off the host that wrote it, one rank read for {busiest} writers."
         return reader_of, [Notice("rank_shift_uneven", finding)]
     return reader_of, []
+
+
+def readers_for(
+    cluster: Cluster, written: tuple[Sequence[str], Sequence[int]] | None
+) -> tuple[list[int], list[Notice]]:
+    """`written` gives the writers' host names, and each rank's host. Without it they are taken to be as now."""
+    now = [host.name for host in cluster.hosts], cluster.host_index
+    return shifted_readers(_hosts_by_rank(*written or now), _hosts_by_rank(*now))
+
+
+def _hosts_by_rank(names: Sequence[str], host_of_rank: Sequence[int]) -> list[tuple[str, int]]:
+    """Machines that share a name are told apart by number."""
+    seen: Counter[str] = Counter()
+    labels = []
+    for name in names:
+        labels.append((name, seen[name]))
+        seen[name] += 1
+    return [labels[host] for host in host_of_rank]

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#2166ac", "#d6600f", "#1b7f5c", "#7b4ea3", "#8a9099"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#b2182b", "#6b5b00")
 
+_LEGEND_CHARACTERS = 76
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a host or a path may hold a dollar sign
@@ -40,8 +41,9 @@ def draw(title: str, x_label: str, y_label: str, plot: Callable[[Axes], None]) -
         axes = figure.subplots()
         axes.set(xlabel=x_label, ylabel=y_label)
         plot(axes)
-        if axes.get_legend_handles_labels()[0]:
-            figure.legend(loc="outside upper left", ncols=4, frameon=False, fontsize=8, columnspacing=1.2)
+        if labels := axes.get_legend_handles_labels()[1]:
+            columns = max(1, _LEGEND_CHARACTERS // (sum(map(len, labels)) // len(labels) + 6))
+            figure.legend(loc="outside upper left", ncols=columns, frameon=False, fontsize=8, columnspacing=1.2)
         figure.savefig(
             out := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )

@@ -1,6 +1,7 @@
 """The charts of one run. Each is drawn only if the run recorded what it needs."""
 
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -14,14 +15,20 @@ from dlio_benchmark.units import GIB, format_seconds
 
 _NAMED_HOSTS = 12
 _MOST_BARS = 200
+_LINES_A_CHART = 6
 
 
 def charts_of(series: Series) -> Iterator[Chart]:
-    if len(series.samples) > 1 or not series.spans:
+    if (len(series.samples) > 1 or not series.spans) and not series.figures.get("samples_reconstructed"):
         yield _samples(series)
     if series.spans and "timeline" in series.spans[0]:
         yield _timeline(series)
-    if series.spans and "fastest_rank_seconds" in series.spans[0] and series.workload["ranks"] > 1:
+    if (
+        series.unit == "GiB/s"
+        and series.spans
+        and "fastest_rank_seconds" in series.spans[0]
+        and series.workload["ranks"] > 1
+    ):
         yield _ranks(series)
     if len(series.figures.get("hosts", [])) > 1 and "gib_per_second" in series.figures["hosts"][0]:
         yield _hosts(series)
@@ -127,9 +134,9 @@ def time_chart(every: list[Series]) -> Iterator[Chart]:
 
 
 def latency_chart(every: list[Series]) -> Iterator[Chart]:
-    shown = [series for series in every if series.figures.get("latency_seconds", {}).get("max")]
+    timed = [series for series in every if series.figures.get("latency_seconds", {}).get("max")]
 
-    def plot(axes: Axes) -> None:
+    def plot(shown: list[Series], axes: Axes) -> None:
         names = ("p50", "p90", "p99", "max")
         for series in shown:
             axes.plot(
@@ -141,5 +148,5 @@ def latency_chart(every: list[Series]) -> Iterator[Chart]:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
         axes.yaxis.set_minor_formatter(NullFormatter())
 
-    if shown:
-        yield draw("Latency of one call", "percentile", "", plot)
+    for first in range(0, len(timed), _LINES_A_CHART):
+        yield draw("Latency of one call", "percentile", "", partial(plot, timed[first : first + _LINES_A_CHART]))

@@ -8,9 +8,10 @@ import jinja2
 from dlio_benchmark import __version__
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.compare_output import change_rows, metric_rows
+from dlio_benchmark.analysis.diagnosis import Finding, diagnose
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.canvas import Chart
-from dlio_benchmark.analysis.report.trends import likeness, trend_charts
+from dlio_benchmark.analysis.report.trends import likeness, sweep_charts, trend_charts
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
@@ -35,6 +36,7 @@ class Detail:
     command: str
     cards: list[Card]
     charts: list[Chart]
+    findings: list[Finding]
 
 
 def render(
@@ -54,7 +56,10 @@ def render(
         comparison=comparison,
         metric_rows=comparison and metric_rows(comparison),
         change_rows=comparison and change_rows(comparison),
-        trends=list(trend_charts(runs, baseline, threshold_percent)),
+        trends=[
+            *sweep_charts(runs),
+            *trend_charts([run for run in runs if "sweep" not in run.summary], baseline, threshold_percent),
+        ],
         history=_history(runs) if len(runs) > 1 else None,
         details=[_detail(run) for run in _newest_of_each_kind(runs)],
     )
@@ -73,7 +78,8 @@ def _newest_of_each_kind(runs: list[Run]) -> list[Run]:
     chosen: list[Run] = []
     covered: set[str] = set()
     for run in reversed(runs):
-        if (kinds := set(map(likeness, run.series.values()))) - covered:
+        kinds = {str(run.summary["sweep"]["id"])} if "sweep" in run.summary else set(map(likeness, run.series.values()))
+        if kinds - covered:
             chosen.append(run)
             covered |= kinds
     return chosen[:_MOST_DETAILED_RUNS][::-1]
@@ -96,8 +102,10 @@ def _detail(run: Run) -> Detail:
             for chart in charts.charts_of(series)
         ]
         drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
+        said = {code for code, _ in run.warnings}
+        findings = [finding for finding in diagnose([run]) if finding.code not in said]
         launcher = f"mpirun -n {run.ranks} " if run.ranks > 1 else ""
-        return Detail(run, title_of(run), launcher + run.command, list(map(_card, every)), drawn)
+        return Detail(run, title_of(run), launcher + run.command, list(map(_card, every)), drawn, findings)
 
 
 def _card(series: Series) -> Card:

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import asdict, replace
 from typing import Any
 
-from dlio_benchmark.checkpoint.plan import Plan, check_counts, make_plan
+from dlio_benchmark.checkpoint.plan import Plan, plan_benchmark
 from dlio_benchmark.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
 from dlio_benchmark.cli.compose import compose_workload
 from dlio_benchmark.cli.program import flag_type, print_json
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, notices = load_settings(compose_workload(arguments.overrides, arguments.config_dir).workload)
-    if settings.workflow.train or not settings.workflow.checkpoint:
+    if settings.workflow.train or settings.workflow.generate_data or not settings.workflow.checkpoint:
         raise InputError("dlio plan sizes checkpoint workloads, such as workload=llama3_8b; this is not one.")
     settings = replace(
         settings, run=replace(settings.run, accelerator=arguments.accelerator or settings.run.accelerator)
@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("this model has no usual rank count. Give --ranks.")
     if (arguments.hosts or 1) > ranks:
         raise InputError(f"{arguments.hosts} hosts are more than {ranks} ranks can use. Lower --hosts.")
-    check_counts(settings)
-    plan, plan_notices = make_plan(settings, ranks)
+    plan, plan_notices = plan_benchmark(settings, ranks)
     answer = _answer(settings, plan, arguments.hosts, arguments.host_memory)
     answer["warnings"] = [notice.as_json() for notice in notices + plan_notices]
     if arguments.json:

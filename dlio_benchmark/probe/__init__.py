@@ -1,0 +1,1 @@
+"""Private: what the bandwidth and metadata probes put on storage, and where."""

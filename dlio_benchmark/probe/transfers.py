@@ -1,0 +1,139 @@
+"""The bandwidth probe's I/O loop. Small transfers go in batches, so that Python's own cost is shared."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlio_benchmark import buffers
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.buffers import Slots
+from dlio_benchmark.clock import clock
+from dlio_benchmark.crew import Crew
+from dlio_benchmark.payload import BLOCK_BYTES, Payload
+from dlio_benchmark.permutation import Indices
+from dlio_benchmark.probe.batches import BatchSize
+from dlio_benchmark.probe.pattern import Pattern
+from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.storage.base import Reader, Writer
+from dlio_benchmark.streaming import Tuning, wrong_data
+from dlio_benchmark.units import KIB
+
+_BATCH_BYTES = 512 * KIB
+_MOST_SLOTS = 512
+_PLANNED_TRANSFERS = 16384
+
+
+def batch_bytes(transfer_bytes: int) -> int:
+    return transfer_bytes * min(max(1, _BATCH_BYTES // transfer_bytes), _MOST_SLOTS)
+
+
+@dataclass(frozen=True)
+class Course:
+    """One rank's transfers, as it or a stand-in will make them."""
+
+    pattern: Pattern
+    rank: int
+    count: int
+    payload: Payload | None = None  # for a read, None means that nothing is checked
+    written_as: Pattern | None = None
+    every_byte: bool = False
+
+
+@dataclass(frozen=True)
+class _Batch:
+    offsets: list[int]
+    stream_start: int | None  # if the batch's content is one run of the payload
+    stream_offsets: Indices | None = None
+    first_words: bytes | None = None
+
+
+class Transferrer:
+    def __init__(self, tuning: Tuning, transfer_bytes: int, activity: Activity) -> None:
+        self._transfer_bytes, self._activity = transfer_bytes, activity
+        self._slots = [Slots(buffer, transfer_bytes) for buffer in buffers.allocate(tuning.threads, tuning.chunk_bytes)]
+        self._crew = Crew(tuning.threads)
+
+    def write(self, writer: Writer, course: Course, deadline: float, watch: Stopwatch) -> None:
+        assert course.payload
+        size, fill = BatchSize(len(self._slots[0].views)), course.payload.fill
+        batches = self._crew.share(self._batches(course, size, deadline))
+
+        def fill_and_write(member: int) -> None:
+            slots, meter = self._slots[member], watch.meters[member]
+            for batch in batches():
+                size_bytes, began = len(batch.offsets) * self._transfer_bytes, clock()
+                fill(slots.buffer[:size_bytes], batch.stream_start or 0)
+                filled = clock()
+                ends = writer.write_each(batch.offsets, slots)
+                meter.record_each(filled, ends, self._transfer_bytes)
+                meter.fill_seconds += filled - began
+                size.took(ends[-1] - began)
+                self._activity.advance(size_bytes)
+
+        self._crew.run(fill_and_write)
+
+    def read(self, reader: Reader, path: str, course: Course, deadline: float, watch: Stopwatch) -> None:
+        size = BatchSize(len(self._slots[0].views))
+        batches = self._crew.share(self._batches(course, size, deadline))
+
+        def read_and_check(member: int) -> None:
+            slots, meter = self._slots[member], watch.meters[member]
+            slots.pieces[:, ::BLOCK_BYTES] ^= 0xFF  # so that what was left here cannot pass for what is read
+            for batch in batches():
+                began = clock()
+                ends = reader.read_each(batch.offsets, slots)
+                meter.record_each(began, ends, self._transfer_bytes)
+                if course.payload:
+                    self._check(course, course.payload, batch, slots, path)
+                    meter.fill_seconds += clock() - ends[-1]
+                size.took(ends[-1] - began)
+                self._activity.advance(len(ends) * self._transfer_bytes)
+
+        self._crew.run(read_and_check)
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _batches(self, course: Course, size: BatchSize, deadline: float) -> Iterator[_Batch]:
+        """In order, and never after the deadline: so what was done is always the first so many."""
+        pattern, step = course.pattern, self._transfer_bytes
+        source = course.written_as or pattern
+        scattered = bool(course.payload) and source != pattern and (pattern.random or source.random)
+        quick = scattered and not course.every_byte and step % BLOCK_BYTES == 0
+        window = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if quick else _PLANNED_TRANSFERS
+        for first in range(0, course.count, window):
+            positions = pattern.positions(course.rank, first, min(first + window, course.count))
+            offsets, stream, words = pattern.offsets(course.rank, positions).tolist(), None, None
+            if scattered and course.payload:
+                stream = source.stream_offsets(course.rank, positions)
+                if quick:
+                    words = course.payload.first_words(stream[:, None] + np.arange(0, step, BLOCK_BYTES))
+            done = 0
+            while done < len(offsets):
+                if clock() >= deadline and first + done:
+                    return
+                part = slice(done, done + size.count)
+                if stream is None:
+                    yield _Batch(offsets[part], (first + done) * step)
+                else:
+                    yield _Batch(offsets[part], None, stream[part], None if words is None else words[part].tobytes())
+                done = part.stop
+
+    def _check(self, course: Course, payload: Payload, batch: _Batch, slots: Slots, path: str) -> None:
+        count, step = len(batch.offsets), self._transfer_bytes
+        found = slots.buffer[: count * step]
+        if batch.stream_start is not None:
+            check = payload.first_difference if course.every_byte else payload.first_sampled_difference
+            if check(found, batch.stream_start) is None:
+                return
+        elif batch.first_words and found.view("<u8")[:: BLOCK_BYTES // 8].tobytes() == batch.first_words:
+            return
+        starts = (
+            (batch.stream_start or 0) + step * np.arange(count)
+            if batch.stream_offsets is None
+            else batch.stream_offsets
+        )
+        for piece, offset, start in zip(slots.pieces, batch.offsets, starts.tolist(), strict=False):
+            if (wrong := payload.first_difference(piece, start)) is not None:
+                raise wrong_data(path, offset + wrong - start, piece[wrong - start :])

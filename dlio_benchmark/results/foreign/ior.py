@@ -1,0 +1,87 @@
+"""IOR's output, as text or as JSON. A file may hold several runs, one after another."""
+
+import re
+from datetime import datetime
+
+from dlio_benchmark.results.foreign.peer import peer_summary
+from dlio_benchmark.results.jsonfile import Json, parse_json, positive
+from dlio_benchmark.units import GIB, KIB, MIB
+
+MARK = re.compile(r'^\W?IOR-\S+: MPI Coordinated|"Version":\s*"[^"]*",\s*"Began"', re.MULTILINE)
+
+_COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
+_JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
+
+
+def translate(text: str) -> list[Json]:
+    if re.search(r'"Began"\s*:', text):
+        # IOR mixes its log lines into its JSON.
+        document = parse_json("\n".join(filter(_JSON_LINE.match, text.splitlines())))
+        header = document["Version"], document["Command line"], document["Began"]
+        return [_summary(*header, test["Options"], _flat(test["Results"])) for test in document["tests"]]
+    runs = re.split(r"(?m)^(?=IOR-\S+: MPI Coordinated)", text)[1:]
+    summaries = [summary for run in runs for summary in _from_text(run)]
+    if not summaries:
+        raise ValueError("it holds no result of IOR's")
+    return summaries
+
+
+def _flat(results: list[Json | list[Json]]) -> list[Json]:
+    """Older releases nest the rows of each iteration."""
+    return [row for entry in results for row in (entry if isinstance(entry, list) else [entry])]
+
+
+def _fields(text: str) -> dict[str, str]:
+    return {name.strip(): value.strip() for name, value in re.findall(r"(?m)^([A-Za-z][^:\n]*):(.*)$", text)}
+
+
+def _from_text(run: str) -> list[Json]:
+    header, *tests = re.split(r"(?m)^Options:", run)
+    if not re.search(r"(?m)^Finished\s*:", run):
+        raise ValueError("IOR did not finish")
+    facts, summaries = _fields(header), []
+    for test in tests:
+        options, _, results = test.partition("Results:")
+        names, *lines = (line.split() for line in results.split("Summary of all tests")[0].splitlines() if line.strip())
+        rows = [
+            {"access": line[0], **{key: float(line[names.index(column)]) for column, key in _COLUMNS.items()}}
+            for line in lines
+            if line[0] in ("write", "read") and len(line) == len(names)
+        ]
+        version = header.split(":")[0].removeprefix("IOR-")
+        summaries.append(_summary(version, facts["Command line"], facts["Began"], _fields(options), rows))
+    return summaries
+
+
+def _summary(version: str, command: str, began: str, options: Json, rows: list[Json]) -> Json:
+    flags = {word for word in re.findall(r"[^\s'\"]+", command) if word.startswith("-")}
+    ranks = int(options["tasks"])
+    hosts = int(options.get("nodes") or ranks // int(options["clients per node"]))
+    settings = {"bandwidth.fsync": "-e" in flags, "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"})}
+    section: Json = {
+        "kind": "bandwidth",
+        "name": "bandwidth",
+        "block_bytes": round(rows[0]["blockKiB"] * KIB),
+        "transfer_bytes": round(rows[0]["xferKiB"] * KIB),
+        "segments": int(options["segments"]),
+        "file_per_process": options["access"] == "file-per-process",
+        "random": options["ordering in a file"] != "sequential",
+    }
+    for phase in ("write", "read"):
+        # The time is printed with few digits, so the bytes are made to agree with the printed rate.
+        spans = [
+            {"bytes": positive(row["bwMiB"]) * MIB * (seconds := row["totalTime"] or 5e-5), "duration_seconds": seconds}
+            for row in rows
+            if row["access"] == phase
+        ]
+        if spans:
+            durations = [span["duration_seconds"] for span in spans]
+            rate = sum(span["bytes"] for span in spans) / sum(durations)
+            section[phase] = {
+                "durations_seconds": durations,
+                "iterations": spans,
+                "aggregate_gib_per_second": rate / GIB,
+                "iops": rate / section["transfer_bytes"],
+            }
+    moment = datetime.strptime(began, "%a %b %d %H:%M:%S %Y")
+    return peer_summary(("IOR", version), command, moment, ranks, hosts, settings) | {"bandwidth": section}

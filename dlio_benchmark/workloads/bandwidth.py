@@ -1,0 +1,265 @@
+"""The bandwidth probe, as IOR does it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from dlio_benchmark.config.schema import BandwidthSettings
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.probe.pattern import Pattern, Written
+from dlio_benchmark.probe.transfers import Course, Transferrer, batch_bytes
+from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results.summary import Outcome
+from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.storage.base import Reader, Writer
+from dlio_benchmark.streaming import Tuning
+from dlio_benchmark.units import GIB, MIB, counted, format_rate, format_seconds, format_size, format_table
+from dlio_benchmark.workloads.bandwidth_files import BandwidthFiles
+from dlio_benchmark.workloads.cold import make_cold, read_evidence, small_data
+from dlio_benchmark.workloads.job import Job
+from dlio_benchmark.workloads.shift import readers_for
+
+_Step = Callable[[Stopwatch], None]
+
+
+def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Pattern:
+    block, transfer = options.block_size, options.transfer_size
+    if block % transfer:
+        raise InputError(f"the block size ({block}) must be a multiple of the transfer size ({transfer}). Change one.")
+    if block * options.segments * ranks > 2**62:
+        raise InputError("the blocks add up to more than any file can hold. Lower the block size or the segments.")
+    if not (options.write or options.read or options.check_write):
+        raise InputError("nothing to do. Turn on bandwidth.write or bandwidth.read.")
+    block = transfer * max(1, round(block * scale / transfer))
+    return Pattern(ranks, block, transfer, options.segments, options.file_per_process, options.random)
+
+
+class Bandwidth:
+    def __init__(self, job: Job, options: BandwidthSettings) -> None:
+        self._job, self._options, self._pattern = (
+            job,
+            options,
+            make_pattern(options, job.group.size, job.settings.run.scale),
+        )
+        self._name = options.file_name or options.name
+        self._storage = storage = job.open_storage(job.settings.run.folder, options.direct)
+        self._writes = options.write or options.prepare
+        if options.transfer_size % storage.traits.alignment:
+            raise InputError(
+                f"O_DIRECT needs a transfer size that is a multiple of {storage.traits.alignment}. Change it."
+            )
+        threads, limit = job.settings.streaming.threads or 1, job.settings.streaming.memory_limit
+        chunk_bytes = batch_bytes(options.transfer_size)
+        if threads > 1 and threads * chunk_bytes > limit:
+            raise InputError(f"streaming.memory_limit cannot hold {threads} transfers. Raise it, or use fewer threads.")
+        self._tuning = Tuning(chunk_bytes, threads, max(limit, chunk_bytes))
+        self._files = BandwidthFiles(job, storage, self._name, self._pattern, self._writes or not options.keep_files)
+        self._mode = job.settings.streaming.verify if storage.traits.keeps_data else "none"
+        if self._writes:
+            self._files.check_for_writing(0 if options.deadline and options.write else self._pattern.rank_bytes)
+        else:
+            self._files.check_for_reading()
+            if self._files.written:
+                self._files.check_unchanged()
+                job.note_payload(self._files.written.recipe)
+            elif self._mode == "full" or options.check_write:
+                raise InputError(
+                    "it has no manifest, so there is nothing to check it against. Leave out -R and -W.",
+                    storage.locate(self._name),
+                )
+            else:
+                self._mode = "none"
+        self._tallies: dict[str, list[Tally]] = {"write": [], "read": []}
+        self._shifted = False
+
+    def run(self) -> Outcome:
+        job, options = self._job, self._options
+        job.say(f"{self._title()}, in {self._storage.locate(self._name)}")
+        mover = Transferrer(self._tuning, options.transfer_size, job.group.activity)
+        if options.prepare and not options.write:
+            self._lay_out()
+        for iteration in range(1, options.iterations + 1):
+            if options.write:
+                self._record("write", self._write(mover, self._pattern, self._label("write", iteration), iteration))
+            if options.check_write and self._storage.traits.keeps_data:
+                self._read(mover, self._label("check", iteration), "full", 0)
+            if options.read:
+                job.flush_caches()
+                self._record("read", self._read(mover, self._label("read", iteration), self._mode, options.deadline))
+        mover.close()
+        if not options.keep_files and self._files.written:
+            self._files.remove()
+        elif not options.keep_files:
+            job.warn("foreign_files", "The files were left in place, as the benchmark did not write them.")
+        return self._outcome() if job.group.is_root else Outcome()
+
+    def _title(self) -> str:
+        pattern, scale = self._pattern, self._job.settings.run.scale
+        return (
+            f"{self._options.name}{f' (scaled to {scale:.6g})' if scale != 1 else ''}: "
+            f"{counted(pattern.ranks, 'rank')} x {format_size(pattern.rank_bytes)} in "
+            f"{'random' if pattern.random else 'sequential'} transfers of {format_size(pattern.transfer_bytes)}, "
+            f"{'a file per rank' if pattern.file_per_process else 'one shared file'}"
+        )
+
+    def _label(self, phase: str, iteration: int) -> str:
+        return f"{self._options.name} {phase} {iteration} of {self._options.iterations}"
+
+    def _lay_out(self) -> None:
+        """Write the files once, in large sequential transfers, only so that they can be read."""
+        block = self._pattern.block_bytes
+        step = block if block <= 4 * MIB else math.gcd(block, 4 * MIB)
+        step = max(step, self._pattern.transfer_bytes)
+        mover = Transferrer(replace(self._tuning, chunk_bytes=batch_bytes(step)), step, self._job.group.activity)
+        self._write(
+            mover, replace(self._pattern, transfer_bytes=step, random=False), f"{self._options.name} preparation", 0
+        )
+        mover.close()
+
+    def _timed(self, label: str, steps: list[_Step]) -> tuple[Stopwatch, Tally]:
+        def unbroken(watch: Stopwatch) -> None:
+            for step in steps:
+                step(watch)
+
+        total = self._pattern.rank_bytes * self._pattern.ranks
+        return self._job.timed(label, total, self._tuning.threads, *(steps if self._options.barriers else [unbroken]))
+
+    def _write(self, mover: Transferrer, pattern: Pattern, label: str, iteration: int) -> Tally:
+        job, storage, options = self._job, self._storage, self._options
+        recipe = replace(job.recipe, seed=f"{job.run_id}/{options.name}/{iteration}")
+        written = Written(
+            pattern, recipe, tuple(host.name for host in job.cluster.hosts), tuple(job.cluster.host_index)
+        )
+        key, rank = pattern.key(self._name, job.group.rank), job.group.rank
+        course = Course(pattern, rank, pattern.transfers, written.payload_of(rank))
+        deadline, durable = options.deadline if iteration else 0, options.fsync or not iteration
+        opened: list[Writer] = []
+
+        def open_file(watch: Stopwatch) -> None:
+            job.group.activity.file = storage.locate(key)
+            with watch.part("open_seconds"):
+                opened.append(storage.update(key))
+
+        def transfer(watch: Stopwatch) -> None:
+            with watch.part("transfer_seconds"):
+                mover.write(opened[0], course, watch.started + (deadline or math.inf), watch)
+            with watch.part("sync_seconds"):
+                opened[0].commit(durable)
+
+        def close(watch: Stopwatch) -> None:
+            with watch.part("close_seconds"):
+                opened[0].close()
+            opened.clear()
+
+        self._files.announce(written, durable)
+        job.group.defer(lambda: opened[0].abort() if opened else None)
+        watch, tally = self._timed(label, [open_file, transfer, close])
+        self._files.commit(sum(meter.size_bytes for meter in watch.meters) // pattern.transfer_bytes, durable)
+        return tally
+
+    def _read(self, mover: Transferrer, label: str, mode: str, deadline: float) -> Tally:
+        job, storage, pattern, written = self._job, self._storage, self._pattern, self._files.written
+        courses = []
+        for rank in self._writers_to_read():
+            if written:
+                count = written.transfers[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
+                payload = written.payload_of(rank) if mode != "none" else None
+                courses.append(Course(pattern, rank, count, payload, written.pattern, mode == "full"))
+            else:
+                courses.append(Course(pattern, rank, pattern.transfers))
+        keys = [pattern.key(self._name, course.rank) for course in courses]
+        cache_counts, opened = self._make_cold(label, keys), list[Reader]()
+
+        def open_files(watch: Stopwatch) -> None:
+            watch.totals += cache_counts
+            with watch.part("open_seconds"):
+                opened.extend(map(storage.open, keys))
+
+        def transfer(watch: Stopwatch) -> None:
+            with watch.part("transfer_seconds"):
+                for reader, key, course in zip(opened, keys, courses, strict=True):
+                    path = job.group.activity.file = storage.locate(key)
+                    mover.read(reader, path, course, watch.started + (deadline or math.inf), watch)
+
+        def close(watch: Stopwatch) -> None:
+            with watch.part("close_seconds"):
+                for reader in opened:
+                    reader.close()
+
+        return self._timed(label, [open_files, transfer, close])[1]
+
+    def _make_cold(self, label: str, keys: list[str]) -> Counter[str]:
+        job, storage = self._job, self._storage
+        job.group.activity.enter(f"eviction before {label}")
+        if not self._pattern.file_per_process:
+            keys = [self._name] * job.cluster.leads_host(job.group.rank)
+        return make_cold(job, storage, ((key, storage.size(key) or 0) for key in keys))
+
+    def _writers_to_read(self) -> list[int]:
+        job, written = self._job, self._files.written
+        if not self._options.rank_shift:
+            return [job.group.rank]
+        reader_of, notices = readers_for(job.cluster, (written.hosts, written.host_of_rank) if written else None)
+        writers = [writer for writer, reader in enumerate(reader_of) if reader == job.group.rank]
+        keys = [self._pattern.key(self._name, writer) for writer in writers]
+        unseen = self._storage.traits.keeps_data and job.group.run(lambda: None in map(self._storage.size, keys))
+        if job.group.combine(unseen, max):
+            job.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
+            return [job.group.rank]
+        job.notices += notices
+        self._shifted = len(job.cluster.hosts) > 1 or not notices
+        return writers
+
+    def _record(self, phase: str, tally: Tally) -> None:
+        job = self._job
+        if job.group.is_root:
+            self._tallies[phase].append(tally)
+            job.keep(self._options.name, phase, figures.span_figures(tally, job.cluster))
+            rate = format_rate(tally.size_bytes / tally.seconds)
+            job.say(f"{job.group.activity.phase}: {rate} in {format_seconds(tally.seconds)}")
+
+    def _outcome(self) -> Outcome:
+        job, options, pattern = self._job, self._options, self._pattern
+        section: dict[str, Any] = {"kind": "bandwidth", "name": options.name, **vars(pattern), "fsync": options.fsync}
+        section |= {"io_mode": self._storage.describe()["io_mode"], "deadline_seconds": options.deadline or None}
+        outcome = Outcome({options.name: section})
+        rows = [["", "mean GiB/s", "aggregate", "MiB/s", "IOPS", "p50", "p99", "open", "transfer", "sync", "close", ""]]
+        for phase, tallies in self._tallies.items():
+            if not tallies:
+                continue
+            found = section[phase] = figures.transfer_figures(tallies, job.cluster, self._tuning, "iterations")
+            found["iops"] = found["io_calls"] / sum(found["durations_seconds"])
+            for span, tally in zip(found["iterations"], tallies, strict=True):
+                span["transfer_seconds"] = tally.peaks["transfer_seconds"]
+            if phase == "read":
+                found |= figures.read_figures(tallies, self._mode, self._shifted)
+            outcome.notices += symptoms.transfer_symptoms(f"{options.name} {phase}", found, found["iterations"])
+            parts = [
+                sum(span[f"{part}_seconds"] for span in found["iterations"]) / len(tallies) for part in rows[0][7:11]
+            ]
+            rates = [f"{found[f'{name}_gib_per_second']:.4g}" for name in ("rate_mean", "aggregate")]
+            rates += [f"{found['aggregate_gib_per_second'] * GIB / MIB:,.1f}", f"{found['iops']:,.0f}"]
+            times = map(format_seconds, [found["latency_seconds"]["p50"], found["latency_seconds"]["p99"], *parts])
+            rows.append(
+                [
+                    phase,
+                    *rates,
+                    *times,
+                    read_evidence(found) if phase == "read" else "fsync" if options.fsync else "no fsync",
+                ]
+            )
+        outcome.tables.append(f"{self._title()}\n{format_table(rows)}")
+        if options.write and not options.fsync and section["io_mode"] == "buffered":
+            job.warn(
+                "fsync_off",
+                f"The {options.name} writes were not synced, so they may be only in memory.",
+            )
+        if self._storage.traits.keeps_data:
+            outcome.notices += small_data(
+                job.cluster, [pattern.rank_bytes * len(host.ranks) for host in job.cluster.hosts]
+            )
+            if options.read and self._mode == "none":
+                job.warn("unverified", f"The content of the {options.name} reads was not checked.")
+        return outcome
