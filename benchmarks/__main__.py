@@ -1,11 +1,11 @@
-"""make bench ARGS="tmpfs direct --rounds 7". Peers: the variables IOR, FIO and DLIO, or PATH."""
+"""make bench ARGS="tmpfs direct --rounds 7". Peers: the variables IOR, MDTEST, FIO and DLIO, or PATH."""
 
 import argparse
 
-from benchmarks import checkpoints, verdicts
+from benchmarks import checkpoints, probes, verdicts
 from benchmarks.harness import Bench, steady_memory
 
-SUITES = {**checkpoints.SUITES, **verdicts.SUITES}
+SUITES = {**checkpoints.SUITES, **probes.SUITES, **verdicts.SUITES}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")

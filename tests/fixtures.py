@@ -62,3 +62,41 @@ def dlio_run(folder, phases, at=0, ranks_kept=1, checkpoint_folder="/ckpt"):
     }
     (folder / "dlio_config/config.yaml").write_text(yaml.safe_dump({"workload": workload}))
     return folder
+
+
+IOR_TEXT = """\
+IOR-4.0.0: MPI Coordinated Test of Parallel I/O
+Began               : Mon Jan  5 12:00:00 2026
+Command line        : ior -w -r -F -e -b 2m -t 1m -i 2
+Options:
+access              : file-per-process
+segments            : 1
+ordering in a file  : sequential
+nodes               : 2
+tasks               : 8
+Results:
+access bw(MiB/s) IOPS Latency(s) block(KiB) xfer(KiB) open(s) wr/rd(s) close(s) total(s) iter
+------ --------- ---- ---------- ---------- --------- ------- -------- -------- -------- ----
+write  1536.00   1536 0.001      2048.00    1024.00   0.0001  0.010    0.0001   0.0104   0
+WARNING: a line of the log
+read   4096      4096 0.001      2048.00    1024.00   0.0001  0.003    0.0001   0.0039   0
+write  1536.00   1536 0.001      2048.00    1024.00   0.0001  0.010    0.0001   0.0104   1
+read   4096      4096 0.001      2048.00    1024.00   0.0001  0.003    0.0001   0.0039   1
+Summary of all tests:
+Finished            : Mon Jan  5 12:00:01 2026
+"""
+
+MDTEST_TEXT = """\
+-- started at 01/05/2026 12:00:00 --
+mdtest-4.0.0 was launched with 8 total task(s) on 2 node(s)
+Command line used: mdtest '-n' '1000' '-i' '5'
+8 tasks, 8000 files/directories
+SUMMARY rate (in ops/sec): (of 5 iterations)
+   Directory creation   60000.000    60000.000    60000.000   0.000
+   File creation       120000.000   120000.000   120000.000   0.000
+   File stat      :    400000.000   400000.000   400000.000   0.000
+   File read                0.000        0.000        0.000   0.000
+SUMMARY time (in sec): (of 5 iterations)
+   File creation            0.067        0.067        0.067   0.000
+-- finished at 01/05/2026 12:00:09 --
+"""

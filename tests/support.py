@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -58,6 +59,14 @@ def overwrite(path, offset, content):
 
 def flip_bit(path, offset):
     overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 4]))
+
+
+def tracing(runner, calls):
+    """A launcher that runs the job under strace, and a function that then gives the trace."""
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    launcher = ["strace", "-ff", "--seccomp-bpf", "-y", "-s1", "-o", runner.folder / "trace", "-e", f"trace={calls}"]
+    return launcher, lambda: "".join(path.read_text() for path in sorted(runner.folder.glob("trace.*")))
 
 
 def processes_with(token):
@@ -143,6 +152,8 @@ class Runner:
         launcher = [*launcher, *(["mpirun", "-n", ranks, "--bind-to", "none"] if ranks else [])]
         if program == "dlio_benchmark":
             arguments = [*arguments, f"++hydra.run.dir={results}"]
+        elif arguments[0] in ("ior", "mdtest"):
+            arguments = [*arguments, "--results", results]
         environment = {"DLIO_INJECT": json.dumps(faults or []), **(env or {})}
         self._jobs.append(Running([*launcher, *command, *arguments], self.folder, environment, results))
         return self._jobs[-1]

@@ -2,25 +2,21 @@ import json
 import os
 import pty
 import re
-import shutil
 import subprocess
 from datetime import datetime
 from statistics import fmean
 
 import pytest
 import yaml
-from support import TINY, files_in, overrides, strict_json
+from support import TINY, files_in, overrides, strict_json, tracing
 
 GIB = 2**30
 OPTIMIZER = "optim_states"
 
 
 def traced(runner, calls, *arguments, **options):
-    if not shutil.which("strace"):
-        pytest.skip("strace is not installed")
-    trace = runner.folder / "trace"
-    launcher = ["strace", "-f", "--seccomp-bpf", "-y", "-s0", "-o", trace, "-e", f"trace={calls}"]
-    return runner.checkpoints(*arguments, launcher=launcher, **options), trace.read_text()
+    launcher, trace = tracing(runner, calls)
+    return runner.checkpoints(*arguments, launcher=launcher, **options), trace()
 
 
 def test_a_combined_run(runner):
@@ -122,6 +118,13 @@ def test_direct_io_is_used(runner, disk):
     )
     assert sum(files_in(runner.data).values()) == done.summary["checkpointing"]["size_bytes"]
     assert done.summary["environment"]["storage"]["io_mode"] == "direct"
+
+
+def test_direct_io_is_tried_before_anything_is_removed(runner):
+    assert runner.checkpoints(1, 0).status == 0
+    faults = [{"call": "open", "path": "dlio-lock", "errno": "EINVAL", "after": 1}]
+    runner.checkpoints(1, 0, {"storage.storage_type": "direct_fs"}, faults=faults).error(2, "refuses O_DIRECT")
+    assert runner.dlio("verify", runner.data).status == 0
 
 
 def test_direct_io_never_falls_back(runner):
@@ -247,3 +250,8 @@ def test_a_terminal_gets_a_bar_even_through_mpirun(runner):
     subprocess.run([*command, *overrides(TINY | counts)], cwd=runner.folder, env=environment, stderr=theirs, check=True)
     assert re.search(r"save 1 of 1 \[#+\.*\] +\d+% .*iB/s .* left", os.read(ours, 65536).decode())
     assert len(list(runner.folder.glob("hydra_log/llama_8b/*/summary.json"))) == 1
+
+
+def test_a_sweep_is_checked_before_its_first_run(runner):
+    runner.checkpoints(settings={"model.parallelism.tensor": "1,3"}, extra=["--multirun"]).error(2, "multiple of 3")
+    assert not list(runner.folder.iterdir())

@@ -78,6 +78,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("a: !!python/object/apply:os.getcwd []", "line 1"),
         ("defaults: [mine]", "leads back to itself"),
         ("model: {name: '${nothing}'}", "nothing"),
+        ("".join(f"k{n}: '{f'${{.k{n + 1}}}' * 9}'\n" for n in range(9)), "more than 20"),
         ("model: resnet", "is a section"),
         ("run.scale: 2", "nest each part"),
         ("model: {num_layers: '1,000'}", "no commas"),
@@ -93,6 +94,7 @@ def test_bad_files(load, content, words):
     ("key", "value", "words"),
     [
         ("checkpoint.fsnyc", "true", "Did you mean checkpoint.fsync"),
+        ("checkpoint.mdoe", "subset", "Did you mean checkpoint.mode"),
         ("checkpont.fsync", "true", "Did you mean checkpoint"),
         ("Checkpoint.fsync", "true", "Did you mean checkpoint"),
         ("checkpoint.scale", 2, "Did you mean run.scale"),
@@ -186,3 +188,8 @@ def test_the_docs_list_every_key_and_warning():
     leaves = [key for key, member in known_keys().items() if not isinstance(member, type)]
     assert [key for key in leaves if f"`{key}`" not in keys] == []
     assert [code for code in REMEDIES if f"`{code}`" not in warnings] == []
+
+
+def test_a_lone_tilde_is_home_and_an_empty_key_keeps_its_base(load):
+    options = load("defaults: [llama3_8b, _self_]\ncheckpoint:\n  checkpoint_folder: ~\n  fsync:\n")[0].checkpoint
+    assert (options.checkpoint_folder, options.fsync) == ("~", True)

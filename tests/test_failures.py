@@ -122,6 +122,8 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_obstacle(runner):
     first = held_in_second_save(runner, ranks=2)
     before = files_in(runner.data)
     runner.checkpoints().error(2, "another job", HOST)
+    elsewhere = {"checkpoint.checkpoint_folder": runner.folder / "elsewhere"}
+    runner.checkpoints(settings=elsewhere, results=first.results).error(2, "another job is writing its results")
     assert files_in(runner.data) == before
     first.kill()
     assert (first.finish().results / "unfinished.json").exists()
@@ -215,3 +217,24 @@ def test_a_tree_of_more_than_one_level(runner):
     assert done.failure["checkpointing"]["save"][0]["bytes"] == sum(
         files_in(runner.data / "global_epoch1_step1").values()
     )
+
+
+def test_mpi_missing_on_one_rank_is_no_silent_hang(runner):
+    script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && export MPI4PY_LIBMPI=/none.so; exec "$@"'
+    runner.checkpoints(launcher=["mpirun", "-n", 2, "sh", "-c", script, "sh"]).error(
+        None, "rank 1", "MPI cannot be loaded"
+    )
+
+
+def test_a_signal_while_the_summary_is_written_leaves_none(runner):
+    faults = [{"call": "replace", "path": "summary", **effect} for effect in ({"sleep": 0.2}, {"signal": "SIGTERM"})]
+    done = runner.checkpoints(faults=faults)
+    assert (done.status == 0) == (done.results / "summary.json").exists() != (done.results / "failure.json").exists()
+
+
+def test_only_result_files_are_moved_aside(runner):
+    (runner.folder / "mine/configs").mkdir(parents=True)
+    (runner.folder / "mine/configs/notes").touch()
+    assert runner.checkpoints(extra=["hydra.output_subdir=configs"], results=runner.folder / "mine").status == 0
+    assert (runner.folder / "mine/configs/notes").exists()
+    runner.checkpoints(settings={"output.log_file": "../log"}).error(2, "without a folder")

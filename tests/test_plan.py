@@ -188,6 +188,7 @@ def test_dlio_plan_needs_neither_mpi_nor_numpy_nor_io(runner):
         ("--ranks 1 --accelerator h100", {"4.3.4", "4.6.1"}),
         ("--ranks 1 --accelerator b200", {"4.6.1"}),
         ("workload.checkpoint.fsync=false", {"4.3.2", "4.6.3"}),
+        ("workload.streaming.verify=none", {"4.6.3"}),
         ("workload.run.scale=0.5", {"4.3.3", "4.6.3"}),
         ("workload.checkpoint.num_checkpoints_read=3", {"4.6.3", "4.7.1"}),
         (

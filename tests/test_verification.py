@@ -66,6 +66,7 @@ def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a
     assert not done.summary["checkpointing"]["load"]["verified"] and "DLIO" in done.warnings["unverified"]
     assert runner.dlio("verify", runner.data).status == 3
     written(ranks=1).error(2, "another model or rank count")
+    written(ranks=3).error(1, "another model or rank count")
     assert runner.checkpoints(2, 2, ranks=2).summary["checkpointing"]["load"]["verified"]
 
 
@@ -110,6 +111,12 @@ def test_a_rerun_replaces_its_own_files_and_touches_nothing_else(runner, written
     ours = [f"global_epoch1_step2/zero_pp_rank_0_mp_rank_0_{kind}_states.pt" for kind in ("model", "optim")]
     assert sorted(files_in(runner.data)) == sorted(strangers + ours)
     assert all((runner.data / name).read_text() == "mine" for name in strangers)
+    assert runner.checkpoints(0, 1).summary["checkpointing"]["load"]["checkpoints"][0]["name"] == "global_epoch1_step2"
+
+
+def test_a_later_read_warns_of_the_data_that_it_finds(runner):
+    assert runner.checkpoints(2, 0, {"payload.compress_ratio": 4}).status == runner.checkpoints(1, 0).status == 0
+    assert {"reducible_payload", "mixed_checkpoints"} <= runner.checkpoints(0, 2).warnings.keys()
 
 
 def test_a_link_in_place_of_a_file_is_not_written_through(runner):
