@@ -27,6 +27,8 @@ _ROW_BYTES = _ROW_WORDS * 8
 _ROWS = 256
 _LINE_WORDS = 8
 _SPAN_BYTES = _ROWS * _ROW_BYTES
+_STRETCH_SPANS = 8
+_STRETCH_BYTES = _STRETCH_SPANS * _SPAN_BYTES
 _BLOCK_WORDS = BLOCK_BYTES // 8
 _BASE = np.frombuffer(
     hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + 2 * _ROWS * _LINE_WORDS)), _WORD
@@ -61,9 +63,9 @@ def _span_key(key: bytes, index: int) -> bytes:
 
 
 @lru_cache(maxsize=2)
-def _span_keys(key: bytes, count: int) -> tuple[_Words, _Words]:
-    """The masks and multipliers of the first spans."""
-    pairs = np.frombuffer(b"".join(_span_key(key, index) for index in range(count)), _WORD)
+def _span_keys(key: bytes, spans: range) -> tuple[_Words, _Words]:
+    """Their masks and multipliers."""
+    pairs = np.frombuffer(b"".join(_span_key(key, index) for index in spans), _WORD)
     return pairs[::2].copy(), pairs[1::2] | np.uint64(1)
 
 
@@ -74,27 +76,31 @@ def _scramble(words: _Words, mask: np.uint64 | _Words, multiplier: np.uint64 | _
     return out
 
 
-def _table(key: bytes, index: int, base: _Words) -> _Words:
-    """A span's table, or those of its words that `base` holds. It starts on a cache line."""
-    mask, multiplier = np.frombuffer(_span_key(key, index), _WORD)
-    memory = np.empty(len(base) + _LINE_WORDS, _WORD)
-    table = memory[-memory.ctypes.data // 8 % _LINE_WORDS :][: len(base)]
-    return _scramble(base, mask, multiplier | np.uint64(1), table)
-
-
 @lru_cache(maxsize=16)
 def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
-    """The two terms of each of the span's rows, as views of its table."""
-    table, shape, line = _table(key, index, _BASE), (_ROWS, _ROW_WORDS), 8 * _LINE_WORDS
+    """The two terms of each of the span's rows, as views of its table, which starts on a cache line."""
+    mask, multiplier = np.frombuffer(_span_key(key, index), _WORD)
+    memory = np.empty(len(_BASE) + _LINE_WORDS, _WORD)
+    table = _scramble(
+        _BASE, mask, multiplier | np.uint64(1), memory[-memory.ctypes.data // 8 % _LINE_WORDS :][: len(_BASE)]
+    )
+    shape, line = (_ROWS, _ROW_WORDS), 8 * _LINE_WORDS
     return np.ndarray(shape, _WORD, table, 0, (line, 8)), np.ndarray(shape, _WORD, table, line, (2 * line, 8))
 
 
-@lru_cache(maxsize=16)
-def _span_probes(key: bytes, index: int) -> bytes:
-    """The first word of each of the span's blocks. Only the first word of each cache line goes into them."""
-    lines = _table(key, index, _BASE_LINES)
-    probes: _Words = lines.take(_LEADING_LINES) + lines.take(_LAGGED_LINES)
-    return probes.astype(_WORD, copy=False).tobytes()
+@lru_cache(maxsize=4)
+def _stretch_probes(key: bytes, stretch: int) -> bytes:
+    """The first word of each block of several spans at once, as a numpy call with a cold cache is dear.
+
+    Only the first word of each cache line of a table goes into them.
+    """
+    masks, multipliers = _span_keys(key, range(stretch * _STRETCH_SPANS, (stretch + 1) * _STRETCH_SPANS))
+    lines = _scramble(
+        _BASE_LINES, masks[:, None], multipliers[:, None], np.empty((_STRETCH_SPANS, len(_BASE_LINES)), _WORD)
+    )
+    probes = lines.take(_LEADING_LINES, axis=1)
+    probes += lines.take(_LAGGED_LINES, axis=1)
+    return probes.tobytes()
 
 
 class Payload:
@@ -137,13 +143,13 @@ class Payload:
 
     def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
         """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""
-        index, start = divmod(offset, _SPAN_BYTES)
+        stretch, start = divmod(offset, _STRETCH_BYTES)
         whole = len(found) // BLOCK_BYTES * BLOCK_BYTES
         if not whole or start % BLOCK_BYTES or self._dedup_ratio != 1:
             return self.first_difference(found, offset)
-        checked = min(whole, _SPAN_BYTES - start)
+        checked = min(whole, _STRETCH_BYTES - start)
         words: _Words = np.ndarray(checked // BLOCK_BYTES, _WORD, found, 0, (BLOCK_BYTES,))
-        if not _span_probes(self._key, index).startswith(words.tobytes(), start // _BLOCK_WORDS):
+        if not _stretch_probes(self._key, stretch).startswith(words.tobytes(), start // _BLOCK_WORDS):
             return self.first_difference(found, offset)
         return self.first_sampled_difference(found[checked:], offset + checked) if checked < len(found) else None
 
@@ -153,7 +159,7 @@ class Payload:
         if self._dedup_ratio != 1:
             blocks = (blocks / self._dedup_ratio).astype(np.int64)
         spans, within = np.divmod(blocks, _SPAN_BYTES // BLOCK_BYTES)
-        masks, multipliers = _span_keys(self._key, 1 << int(spans.max(initial=0)).bit_length())
+        masks, multipliers = _span_keys(self._key, range(1 << int(spans.max(initial=0)).bit_length()))
         terms = _BLOCK_TERMS.take(within, axis=1)
         _scramble(terms, masks.take(spans), multipliers.take(spans), terms)
         words: _Words = terms[0] + terms[1]

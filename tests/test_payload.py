@@ -86,7 +86,7 @@ def test_a_full_check_finds_any_flipped_bit(recipe, size, offset, data):
 
 @given(RECIPES, st.integers(0, 40), st.sampled_from(["zeroed", "stale", "misplaced"]))
 def test_a_sampled_check_finds_any_wrong_block(recipe, block, damage):
-    offset = 16 * MIB - 20 * BLOCK
+    offset = 128 * MIB - 20 * BLOCK
     found = stream(40 * BLOCK + 100, offset, recipe=recipe)
     target = found[block * BLOCK :][:BLOCK]
     other = {"stale": (offset + block * BLOCK, "old"), "misplaced": (offset + (block + 16) * BLOCK, "file")}
