@@ -25,6 +25,8 @@ REMEDIES = {
     "few_ranks": "Use at least a quarter as many ranks as the training job will.",
     "foreign_files": "Remove them yourself when they are no longer needed.",
     "mixed_checkpoints": "Write all the checkpoints in one run, into an empty folder.",
+    "few_steps": "Use more files, or smaller batches.",
+    "no_compute": "Set train.computation_time, or evaluation.eval_time.",
     "rank_shift_uneven": "Put at most half of the ranks on any one host.",
 }
 

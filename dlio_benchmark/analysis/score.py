@@ -34,6 +34,9 @@ def score(runs: list[Run]) -> tuple[list[Json], list[str]]:
     for run in runs:
         try:
             with blaming(run.source):
+                if "training" in run.summary:
+                    rows.append(_training_row(run))
+                    continue
                 half = _half(run)
         except InputError as error:
             skipped.append(str(error))
@@ -123,18 +126,46 @@ def _row(writer: _Half, reader: _Half) -> Json:
             Rule("4.7.1", None if skew else gap_seconds <= MAX_GAP_SECONDS, message),
         ]
     return {
-        "system": writer.system.name,
-        "model": re.sub(r"^llama3?[_-](8b|70b|405b|1t)$", r"llama3-\1", str(section["model"])),
-        "mode": "discard" if writer.run.settings.get("storage.storage_type") == "discard" else str(section["mode"]),
-        "tool": writer.run.tool,
-        "start": writer.run.when,
-        "ranks": writer.run.ranks,
-        "hosts": writer.run.hosts,
+        **_identity(runs, section["model"], section["mode"]),
         "size_bytes": section["size_bytes"],
         "write": writer.write,
         "read": reader.read,
         "gap_seconds": gap_seconds,
         "rules": [asdict(rule) for rule in rules],
+    }
+
+
+def _identity(runs: list[Run], model: object, mode: object) -> Json:
+    return {
+        "system": system_folder(runs[0]).name,
+        "model": re.sub(r"^llama3?[_-](8b|70b|405b|1t)$", r"llama3-\1", str(model)),
+        "mode": str(mode) if all(series.workload["stores_data"] for series in runs[0].series.values()) else "discard",
+        "tool": runs[0].tool,
+        "start": runs[0].when,
+        "ranks": runs[0].ranks,
+        "hosts": runs[0].hosts,
         "warnings": sorted({code for run in runs for code, _ in run.warnings}),
         "runs": [str(run.path) for run in runs],
+    }
+
+
+def _training_row(run: Run) -> Json:
+    """MLPerf's training bandwidth is samples a second times their nominal size."""
+    metric, au, measured = run.summary["metric"], run.series.get("training.au"), run.series.get("training.read")
+    least = 100 * float(run.settings.get("metric.au", 0.9))
+    found = f"{au.mean:.2f}%" if au else "none"
+    rule = Rule(
+        "3.3.2", bool(au and au.mean >= least), f"Accelerator utilisation must reach {least:g}%; found {found}."
+    )
+    return {
+        **_identity([run], run.summary["training"]["model"], "training"),
+        "write": None,
+        "read": {
+            "rate_mean_gib_per_second": positive(metric["train_io_mean_MB_per_second"]) / 1024,
+            "aggregate_gib_per_second": measured and measured.aggregate,
+            "timing": "slowest_rank",
+        },
+        "au_percent": au and au.mean,
+        "samples_per_second": run.series["training.samples"].mean,
+        "rules": [asdict(rule)],
     }

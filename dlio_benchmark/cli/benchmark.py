@@ -28,6 +28,8 @@ common keys (write workload.KEY=VALUE):
   checkpoint.num_checkpoints_read       how many to read back
   checkpoint.time_between_checkpoints   the pause, in seconds
   checkpoint.recovery_rank_shift        read each file on a host that did not write it
+  dataset.data_folder, .num_files_train where training data is, and how much
+  reader.read_threads                   loader threads for each rank
   run.scale                             shrink every file: 0.01 gives a hundredth
   run.keep_checkpoints                  keep only the newest N on storage
   run.folder                            where acceptance and its probes work

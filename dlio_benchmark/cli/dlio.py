@@ -17,6 +17,7 @@ COMMANDS = {
     "compare": "say whether a change made things worse",
     "report": "write one self-contained HTML page",
     "accept": "hold results against a spec, and say what is slow",
+    "stall": "what waiting for data and for checkpoints costs",
     "ior": "measure bandwidth under IOR's flags (start it with mpirun)",
     "mdtest": "measure metadata rates under mdtest's flags (start it with mpirun)",
 }

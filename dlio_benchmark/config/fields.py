@@ -95,10 +95,10 @@ def size(least: int, most: int = 2**60) -> Parser[int]:
     return parse
 
 
-def seconds(least: float = 0) -> Parser[float]:
+def seconds(least: float = 0, most: float = 10**7) -> Parser[float]:
     def parse(value: Any) -> float:
         duration = units.parse_seconds(_scalar(value, "a time"))
-        _check_range(duration, least, 10**7, "{:,} s".format)
+        _check_range(duration, least, most, "{:,} s".format)
         return duration
 
     return parse

@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any, TypeVar, cast, get_type_hints
 
 from dlio_benchmark.config import fields
+from dlio_benchmark.config.legacy import ALIASES, IGNORED_KEYS, SILENT_KEYS
 from dlio_benchmark.config.redact import redact
-from dlio_benchmark.config.schema import ALIASES, IGNORED_KEYS, SILENT_KEYS, Settings
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 
@@ -51,8 +52,10 @@ def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice])
         name = key.removeprefix(prefix)
         if name not in members:
             notices += _judge_stranger(key, value)
-        elif value is None or (value == "~" and not is_text_key(key)) or (key != f"{prefix}{written}" and name in raw):
-            continue  # a key with no value keeps its default, and a key's own name beats its alias
+        elif value is None or (value == "~" and not is_text_key(key)):
+            continue  # a key with no value keeps its default
+        elif key != f"{prefix}{written}" and name in raw:
+            notices.append(Notice("ignored_key", f"{prefix}{written} has no effect: {key} is given too."))
         elif isinstance(members[name], type):
             values[name] = load_section(members[name], value, f"{key}.", notices)
         else:

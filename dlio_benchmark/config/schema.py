@@ -6,8 +6,6 @@ from typing import Annotated, Any
 from dlio_benchmark.config.fields import (
     choice,
     command,
-    file_name,
-    flag,
     list_of,
     mapping,
     real,
@@ -18,6 +16,15 @@ from dlio_benchmark.config.fields import (
     whole,
     word,
 )
+from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
+from dlio_benchmark.config.training import (
+    DatasetSettings,
+    EvaluationSettings,
+    ExcludedSteps,
+    MetricSettings,
+    ReaderSettings,
+    TrainSettings,
+)
 from dlio_benchmark.units import GIB, KIB, MIB
 
 MAX_LAYERS = 10_000
@@ -25,10 +32,6 @@ MAX_RANKS = 1_000_000
 DATATYPE_BYTES = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 ACCELERATOR_MEMORY_GB = {"a100": 80, "h100": 80, "b200": 180, "mi355": 288}
 
-Flag = Annotated[bool, flag]
-Text = Annotated[str, text]
-FileName = Annotated[str, file_name]
-Positive = Annotated[int, whole(1, 2**31)]
 Ways = Annotated[int, whole(1, MAX_RANKS)]
 Datatype = Annotated[str, choice(*DATATYPE_BYTES, float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")]
 TensorSizes = Annotated[tuple[int, ...], list_of(whole(0))]
@@ -176,6 +179,7 @@ class MetadataSettings:
 class Output:
     folder: Text = ""
     log_file: FileName = "dlio.log"
+    metric: ExcludedSteps = field(default_factory=ExcludedSteps)
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,11 @@ class Settings:
     workflow: Workflow = field(default_factory=Workflow)
     model: Model = field(default_factory=Model)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    dataset: DatasetSettings = field(default_factory=DatasetSettings)
+    reader: ReaderSettings = field(default_factory=ReaderSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    metric: MetricSettings = field(default_factory=MetricSettings)
     storage: StorageSettings = field(default_factory=StorageSettings)
     run: RunSettings = field(default_factory=RunSettings)
     streaming: StreamingSettings = field(default_factory=StreamingSettings)
@@ -191,22 +200,3 @@ class Settings:
     bandwidth: BandwidthSettings = field(default_factory=BandwidthSettings)
     metadata: MetadataSettings = field(default_factory=MetadataSettings)
     output: Output = field(default_factory=Output)
-
-
-ALIASES = {"model.model_size": "model.model_size_bytes"}
-
-# Sent by mlpstorage, and with nothing to do here.
-SILENT_KEYS = ("storage.s3_force_path_style",)
-
-# DLIO's keys that have no effect here, each with the reason.
-IGNORED_KEYS = {
-    "checkpoint.rank_sync": "a checkpoint always lasts until the slowest rank is done",
-    "checkpoint.type": "the model's parallelism decides which ranks write",
-    "checkpoint.randomize_tensor": "the data is always random; see payload.compress_ratio",
-    "checkpoint.checkpoint_mechanism_classname": "plug-ins are not loaded",
-    "checkpoint.ksm": "no tensors are held in memory",
-    "storage.storage_library": "the back end follows from storage.storage_type",
-    "storage.post_generation_settle_seconds": "every write is complete when its phase ends",
-    "workflow.profiling": "no profiler is started",
-    "profiling": "no profiler is started",
-}

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.05
 _BEAT_SECONDS = 0.25
+_SHORTEST_NAP_SECONDS = 50e-6
 _LONGEST_NAP_SECONDS = 0.005
 _SPIN_SECONDS = 0.007  # longer than a nap, after which the last rank arrives
 _SUSPENDED_SECONDS = 2.0
@@ -130,16 +131,18 @@ class Group:
         """Wait for every rank, asleep: a rank that waits must not take the CPU from one that works."""
         self.combine(None, lambda *_: None)
 
-    def start_together(self) -> None:
+    def start_together(self, spin_seconds: float = _SPIN_SECONDS) -> None:
         """A barrier that ranks leave all but at once. It spins briefly, then naps for 1% of its wait."""
         passed, entered = self._link.start_barrier(), time.monotonic()
-        while not passed():
-            if (now := time.monotonic()) < entered + _SPIN_SECONDS:
+        while True:
+            if (now := time.monotonic()) > self._watched_at + _WATCH_SECONDS:
+                self.watch()
+            if passed():
+                return
+            if now < entered + spin_seconds:
                 os.sched_yield()
             else:
-                time.sleep(min((now - entered) / 100, _LONGEST_NAP_SECONDS))
-            if now > self._watched_at + _WATCH_SECONDS:
-                self.watch()
+                time.sleep(min(max((now - entered) / 100, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
 
     def sleep(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -183,7 +186,7 @@ class Group:
         return self._tree.take(rank, kind)
 
     def _nap_until(self, condition: Callable[[], bool]) -> None:
-        nap = 50e-6
+        nap = _SHORTEST_NAP_SECONDS
         self.watch()
         while not condition():
             time.sleep(nap)

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from dlio_benchmark.config import fields
+from dlio_benchmark.config.kinds import Flag, Positive
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import Flag, Positive, Ways
+from dlio_benchmark.config.schema import Ways
 from dlio_benchmark.payload import Payload, Recipe
 from dlio_benchmark.permutation import Indices, Permutation
 from dlio_benchmark.storage.base import Storage

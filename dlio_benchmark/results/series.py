@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from dlio_benchmark.results.jsonfile import Json, positive
+from dlio_benchmark.stall import StallModel
 from dlio_benchmark.units import GIB
+
+_TRAINING_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,38 @@ def _metadata(summary: Json, section: Json) -> Iterator[Series]:
         )
 
 
+def _training(summary: Json, section: Json) -> Iterator[Series]:
+    settings = summary["settings"]
+    workload = {"model": section["model"], **{key: settings.get(key) for key in _TRAINING_KEYS}}
+    workload["record_bytes"] = settings.get("dataset.record_length_bytes") or settings.get("dataset.record_length")
+    figures, epochs = section["train"], section["train"]["epochs"]
+    workload["computation_time"] = settings.get("train.computation_time.parameters") or [
+        settings.get("train.computation_time"),
+        0,
+    ]
+    yield Series(
+        "training.samples",
+        "samples/s",
+        [each["samples_per_second"] for each in epochs],
+        dict(workload),
+        sample_name="epoch",
+    )
+    if all(each["au_percent"] for each in epochs):
+        yield Series("training.au", "%", [each["au_percent"] for each in epochs], dict(workload), sample_name="epoch")
+    if all(each.get("bytes") for each in epochs):
+        durations = [each["duration_seconds"] for each in epochs]
+        rates = [each["bytes"] / GIB / each["duration_seconds"] for each in epochs]
+        yield Series("training.read", "GiB/s", rates, workload, durations, figures, epochs, "epoch")
+
+
+def stall_model_of(summary: Json) -> StallModel | None:
+    """A training run's mean compute and I/O time for a step, where it recorded them."""
+    epochs = summary["training"]["train"]["epochs"]
+    if "io_seconds_per_step" not in epochs[0]:
+        return None
+    return StallModel(*(fmean(each[f"{part}_seconds_per_step"] for each in epochs) for part in ("compute", "io")))
+
+
 def _acceptance(summary: Json, section: Json) -> Iterator[Series]:
     for probe in section.values():
         yield from _EXTRACTORS[probe["kind"]](summary, probe)
@@ -84,6 +119,7 @@ def _acceptance(summary: Json, section: Json) -> Iterator[Series]:
 
 _EXTRACTORS: dict[str, Callable[[Json, Json], Iterator[Series]]] = {
     "checkpointing": _checkpointing,
+    "training": _training,
     "bandwidth": _bandwidth,
     "metadata": _metadata,
     "acceptance": _acceptance,
@@ -95,6 +131,7 @@ def series_of(summary: Json) -> dict[str, Series]:
         series for key, extract in _EXTRACTORS.items() if key in summary for series in extract(summary, summary[key])
     ]
     stores = summary["settings"].get("storage.storage_type") != "discard"
+    stores &= not any(warning["code"] == "discard" for warning in summary["warnings"])
     for series in found:
         series.workload.update(ranks=summary["num_accelerators"], stores_data=stores)
     return {series.name: series for series in found}

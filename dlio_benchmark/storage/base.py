@@ -61,11 +61,20 @@ class Storage(Protocol):
     def create(self, key: str, size_bytes: int) -> Writer:
         """Start a new file. It is an error if the key exists."""
 
+    def create_whole(self, key: str) -> Writer:
+        """Start a file of unknown length, written front to back. It appears under its key only when closed."""
+
+    def settle(self) -> None:
+        """Wait until what was written without a sync is on the storage."""
+
     def update(self, key: str) -> Writer:
         """Open a file, or make it, for writes at any offset and from any rank. It adds no calls of its own."""
 
-    def open(self, key: str, size_bytes: int | None = None) -> Reader:
-        """Open for reading. It is an error if `size_bytes` is given and the file has another length."""
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
+        """Open for reading. It is an error if `size_bytes` is given and the file has another length.
+
+        `cold` first drops the file from this host's cache.
+        """
 
     def size(self, key: str) -> int | None:
         """None if there is no such file."""

@@ -28,9 +28,9 @@ class _DirectWriter(FileWriter):
 
     alignment = _BLOCK_BYTES
 
-    def __init__(self, fd: int, path: str, size_bytes: int) -> None:
+    def __init__(self, fd: int, path: str) -> None:
         super().__init__(fd, path)
-        self._size_bytes = size_bytes
+        self._size_bytes = 0  # known once the partial block has come
 
     def write_at(self, offset: int, data: Buffer) -> None:
         whole = len(data) - len(data) % _BLOCK_BYTES
@@ -40,6 +40,7 @@ class _DirectWriter(FileWriter):
             block = _aligned_block()
             block[: len(data) - whole] = data[whole:]
             super().write_at(offset + whole, block)
+            self._size_bytes = offset + len(data)
 
     def commit(self, durable: bool) -> None:
         if self._size_bytes % _BLOCK_BYTES:
@@ -77,7 +78,7 @@ class DirectStorage(PosixStorage):
     def create(self, key: str, size_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        writer = _DirectWriter(fd, path, size_bytes)
+        writer = _DirectWriter(fd, path)
         try:
             # Writes that extend a file take its lock one at a time.
             pagecache.preallocate(fd, round_up(size_bytes, _BLOCK_BYTES))
@@ -88,7 +89,7 @@ class DirectStorage(PosixStorage):
 
     def update(self, key: str) -> Writer:
         path = self.locate(key)
-        return _DirectWriter(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), path, 0)
+        return _DirectWriter(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), path)
 
     def lock(self, key: str, content: bytes) -> None:
         """The lock file is the first one made, so it serves to try O_DIRECT before anything old is removed."""
@@ -110,6 +111,9 @@ class DirectStorage(PosixStorage):
                 raise translate(error, "open", path) from error
             message = "this file system refuses O_DIRECT. Use storage.storage_type=local_fs, or another folder."
             raise StorageError(message, path) from error
+
+    def _growing_writer(self, fd: int, path: str) -> Writer:
+        return _DirectWriter(fd, path)
 
     def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:
         return _DirectReader(fd, path, size_bytes)

@@ -36,10 +36,16 @@ class DiscardStorage:
     def create(self, key: str, size_bytes: int) -> Writer:
         return _Void(size_bytes)
 
+    def create_whole(self, key: str) -> Writer:
+        return _Void(0)
+
+    def settle(self) -> None:
+        pass
+
     def update(self, key: str) -> Writer:
         return _Void(0)
 
-    def open(self, key: str, size_bytes: int | None = None) -> Reader:
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         return _Void(size_bytes or 0)
 
     def size(self, key: str) -> int | None:

@@ -1,13 +1,17 @@
 """Linux page-cache calls that Python's os module lacks. None of them needs root."""
 
+import concurrent.futures
 import ctypes
 import errno
 import mmap
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 
+from dlio_benchmark.machine import proc_table
 from dlio_benchmark.units import MIB
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,6 +39,27 @@ def write_back(fd: int, offset: int, size_bytes: int, wait: bool) -> None:
 def preallocate(fd: int, size_bytes: int) -> None:
     """Not os.posix_fallocate, which writes to every block where the file system has no fallocate."""
     _range_call("fallocate", fd, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes))
+
+
+def sync_file_system(folder: str, alive: Callable[[], None]) -> None:
+    """One syncfs, which can take minutes. It counts as moving for as long as the host's dirty pages change."""
+    fd, outcome = os.open(folder, os.O_RDONLY), Future[None]()
+
+    def sync() -> None:
+        try:
+            _range_call("syncfs", fd)
+            outcome.set_result(None)
+        except OSError as error:
+            outcome.set_exception(error)
+        finally:
+            os.close(fd)
+
+    threading.Thread(target=sync, daemon=True).start()
+    unwritten = None
+    while concurrent.futures.wait([outcome], timeout=0.2).not_done:
+        if unwritten != (unwritten := [proc_table("/proc/meminfo").get(name) for name in ("Dirty", "Writeback")]):
+            alive()
+    outcome.result()
 
 
 def evict(fd: int, size_bytes: int, alive: Callable[[], None]) -> None:

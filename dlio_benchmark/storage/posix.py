@@ -13,7 +13,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.storage import pagecache
 from dlio_benchmark.storage.base import Reader, Traits, Writer
 from dlio_benchmark.storage.oserrors import explained, wrong_length
-from dlio_benchmark.storage.posix_files import CachingWriter, FileReader, FileWriter, WriteBehindWriter
+from dlio_benchmark.storage.posix_files import CachingWriter, DraftWriter, FileReader, FileWriter, WriteBehindWriter
 from dlio_benchmark.units import MIB
 
 # A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
@@ -37,14 +37,24 @@ class PosixStorage:
     def create(self, key: str, size_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else WriteBehindWriter(fd, path, self._activity)
+        return self._growing_writer(fd, path)
+
+    def create_whole(self, key: str) -> Writer:
+        folder, name = os.path.split(path := self.locate(key))
+        fd = self._open(draft := f"{folder}/.{name}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
+        return DraftWriter(self._growing_writer(fd, path), draft, path)
+
+    def settle(self) -> None:
+        if self._mount.type not in _IN_MEMORY:
+            with explained("syncfs", self._folder):
+                pagecache.sync_file_system(self._folder, self._activity.advance)
 
     def update(self, key: str) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else CachingWriter(fd, path, self._activity)
 
-    def open(self, key: str, size_bytes: int | None = None) -> Reader:
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         path = self.locate(key)
         fd = self._open(path, os.O_RDONLY)
         with contextlib.ExitStack() as on_failure, explained("stat", path):
@@ -52,6 +62,8 @@ class PosixStorage:
             found_bytes = os.fstat(fd).st_size
             if size_bytes is not None and found_bytes != size_bytes:
                 raise wrong_length(path, found_bytes, size_bytes)
+            if cold:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             on_failure.pop_all()
         return self._reader(fd, path, found_bytes)
 
@@ -153,6 +165,9 @@ class PosixStorage:
     def _open(self, path: str, flags: int) -> int:
         with explained("open", path):
             return os.open(path, flags, 0o666)
+
+    def _growing_writer(self, fd: int, path: str) -> Writer:
+        return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else WriteBehindWriter(fd, path, self._activity)
 
     def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:
         return FileReader(fd, path, size_bytes)

@@ -133,6 +133,29 @@ class WriteBehindWriter(FileWriter):
             self._activity.advance()
 
 
+class DraftWriter(Writer):
+    """Writes under a hidden name, and gives the file its own when it is whole."""
+
+    def __init__(self, writer: Writer, draft: str, path: str) -> None:
+        self._writer, self._draft, self._path = writer, draft, path
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        self._writer.write_at(offset, data)
+
+    def commit(self, durable: bool) -> None:
+        self._writer.commit(durable)
+
+    def close(self) -> None:
+        self._writer.close()
+        with explained("rename", self._path):
+            os.rename(self._draft, self._path)
+
+    def abort(self) -> None:
+        self._writer.abort()
+        with contextlib.suppress(OSError):
+            os.unlink(self._draft)
+
+
 class FileReader(Reader):
     def __init__(self, fd: int, path: str, size_bytes: int) -> None:
         self._fd, self._path, self.size_bytes = fd, path, size_bytes

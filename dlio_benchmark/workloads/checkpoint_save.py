@@ -20,8 +20,9 @@ class Saver:
 
     def __init__(self, job: Job, storage: Storage, streamer: Streamer, plan: Plan, names: list[str]) -> None:
         self.record = Record(job, "save", streamer.tuning)
+        self.plan = plan
         self.kept: list[str] = []
-        self._job, self._storage, self._streamer, self._plan, self._names = job, storage, streamer, plan, names
+        self._job, self._storage, self._streamer, self._names = job, storage, streamer, names
         self._durable = job.settings.checkpoint.fsync
         self._keep = min(job.settings.run.keep_checkpoints or len(names), len(names))
         self._claim = Claim(job, storage)
@@ -48,13 +49,13 @@ class Saver:
 
     def make_room(self) -> None:
         if len(self.kept) == self._keep:
-            files = self._plan.files_of(self._job.group.rank)
+            files = self.plan.files_of(self._job.group.rank)
             self._remove({self.kept.pop(0): [file.name for file in files]})
 
     def save(self, name: str) -> None:
         job, storage, stamp = self._job, self._storage, self.manifest_of(name)
         phase = f"save {self._names.index(name) + 1} of {len(self._names)}"
-        files = [(file, stamp.payload_of(file.name)) for file in self._plan.files_of(job.group.rank)]
+        files = [(file, stamp.payload_of(file.name)) for file in self.plan.files_of(job.group.rank)]
 
         def announce() -> None:
             storage.make_folder(name)
@@ -68,7 +69,7 @@ class Saver:
 
         job.group.activity.enter(phase)
         self._claim.as_keeper(announce)
-        watch, tally = job.timed(phase, self._plan.size_bytes, self._streamer.tuning.threads, write)
+        watch, tally = job.timed(phase, self.plan.size_bytes, self._streamer.tuning.threads, write)
         self._claim.as_keeper(lambda: manifest.store(storage, name, replace(stamp, complete=True), self._durable))
         self.kept.append(name)
         self.record.add(name, watch, tally)
@@ -82,12 +83,12 @@ class Saver:
         """
         found = {}
         for name in self._names:
-            own = {file.name for file in self._plan.files_of(self._job.group.rank)}
+            own = {file.name for file in self.plan.files_of(self._job.group.rank)}
             if self._claim.is_keeper:
                 with contextlib.suppress(CorruptError):
                     old = manifest.load(self._storage, name)
-                    if old and (old.plan, old.local_ranks) != (self._plan, self._template.local_ranks):
-                        own |= old.plan.file_names(old.local_ranks) - self._plan.file_names(self._claim.ranks)
+                    if old and (old.plan, old.local_ranks) != (self.plan, self._template.local_ranks):
+                        own |= old.plan.file_names(old.local_ranks) - self.plan.file_names(self._claim.ranks)
             sizes = {file: self._storage.size(f"{name}/{file}") for file in own}
             found[name] = {file: size for file, size in sizes.items() if size is not None}
             self._job.group.activity.advance()

@@ -12,8 +12,10 @@ from dlio_benchmark.group.failure import Fault
 from dlio_benchmark.group.group import Group
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.workloads.checkpointing import Checkpointing
+from dlio_benchmark.workloads.datagen import Datagen, splits_of
 from dlio_benchmark.workloads.job import Job, Request, Workload
 from dlio_benchmark.workloads.probes import Probes, check_probes
+from dlio_benchmark.workloads.training import Training, schedules_of
 
 
 def _check(request: Request, ranks: int) -> None:
@@ -21,14 +23,25 @@ def _check(request: Request, ranks: int) -> None:
     settings = request.settings
     if request.probes:
         check_probes(settings, request.probes, ranks)
-    elif settings.workflow.train or settings.workflow.generate_data or not settings.workflow.checkpoint:
-        raise InputError("only checkpointing can run. Set workflow.checkpoint=true and workflow.train=false.")
-    else:
+        return
+    flow = settings.workflow
+    if flow.train:
+        schedules_of(settings, ranks)
+    elif flow.checkpoint:
         plan_benchmark(settings, ranks)
+    elif not (flow.generate_data and splits_of(settings)):
+        raise InputError("nothing to do. Turn on workflow.generate_data, workflow.train or workflow.checkpoint.")
+    if (flow.train or flow.generate_data) and not flow.checkpoint and settings.run.scale != 1:
+        raise InputError("run.scale does not apply to datasets. Lower dataset.num_files_train instead.")
 
 
 def _workloads(job: Job, request: Request) -> list[Workload]:
-    return [Probes(job, request.probes) if request.probes else Checkpointing(job)]
+    flow = request.settings.workflow
+    if request.probes:
+        return [Probes(job, request.probes)]
+    generator = Datagen(job) if flow.generate_data else None
+    measured = Training(job, generator) if flow.train else Checkpointing(job) if flow.checkpoint else None
+    return [workload for workload in (generator, measured) if workload]
 
 
 def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> None:

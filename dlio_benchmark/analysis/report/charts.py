@@ -10,7 +10,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, PURPLE, Chart, draw
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.series import Series, stall_model_of
 from dlio_benchmark.units import GIB, format_seconds
 
 _NAMED_HOSTS = 12
@@ -150,3 +151,30 @@ def latency_chart(every: list[Series]) -> Iterator[Chart]:
 
     for first in range(0, len(timed), _LINES_A_CHART):
         yield draw("Latency of one call", "percentile", "", partial(plot, timed[first : first + _LINES_A_CHART]))
+
+
+def stall_charts(summary: Json) -> Iterator[Chart]:
+    model = stall_model_of(summary) if "training" in summary else None
+    if not model or not model.compute_seconds:
+        return
+    epochs = summary["training"]["train"]["epochs"][:_MOST_BARS]
+
+    def utilisation(axes: Axes) -> None:
+        numbers = np.array(_numbered(axes, len(epochs)))
+        for shift, key, colour, label in (
+            (-0.18, "au_percent", BLUE, "measured"),
+            (0.18, "predicted_au_percent", GREY, "predicted"),
+        ):
+            axes.bar(numbers + shift, [epoch[key] for epoch in epochs], 0.36, color=colour, label=label)
+        axes.set_ylim(0, 100)
+
+    def gain(axes: Axes) -> None:
+        plateau = model.plateau or 1
+        speedups = np.linspace(0.5, max(4, 1.5 * min(plateau, 100)), 200)
+        axes.plot(speedups, list(map(model.relative_throughput, speedups)), color=BLUE)
+        if plateau <= 100:
+            axes.axhline(plateau, color=ORANGE, linestyle="--", label=f"I/O is the limit at {plateau:.3g}x")
+        axes.set_ylim(bottom=0)
+
+    yield draw("Accelerator utilisation, measured and predicted", "epoch", "%", utilisation)
+    yield draw("The gain from faster compute", "compute speed-up", "throughput gain", gain)

@@ -67,7 +67,7 @@ def render(
 
 def title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
-    if section := run.summary.get("checkpointing"):
+    if (section := run.summary.get("checkpointing")) and "training" not in run.summary:
         mark = "" if section["mode"] == "full" else f" ({section['mode']})"
         return f"{section['model']}{mark}, {format_size(section['size_bytes'])} a checkpoint, {size}"
     return f"{run.settings.get('model.name', run.tool)}, {size}"
@@ -101,7 +101,7 @@ def _detail(run: Run) -> Detail:
             for series in every
             for chart in charts.charts_of(series)
         ]
-        drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
+        drawn += [*charts.stall_charts(run.summary), *charts.time_chart(every), *charts.latency_chart(every)]
         said = {code for code, _ in run.warnings}
         findings = [finding for finding in diagnose([run]) if finding.code not in said]
         launcher = f"mpirun -n {run.ranks} " if run.ranks > 1 else ""

@@ -48,6 +48,14 @@ def translate(folder: Path, summary: Json) -> Json:
             "host_cpu_count": round(sum(filter(None, summary.get("host_cpu_count", []))) / hosts),
         },
     }
+    if rates := summary["metric"].get("train_throughput_samples_per_second"):
+        percents = summary["metric"]["train_au_percentage"]
+        if not all(rates):
+            raise InputError(
+                "DLIO reported a throughput of 0, as it does with too few steps. Use more files.", str(folder)
+            )
+        epochs = [{"samples_per_second": rate, "au_percent": au} for rate, au in zip(rates, percents, strict=True)]
+        translated["training"] = {"model": settings.get("model.name", "default"), "train": {"epochs": epochs}}
     if section := _checkpointing(folder, summary, settings):
         translated["checkpointing"] = section
         if any(section[phase]["timing"] == "rank0" for phase in ("save", "load") if phase in section):

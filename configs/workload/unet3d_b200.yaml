@@ -1,0 +1,15 @@
+# MLPerf Storage training: unet3d on B200.
+defaults: [unet3d_datagen, _self_]
+workflow: {generate_data: false, train: true}
+dataset: {num_files_train: 7200}
+
+reader:
+  data_loader: pytorch
+  batch_size: 7
+  read_threads: 4
+  file_shuffle: seed
+  sample_shuffle: seed
+
+train: {epochs: 5, computation_time: 0.162}
+metric: {au: 0.9}
+checkpoint: {checkpoint_folder: checkpoints/unet3d, checkpoint_after_epoch: 5, epochs_between_checkpoints: 2}

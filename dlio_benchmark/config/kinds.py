@@ -1,0 +1,10 @@
+"""The kinds of key that several sections share."""
+
+from typing import Annotated
+
+from dlio_benchmark.config.fields import file_name, flag, text, whole
+
+Flag = Annotated[bool, flag]
+Text = Annotated[str, text]
+FileName = Annotated[str, file_name]
+Positive = Annotated[int, whole(1, 2**31)]

@@ -1,0 +1,1 @@
+"""Private: training data. Formats know nothing of back ends, nor back ends of formats."""

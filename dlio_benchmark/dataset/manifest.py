@@ -1,0 +1,54 @@
+"""The small file that marks a split as ours, says how it was made, and whether its generation finished."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dlio_benchmark.config import fields
+from dlio_benchmark.dataset.layout import Split
+from dlio_benchmark.payload import Recipe
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.storage.documents import Format, recipe_from
+
+_CONTENT_KEYS = (
+    "num_samples_per_file",
+    "record_length_bytes",
+    "record_length_bytes_stdev",
+    "record_dims",
+    "record_element_type",
+    "compression",
+)
+
+
+@dataclass(frozen=True)
+class Generated:
+    content: dict[str, Any]  # the settings that decide what is in the files
+    subfolders: int
+    recipe: Recipe
+    complete: bool = False
+
+
+def content_of(split: Split) -> dict[str, Any]:
+    settings = split.settings
+    content = {key: getattr(settings, key) for key in _CONTENT_KEYS}
+    if settings.format == "parquet":
+        content["columns"] = [(column.name, column.dtype, column.size) for column in settings.parquet.columns]
+        content["row_group_size"] = settings.parquet.row_group_size
+    plain: dict[str, Any] = json.loads(json.dumps(content))
+    return plain
+
+
+def store(storage: Storage, split: Split, generated: Generated) -> None:
+    _FORMAT.store(storage, split.manifest_key, asdict(generated), durable=True)
+
+
+def load(storage: Storage, split: Split) -> Generated | None:
+    return _FORMAT.load(storage, split.manifest_key)
+
+
+def _decode(document: dict[str, Any]) -> Generated:
+    content, subfolders = fields.mapping(document["content"]), fields.whole(0, 10**6)(document["subfolders"])
+    return Generated(content, subfolders, recipe_from(document["recipe"]), fields.flag(document["complete"]))
+
+
+_FORMAT = Format("dlio_benchmark dataset", 1, _decode)

@@ -1,0 +1,57 @@
+"""What waiting for storage costs: the data-stall model, and Young's checkpoint interval."""
+
+import math
+from dataclasses import dataclass
+
+from dlio_benchmark.errors import InputError
+
+
+@dataclass(frozen=True)
+class StallModel:
+    """One step's compute and I/O times. Queues and partial overlap are not modelled."""
+
+    compute_seconds: float
+    io_seconds: float
+
+    def __post_init__(self) -> None:
+        if min(self.compute_seconds, self.io_seconds) < 0 or not self.compute_seconds + self.io_seconds:
+            raise InputError("compute and I/O times cannot be negative, or both zero. Give at least one above zero.")
+
+    def step_seconds(self, overlapped: bool) -> float:
+        return max(self.compute_seconds, self.io_seconds) if overlapped else self.compute_seconds + self.io_seconds
+
+    def stall_fraction(self, overlapped: bool) -> float:
+        return 1 - self.compute_seconds / self.step_seconds(overlapped)
+
+    @property
+    def plateau(self) -> float | None:
+        """The most that faster compute can gain. None with no I/O, where there is no limit."""
+        return self.step_seconds(True) / self.io_seconds if self.io_seconds else None
+
+    def relative_throughput(self, speedup: float) -> float:
+        """The gain, with overlap, when compute alone is that many times faster."""
+        return self.step_seconds(True) / max(self.compute_seconds / speedup, self.io_seconds)
+
+
+@dataclass(frozen=True)
+class IntervalModel:
+    """First order: restart time is left out, and it stops holding as a write nears the time between failures."""
+
+    write_seconds: float
+    mtbf_seconds: float
+
+    def __post_init__(self) -> None:
+        if min(self.write_seconds, self.mtbf_seconds) <= 0:
+            raise InputError("the write time and the time between failures must be above zero. Correct them.")
+
+    @property
+    def best_interval_seconds(self) -> float:
+        return math.sqrt(2 * self.write_seconds * self.mtbf_seconds)
+
+    @property
+    def holds(self) -> bool:
+        return self.write_seconds < 2 * self.mtbf_seconds
+
+    def lost_fraction(self, interval_seconds: float) -> float:
+        """Time spent writing, plus work done again after failures."""
+        return self.write_seconds / interval_seconds + interval_seconds / (2 * self.mtbf_seconds)

@@ -1,0 +1,198 @@
+"""The training benchmark: epochs of emulated compute fed by the loader, with evaluations and checkpoints."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+from dlio_benchmark import buffers
+from dlio_benchmark.checkpoint.plan import checkpoint_name, make_plan
+from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.dataset import manifest
+from dlio_benchmark.dataset.formats import load_format
+from dlio_benchmark.dataset.layout import Split
+from dlio_benchmark.dataset.loader import Dataset, Share
+from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.results.summary import Outcome
+from dlio_benchmark.streaming import tune
+from dlio_benchmark.units import counted, format_size
+from dlio_benchmark.workloads.checkpoint_load import Source
+from dlio_benchmark.workloads.checkpoint_save import Saver
+from dlio_benchmark.workloads.checkpointing import checkpoint_outcome
+from dlio_benchmark.workloads.claim import Claim, refusing
+from dlio_benchmark.workloads.datagen import DATA_LOCK, Datagen, remove_split
+from dlio_benchmark.workloads.job import Job
+from dlio_benchmark.workloads.training_pass import Schedule, run_pass
+from dlio_benchmark.workloads.training_record import TrainingRecord
+
+_MOST_AUTOMATIC_THREADS = 8
+_MOST_CHECKPOINTS = 100_000
+_SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended
+
+
+def schedules_of(settings: Settings, ranks: int) -> dict[str, Schedule]:
+    names = ("train", "valid") if settings.workflow.evaluation else ("train",)
+    return {name: Schedule.of(settings, name, ranks) for name in names}
+
+
+def _checkpoint_names(settings: Settings, steps: int) -> dict[tuple[int, int], str]:
+    """By the epoch and step after which each is taken. DLIO names an epoch's checkpoint for the step to come."""
+    options, epochs = settings.checkpoint, settings.train.epochs
+    if every := options.steps_between_checkpoints:
+        if steps // every * epochs > _MOST_CHECKPOINTS:
+            raise InputError(
+                f"that makes over {_MOST_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
+            )
+        return {
+            (epoch, step): checkpoint_name(step, epoch)
+            for epoch in range(1, epochs + 1)
+            for step in range(every, steps + 1, every)
+        }
+    chosen = range(options.checkpoint_after_epoch, epochs + 1, options.epochs_between_checkpoints)
+    return {(epoch, steps): checkpoint_name(steps + 1, epoch) for epoch in chosen}
+
+
+class Training:
+    def __init__(self, job: Job, generator: Datagen | None) -> None:
+        settings, reader = job.settings, job.settings.reader
+        self._job, self._schedules = job, schedules_of(settings, job.group.size)
+        self._format = job.group.run(lambda: load_format(settings.dataset, writing=False))
+        self._storage = storage = job.open_storage(settings.dataset.data_folder, reader.odirect)
+        self._synthetic = "synthetic" in (settings.dataset.format, reader.data_loader) or not storage.traits.keeps_data
+        # As in DLIO, one thread means that the number is chosen here.
+        automatic = min(
+            max(int(job.cluster.own_cpus(job.group.rank)), storage.traits.least_threads), _MOST_AUTOMATIC_THREADS
+        )
+        threads = automatic if reader.read_threads == 1 else max(1, reader.read_threads)
+        streaming = replace(
+            settings.streaming, threads=threads, chunk_size=reader.transfer_size or settings.streaming.chunk_size
+        )
+        self._tuning = tune(streaming, storage.traits, 1)
+        if self._tuning.threads < threads:
+            job.warn(
+                "threads_reduced", f"The memory limit holds buffers for only {self._tuning.threads} reader threads."
+            )
+        self._found = None if generator else self._find_data()
+        self._names = (
+            _checkpoint_names(settings, self._schedules["train"].steps) if settings.workflow.checkpoint else {}
+        )
+        self._saver = self._prepare_checkpoints() if self._names else None
+        if settings.workflow.checkpoint and not self._names:
+            job.warn("ignored_key", "workflow.checkpoint has no effect: the run ends before the first one is due.")
+        removes = not settings.dataset.keep_files and not self._synthetic
+        self._claim = (generator.claim if generator else Claim(job, storage, DATA_LOCK)) if removes else None
+
+    def run(self) -> Outcome:
+        job, settings, train = self._job, self._job.settings, self._schedules["train"]
+        found = self._found or self._find_data()
+        chunks = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
+        record = TrainingRecord(job, self._schedules, found["train"][1], self._tuning)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        job.say(
+            f"{record.title}, from {self._storage.locate()}\n"
+            f"memory: {counted(len(chunks), 'buffer')} of {format_size(self._tuning.chunk_bytes)} a rank"
+        )
+        if self._saver:
+            self._saver.clear_earlier()
+        evaluated = range(
+            settings.evaluation.eval_after_epoch, settings.train.epochs + 1, settings.evaluation.epochs_between_evals
+        )
+        for epoch in range(1, settings.train.epochs + 1):
+            job.flush_caches()
+            for name, schedule in self._schedules.items():
+                if schedule is train or epoch in evaluated:
+                    split, dataset = found[name]
+                    label = f"{'epoch' if schedule is train else 'evaluation in epoch'} {epoch}"
+                    after_step = partial(self._checkpoint, epoch if schedule is train else 0)
+                    share = self._share(split, schedule, epoch)
+                    record.add(name, epoch, *run_pass(job, label, schedule, dataset, share, chunks, after_step))
+        if self._claim:
+            self._remove_data(self._claim, found)
+        return self._outcome(record) if job.group.is_root else Outcome()
+
+    def _find_data(self) -> dict[str, tuple[Split, Dataset]]:
+        """Rank 0 looks at one file of each split, whatever their number."""
+        job, check = self._job, self._job.settings.streaming.verify != "none"
+        if self._synthetic:
+            return {
+                name: (schedule.split, Dataset(None, self._format, False, False))
+                for name, schedule in self._schedules.items()
+            }
+        job.group.activity.enter("the checks before the run")
+        with refusing():
+            stored = job.group.from_root(
+                lambda: {name: self._look_at(schedule.split) for name, schedule in self._schedules.items()}
+            )
+        for _, generated in stored.values():
+            job.note_payload(generated.recipe if generated else job.recipe)
+        return {
+            name: (split, Dataset(self._storage, self._format, check, bool(generated)))
+            for name, (split, generated) in stored.items()
+        }
+
+    def _look_at(self, wanted: Split) -> tuple[Split, manifest.Generated | None]:
+        storage = self._storage
+        if not (split := wanted.as_stored(storage)):
+            message = "there is no such dataset. Generate it first, or correct the dataset's folder, format and counts."
+            raise InputError(message, storage.locate(wanted.key(0)))
+        if generated := manifest.load(storage, split):
+            if not generated.complete:
+                raise CorruptError(
+                    "its generation did not finish. Run that again; it resumes.", storage.locate(split.name)
+                )
+            own, made = manifest.content_of(split), generated.content
+            # A row group's size is read from the files, and DLIO's workloads give it only for generation.
+            if changes := [
+                key for key in own if own[key] != made.get(key) and key not in ("row_group_size", "compression")
+            ]:
+                details = "; ".join(f"{key} was {made.get(key)!s:.60}" for key in changes)
+                raise InputError(
+                    f"it was generated otherwise ({details}). Give the same settings.", storage.locate(split.name)
+                )
+        return split, generated
+
+    def _share(self, split: Split, schedule: Schedule, epoch: int) -> Share:
+        job, train, reader = self._job, self._job.settings.train, self._job.settings.reader
+        seeds = {
+            "off": None,
+            "seed": f"{train.seed}/{epoch if train.seed_change_epoch else 1}",
+            "random": f"{job.run_id}/{epoch}",
+        }
+        # Where each file holds one sample, shuffling the samples is shuffling the files.
+        file_seed = seeds[reader.file_shuffle] or (
+            seeds[reader.sample_shuffle] if split.settings.num_samples_per_file == 1 else None
+        )
+        count = schedule.steps * schedule.batch
+        return Share(
+            split, range(job.group.rank * count, (job.group.rank + 1) * count), file_seed, seeds[reader.sample_shuffle]
+        )
+
+    def _prepare_checkpoints(self) -> Saver:
+        job = self._job
+        plan, notices = make_plan(job.settings, job.group.size)
+        job.notices += notices
+        storage = job.open_storage(job.settings.checkpoint.checkpoint_folder)
+        return Saver(job, storage, job.new_streamer(storage), plan, list(self._names.values()))
+
+    def _checkpoint(self, epoch: int, step: int) -> bool:
+        if self._saver and (name := self._names.get((epoch, step))):
+            self._saver.make_room()
+            self._saver.save(name)
+            return True
+        return False
+
+    def _remove_data(self, claim: Claim, found: dict[str, tuple[Split, Dataset]]) -> None:
+        for split, dataset in found.values():
+            if not dataset.ours:
+                self._job.warn("foreign_files", "The dataset was left in place, as the benchmark did not generate it.")
+                continue
+            remove_split(self._job, self._storage, split, claim.ranks)
+            claim.as_keeper(partial(self._storage.remove, split.manifest_key))
+
+    def _outcome(self, record: TrainingRecord) -> Outcome:
+        outcome = record.outcome()
+        if saver := self._saver:
+            source = Source("", saver.manifest_of(""))
+            outcome += checkpoint_outcome(self._job, saver.plan, {"save": saver.record.figures()}, source)
+            for (epoch, _), (key, stats) in zip(self._names, saver.record.epoch_stats.items(), strict=True):
+                outcome.epoch_stats[str(epoch)][key] = stats
+        return outcome
