@@ -2,10 +2,10 @@
 
 import argparse
 
-from benchmarks import checkpoints, probes, verdicts
+from benchmarks import checkpoints, probes, training, verdicts
 from benchmarks.harness import Bench, steady_memory
 
-SUITES = {**checkpoints.SUITES, **probes.SUITES, **verdicts.SUITES}
+SUITES = {**checkpoints.SUITES, **probes.SUITES, **training.SUITES, **verdicts.SUITES}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")

@@ -26,6 +26,17 @@ TINY = {
     "checkpoint.time_between_checkpoints": 0,
 }
 
+SMALL_DATASET = {
+    "dataset.num_files_train": 12,
+    "dataset.record_length_bytes": 90000,
+    "dataset.record_length_bytes_stdev": 0,
+    "reader.batch_size": 2,
+    "reader.sample_shuffle": "off",
+    "train.epochs": 1,
+    "train.computation_time": 0.001,
+    "checkpoint.epochs_between_checkpoints": 1,
+}
+
 
 def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
@@ -136,7 +147,7 @@ class Running:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
-    def finish(self, seconds=180):
+    def finish(self, seconds=120):
         out, err = self.process.communicate(timeout=seconds)
         return Finished(self.process.returncode, out, err, self.results)
 
@@ -165,6 +176,15 @@ class Runner:
 
     def checkpoints(self, *arguments, **options):
         return self.start_checkpoints(*arguments, **options).finish()
+
+    def start_training(self, settings=None, generate=False, **options):
+        settings = (
+            SMALL_DATASET | {"dataset.data_folder": self.data, "workflow.generate_data": generate} | (settings or {})
+        )
+        return self.start("dlio_benchmark", ["workload=unet3d_b200", *overrides(settings)], **options)
+
+    def training(self, *arguments, **options):
+        return self.start_training(*arguments, **options).finish()
 
     def benchmark(self, *arguments, **options):
         return self.start("dlio_benchmark", arguments, **options).finish()

@@ -193,3 +193,8 @@ def test_the_docs_list_every_key_and_warning():
 def test_a_lone_tilde_is_home_and_an_empty_key_keeps_its_base(load):
     options = load("defaults: [llama3_8b, _self_]\ncheckpoint:\n  checkpoint_folder: ~\n  fsync:\n")[0].checkpoint
     assert (options.checkpoint_folder, options.fsync) == ("~", True)
+
+
+def test_a_keys_own_name_beats_its_alias_but_not_silently():
+    settings, (notice,) = settings_of("flux_b200", {"dataset.record_length": 5})
+    assert settings.dataset.record_length_bytes == 2164832 and "dataset.record_length has no effect" in notice.message

@@ -137,7 +137,7 @@ def test_a_version_1_result_still_opens(dlio):
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="no published results lie beside this checkout")
 def test_published_runs_score_as_their_sources_say(dlio):
-    rows = {row["system"]: row for row in dlio("score", PUBLISHED, "--json").json if "write" in row}
+    rows = {row["system"]: row for row in dlio("score", PUBLISHED, "--json").json if row["write"]}
     lines = [
         line.split("|")[1:-1] for line in (PUBLISHED / "SOURCES.md").read_text().splitlines() if "| llama3-" in line
     ]
