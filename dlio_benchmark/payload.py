@@ -23,10 +23,10 @@ BLOCK_BYTES = 4096
 
 _WORD = np.dtype("<u8")
 _ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
-_ROW_BYTES = _ROW_WORDS * 8
+ROW_BYTES = _ROW_WORDS * 8
 _ROWS = 256
 _LINE_WORDS = 8
-_SPAN_BYTES = _ROWS * _ROW_BYTES
+_SPAN_BYTES = _ROWS * ROW_BYTES
 _STRETCH_SPANS = 8
 _STRETCH_BYTES = _STRETCH_SPANS * _SPAN_BYTES
 _BLOCK_WORDS = BLOCK_BYTES // 8
@@ -36,7 +36,7 @@ _BASE = np.frombuffer(
 _BASE_LINES = _BASE[::_LINE_WORDS].copy()
 
 # For each block of a span, the two cache lines of the table that its first word comes from.
-_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BYTES // BLOCK_BYTES), _ROW_BYTES // BLOCK_BYTES)
+_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BYTES // BLOCK_BYTES), ROW_BYTES // BLOCK_BYTES)
 _LEADING_LINES = _BLOCK_COLUMNS * (_BLOCK_WORDS // _LINE_WORDS) + _BLOCK_ROWS
 _LAGGED_LINES = _LEADING_LINES + _BLOCK_ROWS + 1
 _BLOCK_TERMS = _BASE_LINES[np.stack([_LEADING_LINES, _LAGGED_LINES])]
@@ -98,7 +98,7 @@ def _stretch_probes(key: bytes, stretch: int) -> bytes:
     lines = _scramble(
         _BASE_LINES, masks[:, None], multipliers[:, None], np.empty((_STRETCH_SPANS, len(_BASE_LINES)), _WORD)
     )
-    probes = lines.take(_LEADING_LINES, axis=1)
+    probes: _Words = lines.take(_LEADING_LINES, axis=1)
     probes += lines.take(_LAGGED_LINES, axis=1)
     return probes.tobytes()
 
@@ -116,10 +116,10 @@ class Payload:
         """Set `out` to the stream's bytes from `offset` on."""
         index, start = divmod(offset, _SPAN_BYTES)
         end = start + len(out)
-        if not ((start | end) % _ROW_BYTES or end > _SPAN_BYTES or self._reducible):
+        if not ((start | end) % ROW_BYTES or end > _SPAN_BYTES or self._reducible):
             # The usual chunk. The kernel's copy has just emptied the CPU's cache, so every call here costs.
             leading, lagged = _span(self._key, index)
-            first, last = start // _ROW_BYTES, end // _ROW_BYTES
+            first, last = start // ROW_BYTES, end // ROW_BYTES
             np.add(leading[first:last], lagged[first:last], np.ndarray((last - first, _ROW_WORDS), _WORD, out))
         elif (start | end) % BLOCK_BYTES:
             self._fill_ragged(out, offset)
@@ -130,7 +130,7 @@ class Payload:
 
     def first_difference(self, found: Buffer, offset: int) -> int | None:
         """Compare every byte. Returns the stream offset of the first wrong one."""
-        step = 2 * _ROW_BYTES
+        step = 2 * ROW_BYTES
         scratch = np.empty(min(step, len(found)), np.uint8)
         for start in range(0, len(found), step):
             piece = found[start : start + step]

@@ -8,10 +8,10 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.buffers import Buffer, round_up
 from dlio_benchmark.clock import clock
 from dlio_benchmark.errors import CorruptError
-from dlio_benchmark.payload import BLOCK_BYTES, Payload
+from dlio_benchmark.payload import BLOCK_BYTES, ROW_BYTES, Payload
 from dlio_benchmark.statscounter import Meter
 from dlio_benchmark.storage.base import Reader, Writer
 from dlio_benchmark.storage.oserrors import wrong_length
@@ -26,7 +26,8 @@ class Sink(io.RawIOBase):
     def __init__(self, writer: Writer, buffer: Buffer, payload: Payload, activity: Activity) -> None:
         self.payload = payload
         self._writer, self._buffer, self._view, self._activity = writer, buffer, buffer.data, activity
-        self._flushed = self._held = self._noise_taken = 0
+        self.expected_bytes = 0  # a format that frames its noise sets this, so that one fill serves many frames
+        self._flushed = self._held = self._filled = self._noise_taken = 0
 
     def writable(self) -> bool:
         return True
@@ -47,9 +48,9 @@ class Sink(io.RawIOBase):
         """Write payload straight into the buffer. Returns the running checksum, carried over it."""
         while size_bytes:
             count = min(size_bytes, self._room())
-            piece = self._buffer[self._held : self._held + count]
-            self.payload.fill(piece, self.tell())
-            running = checksum(piece.data, running)
+            if self._held + count > self._filled:
+                self._fill_to(max(self._held + count, self.expected_bytes - self._flushed))
+            running = checksum(self._view[self._held : self._held + count], running)
             self._held, size_bytes = self._held + count, size_bytes - count
         return running
 
@@ -66,8 +67,15 @@ class Sink(io.RawIOBase):
     def drain(self) -> None:
         if self._held:
             self._writer.write_at(self._flushed, self._buffer[: self._held])
-        self._flushed, self._held = self._flushed + self._held, 0
+        self._flushed, self._held, self._filled = self._flushed + self._held, 0, 0
         self._activity.advance()
+
+    def _fill_to(self, end: int) -> None:
+        """In whole rows, which is the payload's fast way, around what was written there already."""
+        start = max(self._filled, self._held - self._held % ROW_BYTES)
+        written, self._filled = bytes(self._view[start : self._held]), min(round_up(end, ROW_BYTES), len(self._buffer))
+        self.payload.fill(self._buffer[start : self._filled], self._flushed + start)
+        self._view[start : start + len(written)] = written
 
     def _room(self) -> int:
         if self._held == len(self._buffer):

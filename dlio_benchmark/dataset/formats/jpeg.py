@@ -35,6 +35,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     header, rest = _picture()
     room = max(_SEGMENT.size, math.prod(split.shape(index)) - len(header) - len(rest) - _SEAL.size)
     count, crc = -(-room // _MOST_SEGMENT_BYTES), 1
+    sink.expected_bytes = room
     sink.write(header)
     for number in range(count):
         size_bytes = (room + number) // count

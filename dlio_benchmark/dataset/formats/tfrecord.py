@@ -40,6 +40,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     start = _example_start(size_bytes)
     length = struct.pack("<Q", len(start) + size_bytes)
     head, start_crc = length + _masked(crc32c(length)) + start, crc32c(start)
+    sink.expected_bytes = size_bytes * split.settings.num_samples_per_file
     for _ in range(split.settings.num_samples_per_file):
         sink.write(head)
         sink.write(_masked(sink.write_noise(size_bytes, crc32c, start_crc)))
