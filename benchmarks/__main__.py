@@ -1,11 +1,11 @@
-"""make bench ARGS="tmpfs direct --rounds 7". Peers: the variables IOR, MDTEST, FIO and DLIO, or PATH."""
+"""make bench ARGS="tmpfs --rounds 7". Peers: the variables IOR, MDTEST, FIO, DLIO, RCLONE and AWS_CLI."""
 
 import argparse
 
-from benchmarks import checkpoints, probes, training, verdicts
+from benchmarks import checkpoints, objects, probes, training, verdicts
 from benchmarks.harness import Bench, steady_memory
 
-SUITES = {**checkpoints.SUITES, **probes.SUITES, **training.SUITES, **verdicts.SUITES}
+SUITES = {**checkpoints.SUITES, **probes.SUITES, **training.SUITES, **objects.SUITES, **verdicts.SUITES}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")

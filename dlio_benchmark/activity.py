@@ -1,5 +1,7 @@
 """What this rank is doing. Working threads write it; the supervising main thread reads it."""
 
+from collections.abc import Callable
+
 from dlio_benchmark.errors import Cancelled
 
 START_UP = "start-up"
@@ -13,7 +15,9 @@ class Activity:
         self.file: str | None = None
         self.done = 0
         self.beats = 0
+        self.retries = 0
         self.cancelled = False
+        self.on_cancel: set[Callable[[], None]] = set()  # clean-ups that cannot wait for a stuck thread
 
     def enter(self, phase: str) -> None:
         self.phase, self.file = phase, None

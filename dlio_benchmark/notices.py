@@ -27,6 +27,7 @@ REMEDIES = {
     "mixed_checkpoints": "Write all the checkpoints in one run, into an empty folder.",
     "few_steps": "Use more files, or smaller batches.",
     "no_compute": "Set train.computation_time, or evaluation.eval_time.",
+    "retries": "Check the store's load and its log, or use fewer threads.",
     "rank_shift_uneven": "Put at most half of the ranks on any one host.",
 }
 

@@ -18,7 +18,9 @@ from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.payload import BLOCK_BYTES, Payload
 from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage.base import Storage, Traits
-from dlio_benchmark.units import format_size
+from dlio_benchmark.units import GIB, MIB, format_size
+
+_MOST_PART_BYTES = 5 * GIB
 
 Fill = Callable[[Buffer, int], None]
 Check = Callable[[Buffer, int], int | None]  # gives the offset of a wrong byte
@@ -35,17 +37,32 @@ class Tuning:
         return self.chunk_bytes * self.threads
 
 
-def tune(settings: StreamingSettings, traits: Traits, cpus: float) -> Tuning:
-    """The user's settings, else what suits the back end and this rank's CPUs, within the memory limit."""
+def least_chunk_bytes(traits: Traits, largest_bytes: int) -> int:
+    if not traits.least_part_bytes or not largest_bytes:
+        return 0
+    return max(traits.least_part_bytes, buffers.round_up(-(-largest_bytes // traits.most_parts), MIB))
+
+
+def tune(settings: StreamingSettings, traits: Traits, cpus: float, largest_bytes: int = 0) -> Tuning:
+    """The user's settings, else what suits the back end and this rank's CPUs, within the memory limit.
+
+    `largest_bytes` is the largest file to be written, which bounds the chunk where files go up in parts.
+    """
     limit_bytes = settings.memory_limit
     threads = settings.threads or min(max(int(cpus), traits.least_threads), traits.most_threads)
     share_bytes = max(BLOCK_BYTES, limit_bytes // threads // BLOCK_BYTES * BLOCK_BYTES)
-    chunk_bytes = settings.chunk_size or min(traits.chunk_bytes, share_bytes)
+    least_bytes = least_chunk_bytes(traits, largest_bytes)
+    chunk_bytes = settings.chunk_size or max(min(traits.chunk_bytes, share_bytes), least_bytes)
+    if chunk_bytes < least_bytes or least_bytes > _MOST_PART_BYTES:
+        raise InputError(
+            f"a file of {format_size(largest_bytes)} needs parts of {format_size(least_bytes)} to "
+            f"{format_size(_MOST_PART_BYTES)}. Raise streaming.chunk_size, or use more ranks."
+        )
     if chunk_bytes % traits.alignment:
         raise InputError(f"streaming.chunk_size is {chunk_bytes}, but O_DIRECT needs a multiple of {traits.alignment}.")
     if chunk_bytes > limit_bytes:
         raise InputError(
-            f"streaming.memory_limit ({format_size(limit_bytes)}) cannot hold one chunk of "
+            f"streaming.memory_limit ({format_size(limit_bytes)}) cannot hold one chunk or part of "
             f"{format_size(chunk_bytes)}. Raise it, or lower streaming.chunk_size."
         )
     return Tuning(chunk_bytes, min(threads, limit_bytes // chunk_bytes), limit_bytes)
@@ -78,7 +95,7 @@ class Streamer:
     def write(self, storage: Storage, key: str, size_bytes: int, fill: Fill, durable: bool, watch: Stopwatch) -> None:
         self._activity.file = storage.locate(key)
         with watch.part("open_seconds"):
-            writer = storage.create(key, size_bytes)
+            writer = storage.create(key, size_bytes, self.tuning.chunk_bytes)
         offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
 
         def fill_and_write(member: int) -> None:

@@ -70,3 +70,21 @@ def dlio(tmp_path, monkeypatch, capsys):
         return Finished(status, *capsys.readouterr(), tmp_path / "no results")
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from object_store import Server
+
+    with Server(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket, with this process and its children pointed at the server on loopback, and nowhere else."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_")) or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_bucket()

@@ -21,9 +21,10 @@ PAYLOAD = Payload(Recipe("seed"), "file")
 _names = itertools.count()
 
 
-@pytest.fixture(params=["local_fs", "direct_fs"])
+@pytest.fixture(params=["local_fs", "direct_fs", "s3"])
 def storage(request):
-    return open_storage(StorageSettings(request.param), str(request.getfixturevalue("disk")), Activity())
+    folder = request.getfixturevalue("bucket").url if request.param == "s3" else request.getfixturevalue("disk")
+    return open_storage(StorageSettings(request.param), str(folder), Activity())
 
 
 def write(storage, key, size, tuning=None):
@@ -36,7 +37,7 @@ def write(storage, key, size, tuning=None):
 @given(st.sampled_from([0, 1, 4095, 4096, 4097]) | st.integers(0, 12 * MIB), st.integers(1, 4))
 def test_any_length_comes_back_whole(storage, size, threads):
     key = f"file{next(_names)}"
-    streamer, watch = write(storage, key, size, tune(StreamingSettings(threads=threads), storage.traits, 1))
+    streamer, watch = write(storage, key, size, tune(StreamingSettings(5 * MIB, threads), storage.traits, 1))
     wanted = np.empty(size, np.uint8)
     PAYLOAD.fill(wanted, 0)
     assert storage.size(key) == size == watch.tally(0, 0).size_bytes

@@ -72,6 +72,13 @@ class Plan:
     def file_count(self) -> int:
         return sum(self.files_by_rank)
 
+    @property
+    def largest_file_bytes(self) -> int:
+        """The first and the last pipeline stage hold the largest files."""
+        return max(
+            file.size_bytes for rank in (0, min(self.ranks, self.model_parallel) - 1) for file in self.files_of(rank)
+        )
+
     def files_of(self, rank: int) -> list[File]:
         """Weights first, then the optimizer's state."""
         replica, shard = divmod(rank, self.model_parallel)

@@ -65,7 +65,7 @@ def _probes(
     settings: Settings, raw: dict[str, Any], config_dir: str | None
 ) -> list[BandwidthSettings | MetadataSettings]:
     """A name in `run.probes` is one of this workload's own sections, or a preset that those sections override."""
-    implied = () if "workflow" in raw or "dataset" in raw else [kind for kind in _PROBE_KINDS if kind in raw]
+    implied = () if "workflow" in raw else [kind for kind in _PROBE_KINDS if kind in raw]
     probes = []
     for name in settings.run.probes or implied:
         if name in _PROBE_KINDS:

@@ -9,7 +9,6 @@ ALIASES = {
 
 # Sent by mlpstorage, and with nothing to do here.
 SILENT_KEYS = (
-    "storage.s3_force_path_style",
     "dataset.skip_listing",
     "dataset.listing_validation_interval",
     "dataset.record_length_bytes_resize",
@@ -30,6 +29,10 @@ IGNORED_KEYS = {
     "checkpoint.ksm": "no tensors are held in memory",
     "storage.storage_library": "the back end follows from storage.storage_type",
     "storage.post_generation_settle_seconds": "every write is complete when its phase ends",
+    **dict.fromkeys(
+        ("storage.load_balance_strategy", "storage.use_mpi_endpoint_distribution"),
+        "endpoints are dealt to ranks in turn",
+    ),
     "workflow.profiling": "no profiler is started",
     "profiling": "no profiler is started",
     **dict.fromkeys(

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from dlio_benchmark.config.fields import (
     choice,
     command,
+    flag,
     list_of,
     mapping,
     real,
@@ -100,8 +101,10 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class StorageSettings:
-    storage_type: Annotated[str, choice("local_fs", "parallel_fs", "direct_fs", "discard")] = "local_fs"
+    storage_type: Annotated[str, choice("local_fs", "parallel_fs", "direct_fs", "s3", "discard")] = "local_fs"
     storage_root: Text = "./"
+    s3_force_path_style: Annotated[bool | None, flag] = None
+    endpoint_uris: Annotated[tuple[str, ...], list_of(text)] = ()
     storage_options: Annotated[dict[str, Any], mapping] = field(default_factory=dict)
 
 

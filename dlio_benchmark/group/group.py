@@ -205,11 +205,15 @@ class Group:
     def _fail(self, fault: Fault | None, report: Callable[[Fault], None]) -> NoReturn:
         self.activity.cancelled = True
 
+        def attempt(cleanups: list[Callable[[], None]]) -> None:
+            for cleanup in cleanups:
+                with contextlib.suppress(Exception):  # the first fault is the one to report
+                    cleanup()
+
         def tidy() -> None:
+            attempt(list(self.activity.on_cancel))
             with self._step_lock:  # the step in hand ends first
-                for cleanup in reversed(self._cleanups):
-                    with contextlib.suppress(Exception):  # the first fault is the one to report
-                        cleanup()
+                attempt(self._cleanups[::-1])
 
         tidier = threading.Thread(target=tidy, daemon=True)
         tidier.start()

@@ -17,6 +17,9 @@ class Traits:
     most_threads: int
     alignment: int = 1  # of offsets and buffer addresses
     keeps_data: bool = True
+    client_cache: bool = True
+    least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
+    most_parts: int = 2**62
 
 
 class Writer(Protocol):
@@ -58,17 +61,17 @@ class Storage(Protocol):
     def locate(self, key: str = "") -> str:
         """The key as a user would name it."""
 
-    def create(self, key: str, size_bytes: int) -> Writer:
-        """Start a new file. It is an error if the key exists."""
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
+        """Start a new file, which will come in chunks of that size. It is an error if the key exists."""
 
-    def create_whole(self, key: str) -> Writer:
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
         """Start a file of unknown length, written front to back. It appears under its key only when closed."""
 
     def settle(self) -> None:
         """Wait until what was written without a sync is on the storage."""
 
-    def update(self, key: str) -> Writer:
-        """Open a file, or make it, for writes at any offset and from any rank. It adds no calls of its own."""
+    def update(self, key: str, chunk_bytes: int) -> Writer:
+        """Open a file, or make it, for writes at any offset and from any rank, as far as the traits allow."""
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         """Open for reading. It is an error if `size_bytes` is given and the file has another length.

@@ -75,7 +75,7 @@ class DirectStorage(PosixStorage):
         # Nothing reads ahead or writes behind, so only calls in flight keep the device busy.
         self.traits = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=4, alignment=_BLOCK_BYTES)
 
-    def create(self, key: str, size_bytes: int) -> Writer:
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         writer = _DirectWriter(fd, path)
@@ -87,7 +87,7 @@ class DirectStorage(PosixStorage):
             raise translate(error, "fallocate", path) from error
         return writer
 
-    def update(self, key: str) -> Writer:
+    def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         return _DirectWriter(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), path)
 

@@ -33,16 +33,16 @@ class DiscardStorage:
     def locate(self, key: str = "") -> str:
         return f"discard:{key}"
 
-    def create(self, key: str, size_bytes: int) -> Writer:
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         return _Void(size_bytes)
 
-    def create_whole(self, key: str) -> Writer:
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
         return _Void(0)
 
     def settle(self) -> None:
         pass
 
-    def update(self, key: str) -> Writer:
+    def update(self, key: str, chunk_bytes: int) -> Writer:
         return _Void(0)
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:

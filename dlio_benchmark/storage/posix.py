@@ -34,12 +34,12 @@ class PosixStorage:
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder
 
-    def create(self, key: str, size_bytes: int) -> Writer:
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         return self._growing_writer(fd, path)
 
-    def create_whole(self, key: str) -> Writer:
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
         folder, name = os.path.split(path := self.locate(key))
         fd = self._open(draft := f"{folder}/.{name}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
         return DraftWriter(self._growing_writer(fd, path), draft, path)
@@ -49,7 +49,7 @@ class PosixStorage:
             with explained("syncfs", self._folder):
                 pagecache.sync_file_system(self._folder, self._activity.advance)
 
-    def update(self, key: str) -> Writer:
+    def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else CachingWriter(fd, path, self._activity)

@@ -14,7 +14,7 @@ from dlio_benchmark.results import figures, symptoms
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.storage.base import Reader, Writer
-from dlio_benchmark.streaming import Tuning
+from dlio_benchmark.streaming import Tuning, least_chunk_bytes
 from dlio_benchmark.units import GIB, MIB, counted, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.bandwidth_files import BandwidthFiles
 from dlio_benchmark.workloads.cold import make_cold, read_evidence, small_data
@@ -55,6 +55,10 @@ class Bandwidth:
         if threads > 1 and threads * chunk_bytes > limit:
             raise InputError(f"streaming.memory_limit cannot hold {threads} transfers. Raise it, or use fewer threads.")
         self._tuning = Tuning(chunk_bytes, threads, max(limit, chunk_bytes))
+        if self._writes:
+            self._check_parts(
+                options.transfer_size if options.write else self._preparation_bytes(), options.write and options.random
+            )
         self._files = BandwidthFiles(job, storage, self._name, self._pattern, self._writes or not options.keep_files)
         self._mode = job.settings.streaming.verify if storage.traits.keeps_data else "none"
         if self._writes:
@@ -107,11 +111,33 @@ class Bandwidth:
     def _label(self, phase: str, iteration: int) -> str:
         return f"{self._options.name} {phase} {iteration} of {self._options.iterations}"
 
+    def _preparation_bytes(self) -> int:
+        block, traits = self._pattern.block_bytes, self._storage.traits
+        step = max(math.gcd(block, max(4 * MIB, traits.chunk_bytes)), self._pattern.transfer_bytes)
+        return (
+            block
+            if block <= 4 * MIB or (step < traits.least_part_bytes and block <= self._tuning.limit_bytes)
+            else step
+        )
+
+    def _check_parts(self, step: int, random: bool) -> None:
+        """An object is written once, by one rank, in parts."""
+        size_bytes, least_bytes = (
+            self._pattern.rank_bytes,
+            least_chunk_bytes(self._storage.traits, self._pattern.rank_bytes),
+        )
+        if least_bytes and (random or not self._pattern.file_per_process):
+            raise InputError(
+                "an object cannot be shared, or written at random offsets. Use a file per process, written in order."
+            )
+        if step < min(least_bytes, size_bytes):
+            raise InputError(
+                f"each write is one part, which must be {format_size(least_bytes)} or more. Raise the transfer size."
+            )
+
     def _lay_out(self) -> None:
         """Write the files once, in large sequential transfers, only so that they can be read."""
-        block = self._pattern.block_bytes
-        step = block if block <= 4 * MIB else math.gcd(block, 4 * MIB)
-        step = max(step, self._pattern.transfer_bytes)
+        step = self._preparation_bytes()
         mover = Transferrer(replace(self._tuning, chunk_bytes=batch_bytes(step)), step, self._job.group.activity)
         self._write(
             mover, replace(self._pattern, transfer_bytes=step, random=False), f"{self._options.name} preparation", 0
@@ -140,7 +166,7 @@ class Bandwidth:
         def open_file(watch: Stopwatch) -> None:
             job.group.activity.file = storage.locate(key)
             with watch.part("open_seconds"):
-                opened.append(storage.update(key))
+                opened.append(storage.update(key, pattern.transfer_bytes))
 
         def transfer(watch: Stopwatch) -> None:
             with watch.part("transfer_seconds"):

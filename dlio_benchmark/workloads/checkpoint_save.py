@@ -37,7 +37,7 @@ class Saver:
             sum(size for sizes in self._earlier.values() for size in sizes.values()),
             "Free some, or lower run.scale, run.keep_checkpoints or the number of checkpoints.",
         )
-        if not self._durable:
+        if not self._durable and storage.traits.client_cache:
             job.warn("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
 
     def manifest_of(self, name: str) -> Manifest:

@@ -25,7 +25,7 @@ class Checkpointing:
         self._plan, notices = plan_benchmark(job.settings, job.group.size)
         job.notices += notices
         self._storage = job.open_storage(options.checkpoint_folder)
-        self._streamer = job.new_streamer(self._storage)
+        self._streamer = job.new_streamer(self._storage, self._plan.largest_file_bytes)
         self._names = [checkpoint_name(step + 1) for step in range(options.num_checkpoints_write)]
         self._saver = Saver(job, self._storage, self._streamer, self._plan, self._names) if self._names else None
         self._sources = [] if self._saver else find_sources(job, self._storage, self._plan)

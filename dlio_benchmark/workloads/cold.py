@@ -17,7 +17,7 @@ def make_cold(job: Job, storage: Storage, files: Iterable[tuple[str, int]]) -> C
     counts: Counter[str] = Counter()
 
     def evict() -> None:
-        for key, size_bytes in files:
+        for key, size_bytes in files if storage.traits.client_cache else ():
             job.group.activity.file = storage.locate(key)
             cached_bytes = storage.evict(key)
             counts.update(

@@ -50,8 +50,14 @@ class Datagen:
         self._format = job.group.run(lambda: load_format(settings.dataset, writing=True))
         self._storage = storage = job.open_storage(settings.dataset.data_folder)
         threads = settings.reader.write_threads if settings.reader.write_threads > 1 else settings.streaming.threads
+        largest_bytes = (
+            2 * round(self._splits[0].record_bytes) * settings.dataset.num_samples_per_file if self._splits else 0
+        )
         self._tuning = tune(
-            replace(settings.streaming, threads=threads), storage.traits, job.cluster.own_cpus(job.group.rank)
+            replace(settings.streaming, threads=threads),
+            storage.traits,
+            job.cluster.own_cpus(job.group.rank),
+            largest_bytes,
         )
         if self._tuning.chunk_bytes % 4096:
             raise InputError("streaming.chunk_size must be a multiple of 4096 to generate data. Change it.")
@@ -121,7 +127,7 @@ class Datagen:
                 key = split.key(index)
                 activity.file = storage.locate(key)
                 if storage.size(key) is None:
-                    writer = storage.create_whole(key)
+                    writer = storage.create_whole(key, self._tuning.chunk_bytes)
                     try:
                         sink = Sink(writer, chunks[member], Payload(job.recipe, key), activity)
                         self._format.write(sink, split, index)

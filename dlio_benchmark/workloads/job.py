@@ -78,7 +78,9 @@ class Job:
         settings = self.settings.storage
         if direct and settings.storage_type in ("local_fs", "parallel_fs"):
             settings = dataclasses.replace(settings, storage_type="direct_fs")
-        storage = self.group.run(lambda: open_storage(settings, folder, self.group.activity))
+        self.group.activity.enter("the checks before the run")
+        storage = self.group.run(lambda: open_storage(settings, folder, self.group.activity, self.group.rank))
+        self.group.barrier()
         if self.group.is_root and not self._storage_facts:
             self._storage_facts = redact(self.group.run(storage.describe))
             self._storage_facts["shares_results_file_system"] = self.group.run(lambda: self._shares_results(storage))
@@ -90,8 +92,8 @@ class Job:
     def shares_file_system(self) -> bool:
         return bool(self._storage_facts.get("shares_results_file_system"))
 
-    def new_streamer(self, storage: Storage) -> Streamer:
-        tuning = tune(self.settings.streaming, storage.traits, self.cluster.own_cpus(self.group.rank))
+    def new_streamer(self, storage: Storage, largest_bytes: int) -> Streamer:
+        tuning = tune(self.settings.streaming, storage.traits, self.cluster.own_cpus(self.group.rank), largest_bytes)
         if tuning.threads < (self.settings.streaming.threads or 0):
             self.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
         streamer = Streamer(tuning, self.group.activity)
@@ -179,9 +181,12 @@ class Job:
     def finish(self, outcome: Outcome) -> None:
         self.group.activity.enter("writing the results")
         self.group.clean_up()
-        self.group.barrier()
+        retries = self.group.combine(self.group.activity.retries, add)
+        self.group.activity.retries = 0
+        if retries:
+            self.warn("retries", f"{retries:,} requests failed and were made again; the figures include that time.")
         if self.group.is_root:
-            self._publish(outcome)
+            self._publish(outcome, retries)
         self.results.close()
         self.group.barrier()
         self._finished = True
@@ -202,7 +207,7 @@ class Job:
     def _header(self) -> dict[str, Any]:
         return summary.identity(self._request.command) | {"started_utc": summary.utc_stamp(self._started)}
 
-    def _publish(self, outcome: Outcome) -> None:
+    def _publish(self, outcome: Outcome, retries: int) -> None:
         if self.shares_file_system and outcome.sections:
             self.warn("shared_file_system", "The results are on the file system under test.")
         notices = list(dict.fromkeys(self.notices + outcome.notices))
@@ -214,6 +219,7 @@ class Job:
             **hosts,
             **self._header(),
             "ended_utc": summary.utc_stamp(ended),
+            "retries": retries,
             "warnings": [notice.as_json() for notice in notices],
             "environment": summary.environment(self.cluster, self.group.mpi_library, self._storage_facts),
             "settings": flatten(redact(dataclasses.asdict(self.settings))),

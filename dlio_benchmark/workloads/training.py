@@ -171,7 +171,7 @@ class Training:
         plan, notices = make_plan(job.settings, job.group.size)
         job.notices += notices
         storage = job.open_storage(job.settings.checkpoint.checkpoint_folder)
-        return Saver(job, storage, job.new_streamer(storage), plan, list(self._names.values()))
+        return Saver(job, storage, job.new_streamer(storage, plan.largest_file_bytes), plan, list(self._names.values()))
 
     def _checkpoint(self, epoch: int, step: int) -> bool:
         if self._saver and (name := self._names.get((epoch, step))):

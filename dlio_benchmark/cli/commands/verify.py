@@ -14,13 +14,15 @@ from dlio_benchmark.streaming import Streamer, tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", help="a checkpoint folder, or one checkpoint in it")
+    parser.add_argument("folder", help="a checkpoint folder, or one checkpoint in it; or s3://BUCKET/PREFIX")
     parser.add_argument("--json", action="store_true")
 
 
 def run(arguments: argparse.Namespace) -> int:
     activity = Activity()
-    storage = open_storage(StorageSettings(), arguments.folder, activity)
+    storage = open_storage(
+        StorageSettings("s3" if arguments.folder.startswith("s3://") else "local_fs"), arguments.folder, activity
+    )
     streamer = Streamer(tune(StreamingSettings(), storage.traits, len(machine.usable_cpus())), activity)
     findings = []
     for finding in verify_folder(storage, streamer):

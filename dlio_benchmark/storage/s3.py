@@ -1,0 +1,146 @@
+"""A prefix in a bucket, on any store that speaks S3."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.errors import InputError, MissingError, StorageError
+from dlio_benchmark.storage.base import Reader, Traits, Writer
+from dlio_benchmark.storage.oserrors import wrong_length
+from dlio_benchmark.storage.s3_client import Client
+from dlio_benchmark.storage.s3_location import endpoint_for, resolve
+from dlio_benchmark.storage.s3_objects import MOST_PARTS, ObjectReader, ObjectWriter, abort_upload, open_uploads
+from dlio_benchmark.units import MIB
+
+_FIRST_CONTACT_ATTEMPTS = 4
+
+
+class S3Storage:
+    traits = Traits(
+        chunk_bytes=16 * MIB,
+        least_threads=4,
+        most_threads=8,
+        least_part_bytes=5 * MIB,
+        most_parts=MOST_PARTS,
+        client_cache=False,
+    )
+
+    def __init__(self, settings: StorageSettings, folder: str, activity: Activity, rank: int) -> None:
+        self._location, self._activity = resolve(settings.storage_root, folder), activity
+        self._client = Client(settings, endpoint_for(settings, rank), activity)
+        self._api, self._call = self._client.api, self._client.call
+        self._check_access()
+
+    def locate(self, key: str = "") -> str:
+        return self._location.url(key)
+
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
+        if self.size(key) is not None:
+            raise StorageError(
+                "the object exists. Something else made it; give each job a prefix of its own.", self.locate(key)
+            )
+        return self.create_whole(key, chunk_bytes)
+
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
+        return ObjectWriter(self._client, self._place(key), self.locate(key), chunk_bytes, self._activity)
+
+    def update(self, key: str, chunk_bytes: int) -> Writer:
+        return self.create_whole(key, chunk_bytes)
+
+    def settle(self) -> None:
+        pass
+
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
+        found_bytes = self._head(key)
+        if size_bytes is not None and found_bytes != size_bytes:
+            raise wrong_length(self.locate(key), found_bytes, size_bytes)
+        return ObjectReader(self._client, self._place(key), self.locate(key), found_bytes, self._activity)
+
+    def size(self, key: str) -> int | None:
+        with contextlib.suppress(MissingError):
+            return self._head(key)
+        return None
+
+    def list(self, folder: str = "") -> Iterator[str]:
+        prefix = f"{self._location.object_key(folder)}/".lstrip("/")
+        request: dict[str, Any] = {"Bucket": self._location.bucket, "Prefix": prefix, "Delimiter": "/"}
+        while True:
+            page = self._call("listing", self.locate(folder), partial(self._api.list_objects_v2, **request))
+            keys = [entry["Key"] for entry in page.get("Contents", [])] + [
+                entry["Prefix"] for entry in page.get("CommonPrefixes", [])
+            ]
+            yield from filter(None, (key.removeprefix(prefix).rstrip("/") for key in keys))
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
+            self._activity.advance()
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(MissingError):
+            self._call("DELETE", self.locate(key), lambda: self._api.delete_object(**self._place(key)))
+
+    def make_folder(self, folder: str = "") -> bool:
+        return False
+
+    def remove_folder(self, folder: str = "") -> None:
+        pass
+
+    def put(self, key: str, content: bytes, durable: bool) -> None:
+        self._call("PUT", self.locate(key), lambda: self._api.put_object(**self._place(key), Body=content))
+
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        def fetch() -> bytes:
+            response = self._api.get_object(**self._place(key))
+            with contextlib.closing(response["Body"]) as body:
+                # Reading to the end is what makes botocore notice a body that was cut short.
+                content: bytes = body.read(limit_bytes if response["ContentLength"] > limit_bytes else None)
+                return content
+
+        with contextlib.suppress(MissingError):
+            return self._call("GET", self.locate(key), fetch)
+        return None
+
+    def lock(self, key: str, content: bytes) -> None:
+        self.put(key, content, True)  # a store cannot tell whether a holder is alive, so the last job wins
+
+    def unlock(self, key: str) -> None:
+        pass
+
+    def evict(self, key: str) -> int | None:
+        return 0
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def describe(self) -> dict[str, str | None]:
+        return {"location": self.locate(), "io_mode": "s3", "endpoint": self._client.endpoint}
+
+    def open_uploads(self) -> Iterator[tuple[str, str]]:
+        """The key and id of each unfinished upload here. MinIO lists by exact key or not at all, so all are fetched."""
+        prefix = f"{self._location.prefix}/".lstrip("/")
+        for upload in open_uploads(self._client, self._location.bucket, "", self.locate()):
+            if upload["Key"].startswith(prefix):
+                yield upload["Key"].removeprefix(prefix), upload["UploadId"]
+
+    def abort_upload(self, key: str, upload_id: str) -> None:
+        abort_upload(self._client, self._place(key), upload_id, self.locate(key))
+
+    def _place(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._location.bucket, "Key": self._location.object_key(key)}
+
+    def _head(self, key: str) -> int:
+        head = self._call("HEAD", self.locate(key), lambda: self._api.head_object(**self._place(key)))
+        return int(head["ContentLength"])
+
+    def _check_access(self) -> None:
+        """A GET of a key that is not there: unlike HEAD its refusals give a reason, and unlike LIST it is cheap."""
+        try:
+            request = partial(self._api.get_object, **self._place(".dlio-access-check"))
+            self._call("the first request", self.locate(), request, _FIRST_CONTACT_ATTEMPTS)["Body"].close()
+        except MissingError:
+            pass
+        except StorageError as error:
+            raise InputError(error.message, error.file) from None

@@ -1,0 +1,116 @@
+"""botocore, set up for bulk data, with our own retries: bounded, counted, and covering a body's download too."""
+
+import http.client
+import os
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import botocore.config
+import botocore.exceptions as failures
+import botocore.session
+import urllib3.exceptions
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.errors import InputError, MissingError, StorageError
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_FIRST_PAUSE_SECONDS = 0.05
+_CONNECT_SECONDS = 3
+_READ_SECONDS = 120
+
+_SLOW_DOWN = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError", "429")
+_BROKEN = (
+    failures.ConnectionError,
+    failures.HTTPClientError,
+    failures.IncompleteReadError,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+    OSError,
+)
+_REFUSALS = {
+    "NoSuchBucket": "there is no such bucket. Create it, or correct its name.",
+    "InvalidAccessKeyId": "the store does not know this access key. Correct AWS_ACCESS_KEY_ID on every host.",
+    "SignatureDoesNotMatch": "the secret key is wrong. Correct AWS_SECRET_ACCESS_KEY on every host.",
+    "AuthorizationHeaderMalformed": "the region is wrong. Correct AWS_REGION.",
+    "PermanentRedirect": "the bucket is in another region. Correct AWS_REGION.",
+    "RequestTimeTooSkewed": "this host's clock is too far from the store's. Set it.",
+    "AccessDenied": "access is denied. Let this key list, read, write and delete under the prefix.",
+}
+
+
+class ShortBody(OSError):
+    """A response ended early, which is worth another try."""
+
+
+class Client:
+    def __init__(self, settings: StorageSettings, endpoint: str | None, activity: Activity) -> None:
+        self._activity, options = activity, settings.storage_options
+        style = {True: "path", False: "virtual", None: "auto"}[settings.s3_force_path_style]
+        config = botocore.config.Config(
+            retries={"total_max_attempts": 1},
+            connect_timeout=_CONNECT_SECONDS,
+            read_timeout=_READ_SECONDS,
+            max_pool_connections=256,
+            # Hashing every part would make the client the limit. The data is checked when it is read back.
+            s3={"addressing_style": style, "payload_signing_enabled": False},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        given = {
+            name: options.get(name) and str(options[name])
+            for name in ("access_key_id", "secret_access_key", "region", "ca_bundle")
+        }
+        try:
+            self.api: Any = botocore.session.get_session().create_client(
+                "s3",
+                region_name=given["region"] or os.environ.get("AWS_REGION"),
+                endpoint_url=endpoint,
+                verify=given["ca_bundle"],
+                aws_access_key_id=given["access_key_id"],
+                aws_secret_access_key=given["secret_access_key"],
+                config=config,
+            )
+        except (ValueError, failures.BotoCoreError) as error:
+            raise InputError(f"the S3 settings are wrong: {error}. An endpoint is written https://HOST:PORT.") from None
+        self.endpoint: str = self.api.meta.endpoint_url
+
+    def call(
+        self, verb: str, url: str, request: Callable[[], T], attempts: int = ATTEMPTS, cancellable: bool = True
+    ) -> T:
+        """The store's own message is never passed on, as it may quote a key or a signature."""
+        for attempt in range(attempts):
+            if attempt:
+                self._activity.retries += 1
+                time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))
+                if cancellable:
+                    self._activity.advance()
+            try:
+                return request()
+            except failures.ClientError as error:
+                code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+                reason = f"the store answered {status} {code}"
+                if status < 500 and status != 429 and code not in _SLOW_DOWN:
+                    kind = MissingError if status == 404 and code != "NoSuchBucket" else StorageError
+                    advice = (
+                        "No such object. Check the prefix, and that the data was written."
+                        if kind is MissingError
+                        else f"{reason}. Check the store's log."
+                    )
+                    raise kind(f"{verb} failed: {_REFUSALS.get(code, advice)}", url) from None
+            except failures.NoCredentialsError:
+                advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every host (mpirun -x)."
+                raise StorageError(f"{verb} failed: there are no credentials. {advice}", url) from None
+            except _BROKEN as error:
+                if isinstance(error, failures.SSLError) and "CERTIFICATE" in str(error).upper():
+                    raise StorageError(
+                        f"{verb} failed: the certificate of {self.endpoint} is not trusted. Set AWS_CA_BUNDLE.", url
+                    ) from None
+                reason = f"the endpoint {self.endpoint} cannot be reached, or broke off ({type(error).__name__})"
+            except failures.BotoCoreError as error:
+                raise StorageError(f"{verb} failed: {error}. Check the S3 settings.", url) from None
+        raise StorageError(f"{verb} failed {attempts} times: {reason}. Check the endpoint and the store.", url)

@@ -1,0 +1,46 @@
+"""The one resolver from settings, as users and mlpstorage give them, to a bucket, a prefix and an endpoint."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.errors import InputError
+
+SCHEME = "s3://"
+
+
+@dataclass(frozen=True)
+class Location:
+    bucket: str
+    prefix: str
+
+    def object_key(self, key: str) -> str:
+        return "/".join(filter(None, (self.prefix, key)))
+
+    def url(self, key: str = "") -> str:
+        return f"{SCHEME}{self.bucket}/{self.object_key(key)}"
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.removeprefix(SCHEME).split("/") if part not in ("", ".")]
+
+
+def resolve(root: str, folder: str) -> Location:
+    """The folder may be `s3://bucket/prefix`, `prefix` or `bucket/prefix`. The root is a bucket, or empty."""
+    base, parts = _parts(root), _parts(folder)
+    if not folder.startswith(SCHEME) and parts[:1] != base[:1]:
+        parts = base + parts
+    if not parts or not re.fullmatch(r"[\w.-]{3,255}", parts[0], re.ASCII):
+        raise InputError(
+            f"{folder!r} under {root!r} names no bucket. Write s3://BUCKET/PREFIX, or set storage.storage_root."
+        )
+    return Location(parts[0], "/".join(parts[1:]))
+
+
+def endpoint_for(settings: StorageSettings, rank: int) -> str | None:
+    """Several endpoints are dealt to the ranks in turn. None leaves it to the AWS variables and files."""
+    single = settings.storage_options.get("endpoint_url")
+    listed = settings.endpoint_uris or ([single] if single else os.environ.get("S3_ENDPOINT_URIS", "").split(","))
+    endpoints = [str(endpoint).strip() for endpoint in listed if str(endpoint).strip()]
+    return endpoints[rank % len(endpoints)] if endpoints else None

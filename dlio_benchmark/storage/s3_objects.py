@@ -1,0 +1,174 @@
+"""Writing one object as a multipart upload, and reading one by ranges."""
+
+import contextlib
+import http.client
+import io
+import itertools
+import threading
+from typing import Any
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.errors import CorruptError, MissingError, StorageError
+from dlio_benchmark.storage.base import Reader, Writer
+from dlio_benchmark.storage.oserrors import wrong_length
+from dlio_benchmark.storage.s3_client import Client, ShortBody
+from dlio_benchmark.units import MIB
+
+MOST_PARTS = 10_000
+_SLICE_BYTES = MIB  # between two signs of life
+
+
+class _Body(io.RawIOBase):
+    """A buffer as a request's body, sent without a copy. A part that is moving counts as progress."""
+
+    def __init__(self, data: Buffer, activity: Activity) -> None:
+        self._view, self._position, self._activity = data.data, 0, activity
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, len(self._view))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        self._activity.advance()
+        piece = self._view[self._position :][: size if size >= 0 else None]
+        self._position += len(piece)
+        return piece
+
+
+class ObjectWriter(Writer):
+    """Each write is one part, and all but the last are `part_bytes` long. A lone short one is a plain PUT."""
+
+    def __init__(self, client: Client, place: dict[str, str], url: str, part_bytes: int, activity: Activity) -> None:
+        self._client, self._place, self._url, self._part_bytes, self._activity = (
+            client,
+            place,
+            url,
+            part_bytes,
+            activity,
+        )
+        self._lock = threading.Lock()
+        self._upload_id: str | None = None
+        self._parts: dict[int, str] = {}
+        self._written_bytes = 0
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        api, call, number = self._client.api, self._client.call, offset // self._part_bytes + 1
+        if number > MOST_PARTS:
+            raise StorageError(f"an object has at most {MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
+        if offset == 0 and len(data) < self._part_bytes:
+            call("PUT", self._url, lambda: api.put_object(**self._place, Body=_Body(data, self._activity)))
+        else:
+            part = {**self._place, "UploadId": self._start(), "PartNumber": number}
+            verb = f"upload of the part at offset {offset}"
+            self._parts[number] = call(
+                verb, self._url, lambda: api.upload_part(**part, Body=_Body(data, self._activity))
+            )["ETag"]
+        with self._lock:
+            self._written_bytes += len(data)
+
+    def commit(self, durable: bool) -> None:
+        """An object counts once the store has completed it and shows its right length. That is always durable."""
+        api, call = self._client.api, self._client.call
+        if self._upload_id:
+            parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._parts.items())]
+            upload = {**self._place, "UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
+            with contextlib.suppress(MissingError):  # an earlier try completed it, and its answer was lost
+                call("completing the upload", self._url, lambda: api.complete_multipart_upload(**upload))
+        elif not self._written_bytes:
+            call("PUT", self._url, lambda: api.put_object(**self._place, Body=b""))
+        head = call("HEAD", self._url, lambda: api.head_object(**self._place))
+        part_count = head.get("ETag", "").strip('"').partition("-")[2]
+        if head["ContentLength"] != self._written_bytes or (
+            self._parts and part_count.isdigit() and int(part_count) != len(self._parts)
+        ):
+            call("DELETE", self._url, lambda: api.delete_object(**self._place))
+            found = f"{head['ContentLength']} bytes in {part_count or 1} parts"
+            raise CorruptError(
+                f"the store kept {found}, not the {self._written_bytes} that were sent. Check the store.", self._url
+            )
+        self._forget()
+
+    def close(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        with self._lock, contextlib.suppress(StorageError):
+            if self._upload_id:
+                abort_upload(self._client, self._place, self._upload_id, self._url)
+                self._forget()
+
+    def _start(self) -> str:
+        with self._lock:
+            self._activity.advance()  # nothing may be started once the job is ending
+            if not self._upload_id:
+                self._activity.on_cancel.add(self.abort)
+                self._upload_id = self._create_upload()
+            return self._upload_id
+
+    def _create_upload(self) -> str:
+        """A try whose answer was lost may still have opened an upload, which nothing else would ever close."""
+        client, place, tries = self._client, self._place, itertools.count()
+
+        def create() -> str:
+            for upload in open_uploads(client, place["Bucket"], place["Key"], self._url) if next(tries) else ():
+                if upload["Key"] == place["Key"]:
+                    abort_upload(client, place, upload["UploadId"], self._url)
+            upload_id: str = client.api.create_multipart_upload(**place)["UploadId"]
+            return upload_id
+
+        return client.call("starting the upload", self._url, create)
+
+    def _forget(self) -> None:
+        self._upload_id = None
+        self._activity.on_cancel.discard(self.abort)
+
+
+def abort_upload(client: Client, place: dict[str, str], upload_id: str, url: str) -> None:
+    with contextlib.suppress(MissingError):
+        client.call(
+            "aborting the upload", url, lambda: client.api.abort_multipart_upload(**place, UploadId=upload_id), 5, False
+        )
+
+
+def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dict[str, Any]]:
+    def list_all() -> list[dict[str, Any]]:
+        pages = client.api.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
+        return [upload for page in pages for upload in page.get("Uploads", [])]
+
+    return client.call("listing the open uploads", url, list_all)
+
+
+class ObjectReader(Reader):
+    def __init__(self, client: Client, place: dict[str, str], url: str, size_bytes: int, activity: Activity) -> None:
+        self._client, self._place, self._url, self.size_bytes, self._activity = client, place, url, size_bytes, activity
+
+    def read_into(self, offset: int, out: Buffer) -> None:
+        if offset + len(out) > self.size_bytes:
+            raise wrong_length(self._url, self.size_bytes, offset + len(out))
+        if len(out):
+            self._client.call(f"GET at offset {offset}", self._url, lambda: self._get(offset, out.data))
+
+    def close(self) -> None:
+        pass
+
+    def _get(self, offset: int, out: memoryview) -> None:
+        response = self._client.api.get_object(**self._place, Range=f"bytes={offset}-{offset + len(out) - 1}")
+        with contextlib.closing(response["Body"]) as body:
+            if response["ContentLength"] != len(out):
+                raise ShortBody
+            # urllib3's readinto copies every byte twice; the http.client response under it receives in place.
+            # These attributes are private, so the public way stands ready.
+            wrapper = getattr(body, "_raw_stream", None)
+            direct = getattr(wrapper, "_fp", None)
+            stream = direct if isinstance(direct, http.client.HTTPResponse) else body
+            while out:
+                if not (count := stream.readinto(out[:_SLICE_BYTES])):
+                    raise ShortBody
+                out = out[count:]
+                self._activity.advance()
+            if wrapper and stream is direct:
+                wrapper.release_conn()
