@@ -76,7 +76,7 @@ def s3(bench: Bench) -> None:
             "ACCESS_KEY_ID": KEY,
             "SECRET_ACCESS_KEY": SECRET,
         }
-        environment |= {f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()} | {"AWS_CA_BUNDLE": ""}
+        environment |= {f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()}
         rclone = [
             RCLONE,
             "copyto",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -72,26 +73,29 @@ def _generate(program: str, name: str, folder: Path) -> Figures:
     return {"rate": sum(file.st_size for file in files) / 2**30 / seconds}
 
 
-def training(bench: Bench) -> None:
+def _race(bench: Bench, trial: Callable[..., Figures], *arguments: object) -> dict[str, list[Figures]]:
     programs = {"ours": OURS, "DLIO": DLIO}
+    return bench.race(
+        {
+            who: in_folder(bench.tmpfs, partial(trial, program, *arguments))
+            for who, program in programs.items()
+            if program
+        }
+    )
+
+
+def generation(bench: Bench) -> None:
+    for name in _FILES:
+        bench.ratio(f"{name} generation", _race(bench, _generate, name), "rate", "DLIO", 1.5)
+
+
+def loading(bench: Bench) -> None:
     for name, least in (("retinanet_b200", 2), ("unet3d_b200", 1.5)):
-        results = bench.race(
-            {
-                who: program and in_folder(bench.tmpfs, partial(_generate, program, name))
-                for who, program in programs.items()
-            }
-        )
-        bench.ratio(f"{name} generation", results, "rate", "DLIO", 1.5)
         with scratch(bench.tmpfs) as source:
             run(_command(DLIO or OURS, name, source, source / "data", True), source)
-            results = bench.race(
-                {
-                    who: program and in_folder(bench.tmpfs, partial(_load, program, name, source / "data"))
-                    for who, program in programs.items()
-                }
-            )
+            results = _race(bench, _load, name, source / "data")
         bench.ratio(f"{name} samples a second", results, "samples", "DLIO", least)
         bench.ratio(f"{name} memory", results, "memory", "DLIO", most=0.25)
 
 
-SUITES = {"training": training}
+SUITES = {suite.__name__: suite for suite in (generation, loading)}

@@ -28,6 +28,7 @@ REMEDIES = {
     "few_steps": "Use more files, or smaller batches.",
     "no_compute": "Set train.computation_time, or evaluation.eval_time.",
     "retries": "Check the store's load and its log, or use fewer threads.",
+    "nominal_bandwidth": "DLIO's MiB/s counts the nominal size, so take the measured MiB/s.",
     "rank_shift_uneven": "Put at most half of the ranks on any one host.",
 }
 

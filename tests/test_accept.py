@@ -67,6 +67,7 @@ def test_specs_as_people_write_them(accept, peers, spec, limit, measured):
         ("read latency: 20 ms", "which latency"),
         ("read p99: 20", "needs a time"),
         ("read: 2 GB/s or 3 GB/s", "exactly one quantity"),
+        ("read: 2 GB/s\nwrite:", "exactly one quantity"),
         ("name: nothing", "no requirement"),
     ],
 )
@@ -200,3 +201,31 @@ def test_real_peer_output():
     assert series["ior.txt"]["bandwidth.read"].mean * 1024 == pytest.approx(5844.94, rel=1e-4)
     assert series["ior.json"]["bandwidth.write"].mean * 1024 == pytest.approx(2708.0129, rel=1e-6)
     assert series["mdtest.txt"]["metadata.file_stat"].mean == pytest.approx(654275.345)
+
+
+def test_no_run_is_passed_over(accept, dlio, tmp_path):
+    (tmp_path / "both.txt").write_text(IOR_TEXT.replace("read   4096 ", "read   100 ") + IOR_TEXT)
+    assert accept("read: 2 GB/s", "both.txt").status == 1
+    our_run(tmp_path / "runs/good", [5.0] * 3)
+    (tmp_path / "runs/bad").mkdir()
+    (tmp_path / "runs/bad/failure.json").write_text(json.dumps({"error": {"message": "wrong data"}}))
+    done = accept("write: 1 GB/s", "runs")
+    assert done.status == 1 and "wrong data" in done.json["failed_runs"][0]
+    assert (dlio("compare", "runs/good", "runs").status, dlio("compare", "runs", "runs/good").status) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (IOR_TEXT.replace("a line of the log", "Incorrect data on read (4 errors found)."), "Incorrect data"),
+        (MDTEST_TEXT.replace("SUMMARY rate", "SUMMARY time"), "table of rates"),
+    ],
+    ids=["ior", "mdtest"],
+)
+def test_peer_output_that_is_no_rate_is_refused(accept, tmp_path, text, words):
+    (tmp_path / "peer.txt").write_text(text)
+    accept("read: 1 GB/s", "peer.txt").error(2, words)
+
+
+def test_a_scaled_run_gives_no_checkpoint_interval(dlio, tmp_path):
+    dlio("stall", our_run(tmp_path / "run", [1.0], section={"mode": "scaled"}), "--mtbf", "1d").error(2, "Give --write")

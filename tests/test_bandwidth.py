@@ -129,7 +129,7 @@ def test_another_tools_file_is_read_but_never_replaced_or_removed(runner, ior):
     assert (runner.data / "f").read_bytes() == b"x" * MIB and os.listdir(runner.data) == ["f"]
     (runner.data / "f").unlink()
     assert ior("-w -k").status == 0
-    (runner.data / "f").write_text("mine now")
+    (runner.data / "f").write_bytes(b"x" * MIB)  # the manifest is still there, and the size is the same
     ior("-w").error(2, "will not touch it")
 
 

@@ -168,3 +168,17 @@ def test_a_version_1_dataset_still_opens(runner):
     }
     for name in ("npy", "jpeg", "hdf5"):
         assert runner.training(settings | {"dataset.format": name}).summary["training"]["verified"]
+
+
+def test_files_put_in_the_place_of_ours_are_not_taken_for_ours(runner):
+    assert runner.training(generate=True).status == 0
+    noise = np.random.default_rng(0).integers(0, 255, (100, 100, 1), np.uint8)
+    for path in (runner.data / "train").iterdir():
+        np.savez_compressed(path, x=noise)
+    runner.training({"dataset.record_length_bytes": 100}, generate=True).error(2, "not generated here")
+    runner.training({"dataset.keep_files": False}).error(1, "not the one that was generated")
+    next(runner.data.glob(".*.json")).unlink()
+    assert "nominal_bandwidth" in runner.training().warnings
+    runner.training({"dataset.num_samples_per_file": 100}).error(1, "does not hold 100 samples")
+    flip_bit(path, 5000)
+    runner.training().error(1, path.name, "damaged")

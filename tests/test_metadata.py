@@ -82,3 +82,7 @@ def test_items_are_looked_up_from_another_host(runner, network):
         *arguments, "workload.metadata.directory_per_rank=false", f"workload.run.folder={runner.data}", **local
     )
     assert "rank_shift_impossible" in done.warnings and not os.listdir(f"{runner.data}.beta")
+
+
+def test_directories_cannot_be_read(mdtest):
+    mdtest("-n 5 -D -E").error(2, "nothing to do")

@@ -71,7 +71,7 @@ class Requirement:
 def read_spec(path: Path, probe_names: Collection[str]) -> list[Requirement]:
     requirements = []
     for keys, value in _lines(read_yaml(path), ()):
-        text = ": ".join([*keys, str(value)])
+        text = ": ".join([*keys, "" if value is None else str(value)])
         try:
             requirements.append(_parse(text, {*PRESETS, *probe_names} - _MEANINGS.keys()))
         except (ValueError, ArithmeticError) as error:

@@ -33,7 +33,7 @@ def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = 
         raise InputError(f"there is no workload named {name!r}. {hint}")
     if name in within or len(within) > _MAX_INCLUDED:
         raise InputError("its defaults list leads back to itself, or too deep. Rename the file.", str(files[name]))
-    content = read_yaml(files[name])
+    content = _without_blanks(read_yaml(files[name]))
     if isinstance(content, dict) and list(content) == ["workload"]:  # a run's saved config.yaml
         content = content["workload"]
     if not isinstance(content, dict):
@@ -46,3 +46,10 @@ def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = 
         if base != "_self_":
             found |= read_workloads(base.removesuffix(".yaml"), files, (*within, name))
     return found
+
+
+def _without_blanks(node: Any) -> Any:
+    """A key with no value is left out, so that it cannot blank what a base file gave it."""
+    if not isinstance(node, dict):
+        return node
+    return {key: _without_blanks(value) for key, value in node.items() if value is not None}

@@ -26,8 +26,7 @@ class _Loader(_BaseLoader):  # type: ignore[misc]
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(key.value)
-        # A key with no value is left out, so that it cannot blank what a base file gave it.
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items() if value is not None}
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
 def _decimal_or_text(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
@@ -71,8 +70,8 @@ def read_yaml(path: Path) -> Any:
         documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tabbed = "\t" in "".join(source.splitlines()[line : line + 1])
-        remedy = "Indent with spaces, not tabs." if tabbed else "Correct the YAML there."
+        odd_space = re.search("[\t\xa0]", "".join(source.splitlines()[max(0, line - 1) : line + 1]))
+        remedy = "Use plain spaces, not tabs or no-break spaces." if odd_space else "Correct the YAML there."
         raise InputError(f"line {line + 1}: {error.problem}. {remedy}", str(path)) from None
     except (yaml.YAMLError, ValueError, KeyError):
         raise InputError("is not YAML text. Save it as plain UTF-8.", str(path)) from None

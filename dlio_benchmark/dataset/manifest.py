@@ -1,7 +1,8 @@
 """The small file that marks a split as ours, says how it was made, and whether its generation finished."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dlio_benchmark.config import fields
@@ -10,6 +11,7 @@ from dlio_benchmark.payload import Recipe
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.storage.documents import Format, recipe_from
 
+_FINGERPRINT_BYTES = 4096
 _CONTENT_KEYS = (
     "num_samples_per_file",
     "record_length_bytes",
@@ -26,6 +28,7 @@ class Generated:
     subfolders: int
     recipe: Recipe
     complete: bool = False
+    fingerprint: str = ""  # of the first file, since a manifest can outlive the files that it describes
 
 
 def content_of(split: Split) -> dict[str, Any]:
@@ -39,7 +42,23 @@ def content_of(split: Split) -> dict[str, Any]:
 
 
 def store(storage: Storage, split: Split, generated: Generated) -> None:
-    _FORMAT.store(storage, split.manifest_key, asdict(generated), durable=True)
+    content = asdict(generated) | {
+        "fingerprint": _fingerprint(storage, replace(split, subfolders=generated.subfolders))
+    }
+    _FORMAT.store(storage, split.manifest_key, content, durable=True)
+
+
+def describes(generated: Generated, storage: Storage, split: Split) -> bool:
+    """Whether the first file, if it is there, is still the one that was generated."""
+    return not generated.fingerprint or _fingerprint(storage, replace(split, subfolders=generated.subfolders)) in (
+        "",
+        generated.fingerprint,
+    )
+
+
+def _fingerprint(storage: Storage, split: Split) -> str:
+    start = storage.get(split.key(0), _FINGERPRINT_BYTES)
+    return "" if start is None else hashlib.sha256(start).hexdigest()
 
 
 def load(storage: Storage, split: Split) -> Generated | None:
@@ -48,7 +67,13 @@ def load(storage: Storage, split: Split) -> Generated | None:
 
 def _decode(document: dict[str, Any]) -> Generated:
     content, subfolders = fields.mapping(document["content"]), fields.whole(0, 10**6)(document["subfolders"])
-    return Generated(content, subfolders, recipe_from(document["recipe"]), fields.flag(document["complete"]))
+    return Generated(
+        content,
+        subfolders,
+        recipe_from(document["recipe"]),
+        fields.flag(document["complete"]),
+        fields.text(document["fingerprint"]),
+    )
 
 
 _FORMAT = Format("dlio_benchmark dataset", 1, _decode)

@@ -58,7 +58,9 @@ def discover(paths: Iterable[str | Path]) -> Found:
 def _read_file(path: Path) -> list[Run]:
     if translate := _peer_translator(path):
         with blaming(path):
-            return [Run(path, summary, path) for summary in translate(read_text(path, MAX_BYTES))]
+            return [
+                Run(path, summary, path) for summary in translate("\n".join(read_text(path, MAX_BYTES).splitlines()))
+            ]
     summary = read_json(path)
     if "schema_version" not in summary:
         with blaming(path):
@@ -69,7 +71,7 @@ def _read_file(path: Path) -> list[Run]:
 def _peer_translator(path: Path) -> Callable[[str], list[Json]] | None:
     """IOR and mdtest write wherever their output is sent, so their files are known by their first lines."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        head = file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="ignore")
+        head = file.read(_HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n").decode(errors="ignore")
         return next((peer.translate for peer in (ior, mdtest) if peer.MARK.search(head)), None)
     return None
 

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import replace
 from operator import or_
 
+import numpy as np
+
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.probe import pattern as manifests
 from dlio_benchmark.probe.pattern import Pattern, Written
@@ -113,9 +115,19 @@ class BandwidthFiles:
         total = 0
         for key in {*ours, *self._pattern.keys(self._name)}:
             size = self._storage.size(key)
-            if size is not None and (key not in ours or ours[key] not in (None, size)):
+            if size is not None and not (key in ours and ours[key] in (None, size) and self._starts_as_written(key)):
                 message = "the benchmark did not leave this file so, and will not touch it. Choose another name."
                 raise InputError(message, self._storage.locate(key))
             total += size or 0
             self._job.group.activity.advance()
         return total
+
+    def _starts_as_written(self, key: str) -> bool:
+        """A manifest can outlive its files, and another program can then make one of the same name and size."""
+        assert self._here
+        pattern, found = self._here.pattern, self._storage.get(key, min(16, self._here.pattern.transfer_bytes)) or b""
+        rank = int(key.rpartition(".")[2]) if pattern.file_per_process else 0
+        wanted = np.empty(len(found), np.uint8)
+        self._here.payload_of(rank).fill(wanted, int(pattern.stream_offsets(rank, np.zeros(1, np.int64))[0]))
+        may_be_a_hole = set(self._here.transfers) != {pattern.transfers}
+        return found == wanted.tobytes() or (may_be_a_hole and not any(found))

@@ -79,7 +79,12 @@ class Datagen:
 
     def _find_earlier(self, split: Split) -> Generated | None:
         earlier = manifest.load(self._storage, split)
-        if not earlier and self._storage.size(split.key(0)) is not None:
+        foreign = (
+            not manifest.describes(earlier, self._storage, split)
+            if earlier
+            else self._storage.size(split.key(0)) is not None
+        )
+        if foreign:
             raise InputError(_FOREIGN, self._storage.locate(split.key(0)))
         return earlier
 
@@ -87,7 +92,11 @@ class Datagen:
         job, storage, earlier = self._job, self._storage, self._earlier[split.name]
         record = Generated(content_of(split), split.subfolders, job.recipe)
         job.say(f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}")
-        same = earlier and replace(earlier, complete=False, recipe=replace(earlier.recipe, seed=job.run_id)) == record
+        same = (
+            earlier
+            and replace(earlier, complete=False, fingerprint="", recipe=replace(earlier.recipe, seed=job.run_id))
+            == record
+        )
         if job.group.combine(bool(earlier and not same), max):
             self.claim.as_keeper(lambda: manifest.store(storage, split, replace(earlier or record, complete=False)))
             remove_split(
@@ -104,7 +113,7 @@ class Datagen:
             manifest.store(storage, split, record)
 
         self.claim.as_keeper(announce)
-        step, crew = self._writing(split, resuming=bool(earlier))
+        step, crew = self._writing(split, record, resuming=bool(earlier))
         _, tally = job.timed(f"generating {split.name}", split.files, 1, step, show="{:,.0f} files".format)
         crew.close()
         self.claim.as_keeper(lambda: manifest.store(storage, split, replace(record, complete=True)))
@@ -115,7 +124,7 @@ class Datagen:
         )
         return Outcome(tables=[f"{split.name}: generated {counted(files, 'file')}, {rate}{kept}"])
 
-    def _writing(self, split: Split, resuming: bool) -> tuple[Callable[[Stopwatch], None], Crew]:
+    def _writing(self, split: Split, record: Generated, resuming: bool) -> tuple[Callable[[Stopwatch], None], Crew]:
         """With node-local folders, each host gets the whole dataset."""
         job, storage, ranks, activity = self._job, self._storage, self.claim.ranks, self._job.group.activity
         crew, chunks = Crew(self._tuning.threads), buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
@@ -137,6 +146,8 @@ class Datagen:
                     except BaseException:
                         writer.abort()
                         raise
+                    if index == 0:
+                        manifest.store(storage, split, record)  # now with its fingerprint
                     counts[member]["files"] += 1
                     counts[member]["bytes"] += sink.tell()
                 elif resuming:

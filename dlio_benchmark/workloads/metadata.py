@@ -36,7 +36,8 @@ def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
         options.write_size,
         options.iterations,
     )
-    if not shape.kinds or not any(getattr(options, operation) for operation in _STRIDES):
+    operations = {operation for operation in _STRIDES if getattr(options, operation)}
+    if not shape.kinds or not operations - (set() if shape.files else {"read"}):
         raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
     if shape.folders > min(shape.items, tree.MAX_FOLDERS):
         raise InputError(

@@ -139,6 +139,11 @@ class Training:
                 raise CorruptError(
                     "its generation did not finish. Run that again; it resumes.", storage.locate(split.name)
                 )
+            if not manifest.describes(generated, storage, split):
+                remedy = f"If another dataset was put here, remove {storage.locate(split.manifest_key)}."
+                raise CorruptError(
+                    f"the file is damaged, or is not the one that was generated. {remedy}", storage.locate(split.key(0))
+                )
             own, made = manifest.content_of(split), generated.content
             # A row group's size is read from the files, and DLIO's workloads give it only for generation.
             if changes := [

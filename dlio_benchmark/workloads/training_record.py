@@ -18,6 +18,7 @@ from dlio_benchmark.workloads.training_pass import OwnSteps, Schedule
 LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
 
 _FEW_STEPS = 10
+_LEAST_SHARE_READ = 0.8
 _PREFIXES = {"train": "train", "valid": "eval"}
 _SECTIONS = {"train": "train", "valid": "evaluation"}
 
@@ -138,6 +139,11 @@ class TrainingRecord:
             )
         if not schedule.compute:
             notices.append(Notice("no_compute", f"With no compute time in {label}, there is no utilisation to report."))
+        nominal_bytes = schedule.steps * schedule.batch * self._job.group.size * schedule.split.record_bytes
+        if self._dataset.storage and (share := found["epochs"][0]["bytes"] / max(1, nominal_bytes)) < _LEAST_SHARE_READ:
+            notices.append(
+                Notice("nominal_bandwidth", f"Only {share:.1%} of the samples' nominal size was read in {label}.")
+            )
         by_finding: dict[str, list[Notice]] = {}
         for each in found["epochs"]:
             for notice in symptoms.cached(f"{label} epoch {each['epoch']}", each["cached_fraction"]):

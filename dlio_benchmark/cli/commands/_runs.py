@@ -54,6 +54,10 @@ def find_runs(sides: list[str], baselines: Path) -> Found:
         found.runs += more.runs
         found.skipped += more.skipped
     found.runs = sorted(
-        {(run.source.resolve(), run.path, run.started): run for run in found.runs}.values(), key=lambda run: run.started
+        {
+            (run.source.resolve(), run.started, repr([series.samples for series in run.series.values()])): run
+            for run in found.runs
+        }.values(),
+        key=lambda run: run.started,
     )
     return found

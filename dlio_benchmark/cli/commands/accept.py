@@ -1,4 +1,4 @@
-"""Hold results against a spec, and say what is slow. Exits 1 if a line fails or was not measured."""
+"""Hold results against a spec, and say what is slow. Exits 1 if a line fails or was not measured, or a run failed."""
 
 import argparse
 from pathlib import Path
@@ -23,21 +23,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    runs = find_runs(arguments.folders, arguments.baselines).runs
+    results = find_runs(arguments.folders, arguments.baselines)
+    runs = results.runs
     probes = {name.rpartition(".")[0] for run in runs for name in run.series}
     checks = hold(read_spec(arguments.spec, probes), runs)
-    findings, passed = diagnose(runs, checks), all(check.passed for check in checks)
+    findings, passed = diagnose(runs, checks), all(check.passed for check in checks) and not results.skipped
     diagnosed = {finding.code for finding in findings}
     warnings = {code: message for run in runs for code, message in run.warnings if code not in diagnosed}
     if arguments.json:
         diagnosis = [{"code": found.code, "evidence": found.evidence, "advice": found.advice} for found in findings]
         cautions = [{"code": code, "message": message} for code, message in warnings.items()]
         print_json(
-            {"passed": passed, "checks": list(map(_as_json, checks)), "diagnosis": diagnosis, "warnings": cautions}
+            {
+                "passed": passed,
+                "failed_runs": results.skipped,
+                "checks": list(map(_as_json, checks)),
+                "diagnosis": diagnosis,
+                "warnings": cautions,
+            }
         )
     else:
         lines = [f"diagnosis [{found.code}]: {found.evidence} {found.advice}" for found in findings]
         lines += [f"warning [{code}]: {message}" for code, message in warnings.items()]
+        lines += [f"FAIL {reason}" for reason in results.skipped]
         table = format_table([["", "requirement", "metric", "measured", "margin"], *map(_as_row, checks)])
         verdict = (
             f"{'PASS' if passed else 'FAIL'}: {sum(check.passed for check in checks)} of {len(checks)} checks passed"

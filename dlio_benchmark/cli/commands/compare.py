@@ -1,6 +1,7 @@
 """Did it get worse? Exits 1 if a metric regressed, and 3 if the samples cannot tell."""
 
 import argparse
+from dataclasses import replace
 
 from dlio_benchmark.analysis.compare import compare
 from dlio_benchmark.analysis.compare_output import FORMATS
@@ -22,5 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     base, new = (find_runs([side], arguments.baselines) for side in (arguments.base, arguments.new))
     comparison = compare(base.runs, new.runs, arguments.threshold)
     comparison.warnings.extend(f"Skipped {reason}" for reason in base.skipped + new.skipped)
+    if new.skipped and comparison.verdict != "regressed":  # a failed run must not pass a gate
+        comparison = replace(comparison, verdict="inconclusive")
     print(FORMATS[arguments.format or "table"](comparison))
     return {"regressed": EXIT_FAILED, "inconclusive": EXIT_INCONCLUSIVE}.get(comparison.verdict, EXIT_OK)

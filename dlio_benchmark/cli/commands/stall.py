@@ -90,7 +90,10 @@ def _checkpoints(arguments: argparse.Namespace, runs: list[Run]) -> dict[str, An
     if write is None:
         if not (saves := [run.series["checkpoint.write"] for run in runs if "checkpoint.write" in run.series]):
             raise InputError("--mtbf needs a checkpoint's write time. Give --write, or a run that wrote checkpoints.")
-        write = fmean(saves[-1].figures.get("blocked_seconds") or saves[-1].durations_seconds)
+        facts = saves[-1].workload
+        if facts["mode"] != "full" or not facts["stores_data"] or facts["timing"] == "rank0":
+            raise InputError("a scaled, subset, discarded or rank-0-timed run has no true write time. Give --write.")
+        write = fmean(saves[-1].durations_seconds)
     model = IntervalModel(write, arguments.mtbf)
     interval = arguments.interval or model.best_interval_seconds
     return {

@@ -33,12 +33,18 @@ def write(sink: Sink, split: Split, index: int) -> None:
     write_sealed(sink, size_bytes)
 
 
+def data_bytes(head: bytes, source: Source, reading: Reading) -> int:
+    """The length of the array that starts with `head`, which must hold as many samples as the settings say."""
+    if not head.startswith(_MAGIC) or not (fields := _FIELDS.search(head)):
+        raise source.damaged("it has no npy header")
+    shape, wanted = list(map(int, re.findall(rb"\d+", fields[2]))), reading.split.settings.num_samples_per_file
+    if wanted > 1 and shape[-1:] < [wanted]:
+        raise source.damaged(f"an array of shape {tuple(shape)} does not hold {wanted} samples")
+    return int(fields[1]) * math.prod(shape)
+
+
 def read(source: Source, reading: Reading) -> None:
     start = source.take(8)
-    length = int.from_bytes(source.take(2 if start[6] == 1 else 4), "little")
-    fields = _FIELDS.search(source.take(length)) if start.startswith(_MAGIC) and length < 2**16 else None
-    if not fields:
-        raise source.damaged("it has no npy header")
-    size_bytes = int(fields[1]) * math.prod(map(int, re.findall(rb"\d+", fields[2])))
-    read_sealed(source, size_bytes, reading.check and reading.ours)
+    head = start + source.take(min(int.from_bytes(source.take(2 if start[6] == 1 else 4), "little"), 2**16))
+    read_sealed(source, data_bytes(head, source, reading), reading.check and reading.ours)
     reading.deliver(len(reading.samples))

@@ -6,14 +6,17 @@ the speed. They are always ZIP64, so that one layout serves every size.
 
 import struct
 import zipfile
+import zlib
 
 from dlio_benchmark.dataset.formats import npy
 from dlio_benchmark.dataset.formats.base import FormatTraits, Reading
 from dlio_benchmark.dataset.layout import Split
 from dlio_benchmark.dataset.streams import Sink, Source, SourceFile, crc32
+from dlio_benchmark.units import MIB
 
 TRAITS = FormatTraits(own_checksums=True)
 
+_HEAD_BYTES = 512
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _VERSION, _CRC_FOLLOWS, _DATE, _SEE_ZIP64 = 45, 8, 0x21, 0xFFFFFFFF
@@ -49,7 +52,31 @@ def read(source: Source, reading: Reading) -> None:
     source.select(member.header_offset)
     magic, *_, name_bytes, extra_bytes = _LOCAL.unpack(source.take(_LOCAL.size))
     source.take(name_bytes + extra_bytes)
-    check = reading.check and member.compress_type == zipfile.ZIP_STORED
-    if magic != b"PK\3\4" or (source.digest(member.compress_size, crc32 if check else None) != member.CRC and check):
+    if magic != b"PK\3\4":
+        raise source.damaged("the array x has no zip header")
+    if member.compress_type == zipfile.ZIP_STORED:
+        npy.data_bytes(source.peek(min(_HEAD_BYTES, member.compress_size)), source, reading)
+        crc = source.digest(member.compress_size, crc32 if reading.check else None)
+    else:
+        crc = (
+            _inflated_crc(source, member.compress_size, reading)
+            if reading.check
+            else source.digest(member.compress_size, None)
+        )
+    if reading.check and crc != member.CRC:
         raise source.damaged("its checksum does not match")
     reading.deliver(len(reading.samples))
+
+
+def _inflated_crc(source: Source, size_bytes: int, reading: Reading) -> int:
+    inflater, crc, is_first = zlib.decompressobj(-zlib.MAX_WBITS), 0, True
+    try:
+        for piece in source.pieces(size_bytes):
+            rest: bytes | memoryview = piece
+            while data := inflater.decompress(rest, MIB):
+                if is_first:
+                    npy.data_bytes(data[:_HEAD_BYTES], source, reading)
+                crc, rest, is_first = crc32(data, crc), inflater.unconsumed_tail, False
+    except zlib.error:
+        raise source.damaged("it cannot be inflated") from None
+    return crc

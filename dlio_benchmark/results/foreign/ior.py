@@ -14,6 +14,8 @@ _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 
 
 def translate(text: str) -> list[Json]:
+    if complaint := re.search(r"(?im)^.*(incorrect data|data check error|errors? found).*$", text):
+        raise ValueError(f"IOR reported: {complaint[0].strip()}")
     if re.search(r'"Began"\s*:', text):
         # IOR mixes its log lines into its JSON.
         document = parse_json("\n".join(filter(_JSON_LINE.match, text.splitlines())))

@@ -32,7 +32,7 @@ def _summary(run: str) -> Json:
     words = re.findall(r"[^\s'\"]+", _find(r"Command line used:(.*)", run, "the command line")[1])
     command = " ".join(words)
     table = _find(
-        r"(?s)SUMMARY(?: rate)?[^\n]*?\(of (\d+) iterations\)(.*?)(SUMMARY|-- finished)", run, "the table of rates"
+        r"(?s)SUMMARY(?! time)[^\n]*?\(of (\d+) iterations\)(.*?)(SUMMARY|-- finished)", run, "the table of rates"
     )
 
     def flag(letter: str, default: int) -> int:
