@@ -53,7 +53,7 @@ def tune(settings: StreamingSettings, traits: Traits, cpus: float, largest_bytes
     share_bytes = max(BLOCK_BYTES, limit_bytes // threads // BLOCK_BYTES * BLOCK_BYTES)
     least_bytes = least_chunk_bytes(traits, largest_bytes)
     chunk_bytes = settings.chunk_size or max(min(traits.chunk_bytes, share_bytes), least_bytes)
-    if chunk_bytes < least_bytes or least_bytes > _MOST_PART_BYTES:
+    if least_bytes and not least_bytes <= chunk_bytes <= _MOST_PART_BYTES:
         raise InputError(
             f"a file of {format_size(largest_bytes)} needs parts of {format_size(least_bytes)} to "
             f"{format_size(_MOST_PART_BYTES)}. Raise streaming.chunk_size, or use more ranks."

@@ -1,6 +1,9 @@
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from object_store import KEY, SECRET, Proxy, free_port
@@ -71,6 +74,7 @@ def test_a_write_only_job_and_a_later_read_with_full_verification(runner, bucket
     runner.checkpoints(0, 2, on_s3(bucket), ranks=2).error(1, key, "found zeros")
 
 
+@pytest.mark.slow
 def test_training_and_the_bandwidth_probe(runner, bucket):
     settings = {"storage.storage_type": "s3", "storage.storage_root": bucket.name, "dataset.data_folder": "data"}
     done = runner.training(settings | {"dataset.keep_files": False}, generate=True, ranks=2)
@@ -109,10 +113,11 @@ def test_passing_faults_are_retried_and_counted(runner, bucket, s3_server):
     ("fault", "words"),
     [
         ((PART, "503", 99), "failed 8 times: the store answered 503"),
-        ((COMPLETE, "reset", 99), "broke off"),
+        ((r"POST .*optim.*\?uploads", "lose the answer", 99), "broke off"),
         ((COMPLETE, "drop a part", 1), "the store kept"),
     ],
 )
+@pytest.mark.slow
 def test_lasting_faults_fail_loudly_and_leave_no_upload_open(runner, bucket, s3_server, fault, words):
     with Proxy(s3_server, fault) as proxy:
         done = runner.checkpoints(1, 0, on_s3(bucket), ranks=2, env={"AWS_ENDPOINT_URL": proxy.endpoint})
@@ -127,10 +132,11 @@ def test_sigterm_aborts_uploads_and_clean_clears_those_of_a_killed_job(runner, b
             wait_until(lambda: proxy.faults[0][2] < 99)
             job.process.send_signal(number)
             assert job.finish().status != 0 and len(bucket.open_uploads()) == (number == signal.SIGKILL)
-    bucket.api.create_multipart_upload(Bucket=bucket.name, Key="pre fix/holiday.mp4")
-    assert "Aborted 1 upload" in dlio("clean", bucket.url).out and bucket.open_uploads() == ["pre fix/holiday.mp4"]
+    bucket.api.create_multipart_upload(Bucket=bucket.name, Key="pre fix/db.tar.20260105")
+    assert "Aborted 1 upload" in dlio("clean", bucket.url).out and bucket.open_uploads() == ["pre fix/db.tar.20260105"]
 
 
+@pytest.mark.slow
 def test_one_rank_lists_and_endpoints_are_spread(runner, bucket, s3_server):
     assert runner.checkpoints(1, 0, on_s3(bucket), ranks=2).status == 0
     with Proxy(s3_server, ("list-type", "503", 2)) as first, Proxy(s3_server) as second:
@@ -142,6 +148,7 @@ def test_one_rank_lists_and_endpoints_are_spread(runner, bucket, s3_server):
     assert not any("list-type" in request for request in second.seen)
 
 
+@pytest.mark.slow
 def test_listings_are_paged_and_an_error_is_never_an_empty_list(bucket, s3_server, monkeypatch):
     storage = open_storage(StorageSettings("s3"), bucket.url, Activity())
     with ThreadPoolExecutor(4) as pool:
@@ -166,8 +173,10 @@ def test_listings_are_paged_and_an_error_is_never_an_empty_list(bucket, s3_serve
             "secret key is wrong",
         ),
         ({}, {"AWS_ENDPOINT_URL": f"http://me:hunter2@127.0.0.1:{free_port()}"}, "cannot be reached"),
+        ({}, {"AWS_ENDPOINT_URL": "me:hunter2@127.0.0.1:1"}, "https://HOST:PORT"),
+        ({}, {"AWS_ACCESS_KEY_ID": f"{KEY}\r"}, "white space"),
     ],
-    ids=["bucket", "key", "secret", "endpoint"],
+    ids=["bucket", "key", "secret", "endpoint", "scheme", "line end"],
 )
 def test_a_wrong_setting_is_named_at_once_and_no_secret_with_it(runner, bucket, settings, env, words):
     started = time.monotonic()
@@ -176,3 +185,20 @@ def test_a_wrong_setting_is_named_at_once_and_no_secret_with_it(runner, bucket, 
     assert time.monotonic() - started < 60 and not any(
         secret in done.err for secret in ("hunter2", SECRET, "another-key-id")
     )
+
+
+def test_an_abort_that_fails_is_told(runner, bucket, s3_server):
+    with Proxy(s3_server, (PART, "hold", 99), ("DELETE .*uploadId", "503", 99)) as proxy:
+        job = runner.start_checkpoints(1, 0, on_s3(bucket), env={"AWS_ENDPOINT_URL": proxy.endpoint})
+        wait_until(lambda: proxy.faults[0][2] < 99)
+        job.process.terminate()
+        job.finish().error(1, "SIGTERM", "dlio clean")
+
+
+def test_a_web_server_is_not_taken_for_an_empty_store(bucket, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        settings = StorageSettings("s3", endpoint_uris=(f"http://127.0.0.1:{server.server_port}",))
+        with pytest.raises(InputError, match="Check the endpoint"):
+            open_storage(settings, bucket.url, Activity())
+        server.shutdown()

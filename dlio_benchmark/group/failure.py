@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from dlio_benchmark.activity import START_UP, Activity
@@ -19,9 +19,11 @@ from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED, BenchmarkError
 from dlio_benchmark.group.tree import DEPUTY, Tree
 
 # Most telling first. A launcher answers one rank's death by signalling the rest, so signals come last.
-_KINDS = ("error", "stalled", "lost", "signal")
+_KINDS = ("error", "stalled", "lost", "signal", "uploads")
 _ANSWER_SECONDS = 3.0
 _SIGNALLED_ANSWER_SECONDS = 0.5  # Open MPI follows SIGTERM with SIGKILL after one second
+_UPLOAD_ANSWERS = 1.4  # in units of those two times; with no launcher, no SIGKILL is coming
+_LONE_UPLOAD_ANSWERS = 6
 _LAST_RESORT_SECONDS = 30
 
 
@@ -74,6 +76,7 @@ def end_job(
     own: Fault | None,
     signalled: Callable[[], bool],
     tidied: Callable[[], bool],
+    uploads_open: Callable[[], bool],
     report: Callable[[Fault], None],
 ) -> NoReturn:
     signal.alarm(_LAST_RESORT_SECONDS)
@@ -90,8 +93,16 @@ def end_job(
     for rank in tree.peers:
         tree.send(rank, "alarm")
     wait(tidied, 0.6)
+    wait(lambda: not uploads_open(), _UPLOAD_ANSWERS if tree.link.size > 1 else _LONE_UPLOAD_ANSWERS)
     wait(lambda: all(tree.has(child, "faults") for child in tree.children), 0.8 + 0.2 * tree.height)
+    # A child that has answered the alarm is alive, and may still be aborting uploads.
+    wait(
+        lambda: all(tree.has(child, "faults") or not tree.has(child, "alarm") for child in tree.children),
+        _UPLOAD_ANSWERS + 0.1 * tree.height,
+    )
     faults = [own] if own else []
+    if uploads_open():
+        faults.append(Fault("uploads", "Uploads may be left open: run dlio clean.", tree.link.rank, "", "", None))
     for child in tree.children:
         faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
     faults = _most_telling(faults)
@@ -100,12 +111,17 @@ def end_job(
         tree.send(tree.parent, "faults", faults)
     if tree.link.rank == DEPUTY and not wait(lambda: tree.has(0, "alarm"), 1):
         faults = _most_telling([*faults, lost(tree, 0)])
+        tree.send(0, "reported")  # the launcher wakes a suspended rank before it kills it
     elif (parent := tree.parent) is not None:
         released = wait(lambda: tree.has(parent, "release"), 5)
         _leave(tree, *(tree.take(parent, "release") if released else (EXIT_FAILED, "abort")))
 
-    report(faults[0])
     kinds = {fault.kind for fault in faults}
+    tree.pump()
+    if not (tree.link.rank == 0 and tree.link.size > 1 and tree.has(DEPUTY, "reported")):
+        report(
+            replace(faults[0], message=f"{faults[0].message} {faults[-1].message}") if "uploads" in kinds else faults[0]
+        )
     manner = "exit" if "signal" in kinds else "abort" if "lost" in kinds else "finish"
     _leave(tree, faults[0].exit_status, manner)
 

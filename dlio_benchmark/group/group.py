@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from dlio_benchmark.activity import Activity
@@ -205,16 +206,24 @@ class Group:
     def _fail(self, fault: Fault | None, report: Callable[[Fault], None]) -> NoReturn:
         self.activity.cancelled = True
 
-        def attempt(cleanups: list[Callable[[], None]]) -> None:
-            for cleanup in cleanups:
-                with contextlib.suppress(Exception):  # the first fault is the one to report
-                    cleanup()
+        def attempt(cleanup: Callable[[], None]) -> None:
+            with contextlib.suppress(Exception):  # the first fault is the one to report
+                cleanup()
 
         def tidy() -> None:
-            attempt(list(self.activity.on_cancel))
             with self._step_lock:  # the step in hand ends first
-                attempt(self._cleanups[::-1])
+                for cleanup in self._cleanups[::-1]:
+                    attempt(cleanup)
 
-        tidier = threading.Thread(target=tidy, daemon=True)
-        tidier.start()
-        end_job(self._tree, fault, lambda: self._signal is not None, lambda: not tidier.is_alive(), report)
+        urgent: list[Callable[[], None]] = [partial(attempt, cleanup) for cleanup in list(self.activity.on_cancel)]
+        tidiers = [threading.Thread(target=target, daemon=True) for target in (*urgent, tidy)]
+        for tidier in tidiers:
+            tidier.start()
+        end_job(
+            self._tree,
+            fault,
+            lambda: self._signal is not None,
+            lambda: not any(tidier.is_alive() for tidier in tidiers),
+            lambda: bool(self.activity.on_cancel),
+            report,
+        )

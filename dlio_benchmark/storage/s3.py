@@ -1,9 +1,11 @@
 """A prefix in a bucket, on any store that speaks S3."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
@@ -16,6 +18,7 @@ from dlio_benchmark.storage.s3_objects import MOST_PARTS, ObjectReader, ObjectWr
 from dlio_benchmark.units import MIB
 
 _FIRST_CONTACT_ATTEMPTS = 4
+_FIRST_CONTACT_SECONDS = 3
 
 
 class S3Storage:
@@ -32,7 +35,7 @@ class S3Storage:
         self._location, self._activity = resolve(settings.storage_root, folder), activity
         self._client = Client(settings, endpoint_for(settings, rank), activity)
         self._api, self._call = self._client.api, self._client.call
-        self._check_access()
+        self._check_access(Client(settings, endpoint_for(settings, rank), activity, _FIRST_CONTACT_SECONDS))
 
     def locate(self, key: str = "") -> str:
         return self._location.url(key)
@@ -69,6 +72,8 @@ class S3Storage:
         request: dict[str, Any] = {"Bucket": self._location.bucket, "Prefix": prefix, "Delimiter": "/"}
         while True:
             page = self._call("listing", self.locate(folder), partial(self._api.list_objects_v2, **request))
+            if "IsTruncated" not in page:
+                raise StorageError("the answer was no listing. Check the endpoint, and any proxy.", self.locate(folder))
             keys = [entry["Key"] for entry in page.get("Contents", [])] + [
                 entry["Prefix"] for entry in page.get("CommonPrefixes", [])
             ]
@@ -135,12 +140,15 @@ class S3Storage:
         head = self._call("HEAD", self.locate(key), lambda: self._api.head_object(**self._place(key)))
         return int(head["ContentLength"])
 
-    def _check_access(self) -> None:
+    def _check_access(self, client: Client) -> None:
         """A GET of a key that is not there: unlike HEAD its refusals give a reason, and unlike LIST it is cheap."""
+        if urlsplit(client.endpoint).path.strip("/").rpartition("/")[2] == self._location.bucket:
+            raise InputError("the endpoint ends in the bucket's name. Write it as https://HOST:PORT.", self.locate())
         try:
-            request = partial(self._api.get_object, **self._place(".dlio-access-check"))
-            self._call("the first request", self.locate(), request, _FIRST_CONTACT_ATTEMPTS)["Body"].close()
+            request = partial(client.api.get_object, **self._place(f".dlio-access-check-{secrets.token_hex(4)}"))
+            client.call("the first request", self.locate(), request, _FIRST_CONTACT_ATTEMPTS)["Body"].close()
         except MissingError:
-            pass
+            return
         except StorageError as error:
             raise InputError(error.message, error.file) from None
+        raise InputError(f"{client.endpoint} does not answer as S3 does. Correct the endpoint.", self.locate())

@@ -3,6 +3,7 @@
 import http.client
 import os
 import random
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ _FIRST_PAUSE_SECONDS = 0.05
 _CONNECT_SECONDS = 3
 _READ_SECONDS = 120
 
+_MISSING = ("NoSuchKey", "NoSuchUpload")
 _SLOW_DOWN = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError", "429")
 _BROKEN = (
     failures.ConnectionError,
@@ -47,14 +49,27 @@ class ShortBody(OSError):
     """A response ended early, which is worth another try."""
 
 
+def _check_settings(given: dict[str, Any]) -> None:
+    """Mistakes that would otherwise look like a broken connection."""
+    for name in ("access_key_id", "secret_access_key", "session_token"):
+        if re.search(r"^\s|\s$", given.get(name) or os.environ.get(f"AWS_{name.upper()}", "")):
+            raise InputError(
+                f"AWS_{name.upper()} starts or ends with white space, perhaps a Windows line end. Remove it."
+            )
+    if (bundle := given["ca_bundle"] or os.environ.get("AWS_CA_BUNDLE")) and not os.path.exists(bundle):
+        raise InputError("the CA bundle does not exist. Correct AWS_CA_BUNDLE.", bundle)
+
+
 class Client:
-    def __init__(self, settings: StorageSettings, endpoint: str | None, activity: Activity) -> None:
+    def __init__(
+        self, settings: StorageSettings, endpoint: str | None, activity: Activity, read_seconds: float = _READ_SECONDS
+    ) -> None:
         self._activity, options = activity, settings.storage_options
         style = {True: "path", False: "virtual", None: "auto"}[settings.s3_force_path_style]
         config = botocore.config.Config(
             retries={"total_max_attempts": 1},
             connect_timeout=_CONNECT_SECONDS,
-            read_timeout=_READ_SECONDS,
+            read_timeout=read_seconds,
             max_pool_connections=256,
             # Hashing every part would make the client the limit. The data is checked when it is read back.
             s3={"addressing_style": style, "payload_signing_enabled": False},
@@ -65,6 +80,7 @@ class Client:
             name: options.get(name) and str(options[name])
             for name in ("access_key_id", "secret_access_key", "region", "ca_bundle")
         }
+        _check_settings(given)
         try:
             self.api: Any = botocore.session.get_session().create_client(
                 "s3",
@@ -76,7 +92,13 @@ class Client:
                 config=config,
             )
         except (ValueError, failures.BotoCoreError) as error:
-            raise InputError(f"the S3 settings are wrong: {error}. An endpoint is written https://HOST:PORT.") from None
+            # An endpoint is not quoted, as it may hold a password.
+            reason = (
+                "write the endpoint as https://HOST:PORT"
+                if "endpoint" in str(error).lower()
+                else f"{error} Correct that"
+            )
+            raise InputError(f"the S3 settings are wrong: {reason}.") from None
         self.endpoint: str = self.api.meta.endpoint_url
 
     def call(
@@ -95,11 +117,12 @@ class Client:
                 code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
                 reason = f"the store answered {status} {code}"
                 if status < 500 and status != 429 and code not in _SLOW_DOWN:
-                    kind = MissingError if status == 404 and code != "NoSuchBucket" else StorageError
+                    # The answer to a HEAD has no body, and so no code of its own.
+                    kind = MissingError if code in _MISSING or (status == 404 and verb == "HEAD") else StorageError
                     advice = (
                         "No such object. Check the prefix, and that the data was written."
                         if kind is MissingError
-                        else f"{reason}. Check the store's log."
+                        else f"{reason}. Check the endpoint, and the store's log."
                     )
                     raise kind(f"{verb} failed: {_REFUSALS.get(code, advice)}", url) from None
             except failures.NoCredentialsError:

@@ -35,6 +35,8 @@ def resolve(root: str, folder: str) -> Location:
         raise InputError(
             f"{folder!r} under {root!r} names no bucket. Write s3://BUCKET/PREFIX, or set storage.storage_root."
         )
+    if not "".join(parts).isprintable():
+        raise InputError(f"{folder!r} is not plain UTF-8 text, as an object's key must be. Choose another prefix.")
     return Location(parts[0], "/".join(parts[1:]))
 
 

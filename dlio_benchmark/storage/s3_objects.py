@@ -96,10 +96,13 @@ class ObjectWriter(Writer):
         pass
 
     def abort(self) -> None:
+        """If it fails, the writer stays among the activity's clean-ups, and the job's error says so."""
         with self._lock, contextlib.suppress(StorageError):
             if self._upload_id:
                 abort_upload(self._client, self._place, self._upload_id, self._url)
-                self._forget()
+            elif self.abort in self._activity.on_cancel:
+                self._abort_orphans()
+            self._forget()
 
     def _start(self) -> str:
         with self._lock:
@@ -110,17 +113,21 @@ class ObjectWriter(Writer):
             return self._upload_id
 
     def _create_upload(self) -> str:
-        """A try whose answer was lost may still have opened an upload, which nothing else would ever close."""
-        client, place, tries = self._client, self._place, itertools.count()
+        tries = itertools.count()
 
         def create() -> str:
-            for upload in open_uploads(client, place["Bucket"], place["Key"], self._url) if next(tries) else ():
-                if upload["Key"] == place["Key"]:
-                    abort_upload(client, place, upload["UploadId"], self._url)
-            upload_id: str = client.api.create_multipart_upload(**place)["UploadId"]
+            if next(tries):
+                self._abort_orphans()
+            upload_id: str = self._client.api.create_multipart_upload(**self._place)["UploadId"]
             return upload_id
 
-        return client.call("starting the upload", self._url, create)
+        return self._client.call("starting the upload", self._url, create)
+
+    def _abort_orphans(self) -> None:
+        """A request whose answer was lost may still have opened an upload, which nothing else would close."""
+        for upload in open_uploads(self._client, self._place["Bucket"], self._place["Key"], self._url):
+            if upload["Key"] == self._place["Key"]:
+                abort_upload(self._client, self._place, upload["UploadId"], self._url)
 
     def _forget(self) -> None:
         self._upload_id = None
@@ -139,7 +146,7 @@ def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dic
         pages = client.api.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
         return [upload for page in pages for upload in page.get("Uploads", [])]
 
-    return client.call("listing the open uploads", url, list_all)
+    return client.call("listing the open uploads", url, list_all, cancellable=False)
 
 
 class ObjectReader(Reader):

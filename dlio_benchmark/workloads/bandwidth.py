@@ -52,8 +52,8 @@ class Bandwidth:
             )
         threads, limit = job.settings.streaming.threads or 1, job.settings.streaming.memory_limit
         chunk_bytes = batch_bytes(options.transfer_size)
-        if threads > 1 and threads * chunk_bytes > limit:
-            raise InputError(f"streaming.memory_limit cannot hold {threads} transfers. Raise it, or use fewer threads.")
+        if (threads > 1 or storage.traits.least_part_bytes) and threads * chunk_bytes > limit:
+            raise InputError(f"streaming.memory_limit cannot hold {counted(threads, 'transfer')}. Raise it.")
         self._tuning = Tuning(chunk_bytes, threads, max(limit, chunk_bytes))
         if self._writes:
             self._check_parts(

@@ -8,12 +8,12 @@ from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import EXIT_OK
 from dlio_benchmark.extras import require
+from dlio_benchmark.probe.pattern import manifest_key
+from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.units import counted
 
-# A checkpoint's file, a dataset's, or a bandwidth probe's.
-_OURS = re.compile(
-    r"(^|/)(global_epoch\d+_step\d+/[\w-]+\.pt|(train|valid)/(\d+/)?[^/]+_\d+_of_\d+\.\w+|[^/]+\.\d{8})$"
-)
+# A checkpoint's file, or a dataset's.
+_OURS = re.compile(r"(^|/)(global_epoch\d+_step\d+/[\w-]+\.pt|(train|valid)/(\d+/)?[^/]+_\d+_of_\d+\.\w+)$")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +26,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     storage, aborted = S3Storage(StorageSettings("s3"), arguments.url, Activity(), 0), 0
     for key, upload_id in storage.open_uploads():
-        if ours := bool(_OURS.search(storage.locate(key))):
+        if ours := bool(_OURS.search(storage.locate(key))) or _is_probe_file(storage, key):
             storage.abort_upload(key, upload_id)
         aborted += ours
         print(f"{'aborted' if ours else 'left alone, as not ours:'} {printable(storage.locate(key))}")
     print(f"Aborted {counted(aborted, 'upload')}.")
     return EXIT_OK
+
+
+def _is_probe_file(storage: Storage, key: str) -> bool:
+    """Its name is the user's choice, so only the manifest beside it can tell."""
+    match = re.fullmatch(r"(.*/)?([^/]+)\.\d{8}", key)
+    return match is not None and storage.size(f"{match[1] or ''}{manifest_key(match[2])}") is not None
