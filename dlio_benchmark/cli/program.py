@@ -6,7 +6,8 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
 from dlio_benchmark.config.redact import redact, redact_text
@@ -69,3 +70,12 @@ def flag_type(parser: Callable[[str], T]) -> Callable[[str], T]:
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
+
+
+@contextmanager
+def reading_files() -> Iterator[None]:
+    """For commands that work on the user's own files, where a file that cannot be had is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Check the path.", str(error.filename or "")) from None

@@ -1,0 +1,85 @@
+"""What each incremental method would have stored for a series of real checkpoints, beside zstd."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dlio_benchmark import machine
+from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.program import flag_type, print_json, reading_files
+from dlio_benchmark.config import fields
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.extras import require
+from dlio_benchmark.units import KIB, MIB, format_size, format_table
+
+_METHODS = ("basic", "list", "tree", "zstd")
+_MEMORY_BYTES_PER_CHUNK = 200  # at most: 40 stay for each new chunk, and the rest is working space
+_READ_BYTES = 4 * MIB
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="the versions, oldest first")
+    parser.add_argument(
+        "--chunk-size", type=flag_type(fields.size(1, 256 * MIB)), default=64 * KIB, metavar="SIZE", help="64KiB"
+    )
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require("dedup", "dlio dedup", "xxhash", "zstandard")
+    with reading_files():
+        answer = _measure(arguments.files, arguments.chunk_size)
+    if arguments.json:
+        print_json(answer)
+        return EXIT_OK
+    sizes = [[file["size_bytes"] for file in answer["files"]]]
+    sizes += [
+        [entry["stored_bytes"] + entry.get("metadata_bytes", 0) for entry in answer[method]] for method in _METHODS
+    ]
+    rows = [[printable(file), *map(format_size, line)] for file, *line in zip(arguments.files, *sizes, strict=True)]
+    if len(rows) > 1:
+        later = [sum(column[1:]) for column in sizes]
+        rows.append(["ratio after the first", *(f"{later[0] / size:.3g}" if size else "-" for size in later)])
+    print(format_table([["stored, with metadata", "full", *_METHODS], *rows]))
+    return EXIT_OK
+
+
+def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
+    import zstandard
+
+    from dlio_benchmark.incremental.merkle import digests_of
+    from dlio_benchmark.incremental.methods import History
+
+    needed_bytes = sum(path.stat().st_size for path in paths) // chunk_bytes * _MEMORY_BYTES_PER_CHUNK
+    if needed_bytes > machine.memory_bytes():
+        raise InputError(
+            f"the digests could take {format_size(needed_bytes)}, which is more than this host has. Raise --chunk-size."
+        )
+
+    def chunks(path: Path, sizes: dict[str, int]) -> Iterator[memoryview]:
+        """One pass serves the hashing and zstd."""
+        compressor = zstandard.ZstdCompressor(level=3).compressobj()
+        with path.open("rb") as file:
+            while data := memoryview(file.read(max(1, _READ_BYTES // chunk_bytes) * chunk_bytes)):
+                sizes["full"] += len(data)
+                sizes["zstd"] += len(compressor.compress(data))
+                yield from (data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
+        sizes["zstd"] += len(compressor.flush())
+
+    history, answer = History(), dict[str, Any](chunk_bytes=chunk_bytes, **{key: [] for key in ("files", *_METHODS)})
+    for path in paths:
+        sizes = {"full": 0, "zstd": 0}
+        for method, delta in history.add(digests_of(chunks(path, sizes))).items():
+            count = int(delta.stored.sum())
+            short_by = -sizes["full"] % chunk_bytes if delta.stored[-1:].any() else 0
+            answer[method].append(
+                {
+                    "stored_chunks": count,
+                    "stored_bytes": count * chunk_bytes - short_by,
+                    "metadata_bytes": delta.metadata_bytes,
+                }
+            )
+        answer["zstd"].append({"stored_bytes": sizes["zstd"]})
+        answer["files"].append({"path": str(path), "size_bytes": sizes["full"]})
+    return answer

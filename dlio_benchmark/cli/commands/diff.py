@@ -1,0 +1,132 @@
+"""Where two checkpoints, or two folders of them, differ: exactly, or past a bound. Exits 1 if they do."""
+
+import argparse
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.program import flag_type, print_json, reading_files
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.training import ELEMENT_TYPES
+from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
+from dlio_benchmark.extras import require
+from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
+
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_MOST_ROWS = 40
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", type=Path, metavar="A", help="a raw, npy or safetensors file, or a folder of them")
+    parser.add_argument("second", type=Path, metavar="B")
+    parser.add_argument(
+        "--dtype",
+        type=flag_type(fields.choice(*ELEMENT_TYPES, "bfloat16", **_SHORT_NAMES)),
+        help="of raw files (bytes)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=flag_type(fields.real(0)),
+        default=0.0,
+        metavar="E",
+        help="the absolute bound for floats (0)",
+    )
+    parser.add_argument(
+        "--chunk-size", type=flag_type(fields.size(8, 64 * MIB)), default=256 * KIB, metavar="SIZE", help="256KiB"
+    )
+    parser.add_argument(
+        "--trees", type=Path, metavar="FOLDER", help="keep the trees here, so that a second comparison reads little"
+    )
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require("dedup", "dlio diff", "xxhash")
+    if arguments.chunk_size % 8:
+        raise InputError("--chunk-size must be a multiple of 8, so that no value is split. Change it.")
+    with reading_files():
+        answer = _compare(arguments)
+    if arguments.json:
+        print_json(answer)
+    else:
+        print(_as_text(answer))
+    return EXIT_FAILED if answer["differences"] else EXIT_OK
+
+
+def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[Path | None, Path | None]]:
+    """By relative path, with numbers in their order, so that step 2 comes before step 10."""
+    if not first.is_dir() and not second.is_dir():
+        return {first.name: (first, second)}
+    own, other = (_files_under(folder, trees) for folder in (first, second))
+    if not own and not other:
+        raise InputError("neither folder holds a file. Check the paths.")
+    names = sorted(own | other, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(30), name))
+    return {name: (own.get(name), other.get(name)) for name in names}
+
+
+def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
+    def refuse(error: OSError) -> NoReturn:
+        raise error
+
+    found: dict[str, Path] = {}
+    seen = {trees.resolve()} if trees else set()
+    for parent, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        found |= {str(path.relative_to(folder)): path for path in paths if path.is_file()}
+    return found
+
+
+def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
+    from dlio_benchmark.incremental.difference import Difference, compare_files
+    from dlio_benchmark.incremental.fingerprint import Method
+
+    method, rows, bytes_read = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype), [], 0
+    pairs = _pairs(arguments.first, arguments.second, arguments.trees)
+    for name, (first, second) in pairs.items():
+        differences = [Difference("", mismatch=f"only in {arguments.first if first else arguments.second}")]
+        if first and second:
+            differences, count = compare_files(first, second, method, arguments.trees)
+            bytes_read += count
+        rows += [{"file": name, **asdict(difference)} for difference in differences]
+    return {
+        "files": len(pairs),
+        "differing_elements": sum(row["differing_elements"] for row in rows),
+        "largest_error": max((row["largest_error"] for row in rows), default=0.0),
+        "first_diverging": rows[0]["file"] if rows else None,
+        "bytes_read": bytes_read,
+        "differences": rows,
+    }
+
+
+def _as_text(answer: dict[str, Any]) -> str:
+    effort = f"{counted(answer['files'], 'file')} compared, {format_size(answer['bytes_read'])} read"
+    if not answer["differences"]:
+        return f"No difference ({effort})."
+    table = [["file", "tensor", "elements", "first offset", "largest error", ""]]
+    for row in answer["differences"][:_MOST_ROWS]:
+        note = row["mismatch"] or (f"{row['non_finite']:,} with NaN or infinity" if row["non_finite"] else "")
+        offset = "-" if row["first_offset"] is None else row["first_offset"]
+        cells = [
+            row["file"],
+            row["tensor"] or "-",
+            f"{row['differing_elements']:,}",
+            offset,
+            f"{row['largest_error']:.6g}",
+            note,
+        ]
+        table.append(list(map(printable, cells)))
+    more = f"\n... and {len(answer['differences']) - _MOST_ROWS:,} more; see --json" * (
+        len(answer["differences"]) > _MOST_ROWS
+    )
+    verdict = (
+        f"{counted(answer['differing_elements'], 'element')} differ, first in {printable(answer['first_diverging'])}"
+    )
+    return f"{format_table(table)}{more}\n\n{verdict} ({effort})."

@@ -1,0 +1,40 @@
+"""128-bit digests in compact arrays, and Merkle trees over them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+Digests = NDArray[np.bytes_]
+
+DIGEST = np.dtype("S16")
+
+
+def digests_of(chunks: Iterable[bytes | memoryview]) -> Digests:
+    packed = bytearray()
+    for chunk in chunks:
+        packed += xxh3_128_digest(chunk)
+    return np.frombuffer(packed, DIGEST)
+
+
+def levels_of(leaves: Digests) -> list[Digests]:
+    """From the leaves up to the root. An odd last node is carried up as it is."""
+    levels = [leaves]
+    while (count := len(levels[-1])) > 1:
+        packed, pair = levels[-1].view(np.uint8).data, 2 * DIGEST.itemsize
+        parents = digests_of(packed[at : at + pair] for at in range(0, count // 2 * pair, pair))
+        levels.append(np.concatenate([parents, levels[-1][count - count % 2 :]]))
+    return levels
+
+
+def differing_leaves(ours: list[Digests], theirs: list[Digests]) -> NDArray[np.intp]:
+    """Descend two trees, skipping equal nodes. Of trees of two sizes, the leaves that both have are compared."""
+    if (shared := min(len(ours[0]), len(theirs[0]))) < max(len(ours[0]), len(theirs[0])):
+        return np.flatnonzero(ours[0][:shared] != theirs[0][:shared])
+    nodes = np.zeros(1, np.intp)
+    for own, other in zip(ours[::-1], theirs[::-1], strict=True):
+        nodes = (2 * nodes[:, None] + np.arange(2)).ravel()
+        nodes = nodes[nodes < len(own)]
+        nodes = nodes[own[nodes] != other[nodes]]
+    return nodes

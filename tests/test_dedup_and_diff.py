@@ -1,0 +1,177 @@
+import json
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from dlio_benchmark.incremental.merkle import digests_of
+from dlio_benchmark.incremental.methods import History
+
+# A letter for each chunk. Then: basic's chunks, list's and tree's chunks, and for list and for tree the first
+# entries, shifted entries and metadata bytes.
+VECTOR = [
+    ("ABCDEFGH", 8, 8, (8, 0, 32), (1, 0, 4)),
+    ("ABCDWXYZ", 4, 4, (4, 0, 16), (1, 0, 4)),
+    ("WXYZWXYZ", 4, 0, (0, 4, 40), (0, 1, 16)),
+    ("WXYZWXYZ", 0, 0, (0, 0, 0), (0, 0, 0)),
+    ("PQPQWXAB", 6, 2, (2, 4, 56), (1, 2, 36)),
+    ("QPQWXABP", 8, 0, (0, 8, 88), (0, 8, 88)),
+    ("ABCDEFGH", 8, 0, (0, 8, 72), (0, 1, 16)),
+]
+
+
+def leaves(letters):
+    return digests_of(letter.encode() for letter in letters)
+
+
+def test_the_test_vector(dlio, tmp_path):
+    history = History()
+    for number, (letters, basic, stored, *entries) in enumerate(VECTOR):
+        deltas = history.add(leaves(letters))
+        assert [delta.stored.sum() for delta in deltas.values()] == [basic, stored, stored]
+        assert [
+            (d.first_entries, d.shifted_entries, d.metadata_bytes) for d in (deltas["list"], deltas["tree"])
+        ] == entries
+        (tmp_path / str(number)).write_text("".join(letter * 64 for letter in letters))
+    told = dlio("dedup", *range(len(VECTOR)), "--chunk-size", 64, "--json").json
+    assert [(entry["stored_chunks"], entry["metadata_bytes"]) for entry in told["tree"]] == [
+        (row[2], row[4][2]) for row in VECTOR
+    ]
+    assert all(0 < entry["stored_bytes"] < 100 for entry in told["zstd"]) and "ratio" in dlio("dedup", 0, 1).out
+
+
+@given(st.lists(st.text("ABCDEFGHIJKL", max_size=13), min_size=1, max_size=6))
+def test_any_series_against_plain_sets(series):
+    history, seen, previous = History(), set(), ""
+    for letters in series:
+        deltas = history.add(leaves(letters))
+        changed = [previous[at : at + 1] != letter for at, letter in enumerate(letters)]
+        first = [letter not in seen and letters.index(letter) == at for at, letter in enumerate(letters)]
+        assert (list(deltas["basic"].stored), list(deltas["list"].stored), list(deltas["tree"].stored)) == (
+            changed,
+            first,
+            first,
+        )
+        assert deltas["list"].shifted_entries == sum(changed) - sum(first)
+        for kind in ("first_entries", "shifted_entries"):
+            assert bool(getattr(deltas["list"], kind)) <= getattr(deltas["tree"], kind) <= getattr(deltas["list"], kind)
+        seen, previous = seen | set(letters), letters
+
+
+def test_odd_counts_short_tails_and_refusals(dlio, tmp_path):
+    for name, text in (("a", "aabbccdde"), ("b", "aabbccddf"), ("empty", "")):
+        (tmp_path / name).write_text(text)
+    told = dlio("dedup", "a", "b", "empty", "--chunk-size", 2, "--json").json
+    assert [(entry["stored_bytes"], entry["metadata_bytes"]) for entry in told["tree"]] == [(9, 4), (1, 4), (0, 0)]
+    dlio("dedup", "a", "absent").error(2, "absent")
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(2**40)
+    dlio("dedup", "huge", "--chunk-size", 8).error(2, "Raise --chunk-size")
+    (tmp_path / "huge").unlink()
+
+
+@given(st.sampled_from(["float16", "float32", "float64"]), st.sampled_from([0, 1e-30, 0.1, 0.125, 3, 1e30]), st.data())
+def test_diff_agrees_with_numpy(dlio, tmp_path, dtype, tolerance, data):
+    first = data.draw(arrays(dtype, st.integers(0, 40)))
+    nudges = data.draw(
+        arrays("float64", len(first), elements=st.sampled_from([0, 0, 0.4, -0.99, 1, 1.01, -3, np.inf, np.nan]))
+    )
+    with np.errstate(all="ignore"):
+        second = (first + nudges * (tolerance or 1)).astype(dtype)
+        wanted = ~np.isclose(first.astype(float), second.astype(float), rtol=0, atol=tolerance, equal_nan=True)
+    first.tofile(tmp_path / "a")
+    second.tofile(tmp_path / "b")
+    done = dlio("diff", "a", "b", "--dtype", dtype, "--tolerance", tolerance, "--chunk-size", 16, "--json")
+    assert (done.json["differing_elements"], done.status) == (wanted.sum(), wanted.any())
+    assert [row["first_element"] for row in done.json["differences"]] == list(np.flatnonzero(wanted)[:1])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [
+        (0.26, 0.34, 0),
+        (0.249, 0.251, 0),
+        (0.26, 0.37, 1),
+        (-0.0, 0.0, 0),
+        (np.nan, -np.nan, 0),
+        (np.inf, np.inf, 0),
+        (np.inf, -np.inf, 1),
+        (1e308, 1.7e308, 1),
+    ],
+)
+def test_edges(dlio, tmp_path, first, second, count):
+    np.save(tmp_path / "a.npy", [first])
+    np.save(tmp_path / "b.npy", [second])
+    assert dlio("diff", "a.npy", "b.npy", "--tolerance", 0.1, "--json").json["differing_elements"] == count
+
+
+def save_bf16(path, values):
+    data = (np.float32(values).view(np.uint32) >> 16).astype("<u2").tobytes()
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [len(values)], "data_offsets": [0, len(data)]}}).encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header + data)
+
+
+def test_folders_name_the_first_version_that_diverges_and_its_tensors(dlio, tmp_path):
+    for run in ("a", "b"):
+        (tmp_path / run).mkdir()
+        for step in (1, 2, 10):
+            tensors = {"bias": np.arange(5), "weight": np.zeros((3, 4), np.float32)}
+            tensors["weight"][1, 2] = 0.5 * (run == "b" and step > 1)
+            safetensors.numpy.save_file(
+                tensors | ({"extra": np.ones(2)} if (run, step) == ("b", 10) else {}),
+                tmp_path / f"{run}/step{step}.safetensors",
+            )
+        save_bf16(tmp_path / f"{run}/step11.safetensors", [1.0, 2.0 if run == "a" else 6.0])
+    (tmp_path / "a/step12").touch()
+    told = dlio("diff", "a", "b", "--tolerance", 0.01, "--json").json
+    assert (told["first_diverging"], told["largest_error"], told["differences"][0]["first_element"]) == (
+        "step2.safetensors",
+        4,
+        6,
+    )
+    assert [(row["tensor"], row["mismatch"]) for row in told["differences"]] == [
+        ("weight", None), ("weight", None), ("extra", "absent against F64 [2]"), ("w", None), ("", "only in a"),
+    ]  # fmt: skip
+    assert "first in step2.safetensors" in dlio("diff", "a", "b").out and dlio("diff", "a", "a").status == 0
+    dlio("diff", "a", "a/step12").error(2, "step12")
+
+
+def test_files_stream_and_kept_trees_spare_the_reading(dlio, tmp_path):
+    data = np.zeros(2**23, np.float32)
+    data.tofile(tmp_path / "a")
+    data[5_000_000] = 1
+    data.tofile(tmp_path / "b")
+    arguments = ["diff", "a", "b", "--dtype", "fp32", "--tolerance", "1e-3", "--trees", "trees", "--json"]
+    assert dlio(*arguments).json["bytes_read"] == 2 * (2**25 + 2**18)
+    assert dlio(*arguments).json["bytes_read"] == 2 * 2**18
+    next((tmp_path / "trees").iterdir()).write_text("damaged")
+    with open(tmp_path / "b", "ab") as file:
+        file.write(bytes(8))
+    tracemalloc.start()
+    told = dlio(*arguments).json
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (told["differing_elements"], told["differences"][0]["first_offset"]) == (
+        3,
+        20_000_000,
+    ) and peak_bytes < 2**23
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.safetensors", b"\xff" * 20),
+        ("x.safetensors", struct.pack("<Q", 2) + b"[]"),
+        ("x.safetensors", struct.pack("<Q", 60) + b'{"w":{"dtype":"F32","shape":[9],"data_offsets":[0,36]}}'.ljust(60)),
+        ("x.npy", b"\x93NUMPY\x01\x00\x05\x00{'a( "),
+        ("x.npy", b""),
+    ],
+)
+def test_a_damaged_header_is_named(dlio, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    dlio("diff", name, name).error(2, name, "header is damaged")
