@@ -135,6 +135,7 @@ def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dl
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_injected_fault_is_diagnosed(runner, accept, tmpfs, code, workload, settings, fault):
     arguments = overrides(SMALL | {"run.folder": tmpfs} | settings)
     done = runner.benchmark(f"workload={workload}", *arguments, ranks=2, faults=[fault])
@@ -170,6 +171,7 @@ def test_a_client_that_is_the_limit_is_diagnosed(runner, accept):
     assert host["cpu_fraction"] > 0.1 and ("client_cpu" in found) == (host["cpu_fraction"] >= 0.85)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_plotted_with_its_levelling_point(runner, dlio, tmp_path):
     settings = {
         "bandwidth.block_size": "32k",

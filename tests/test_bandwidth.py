@@ -86,6 +86,7 @@ def test_a_shared_file_in_random_order_with_direct_io(runner, ior, disk):
 @pytest.mark.parametrize(
     ("written", "read"), [("-t 64k", "-t 4k -z"), ("-t 16k -z", "-t 4k"), ("-t 1000 -z", "-t 1000 -z")]
 )
+@pytest.mark.slow
 def test_separate_jobs_check_what_they_read(runner, ior, written, read):
     shape = "-F -b 16000k"
     assert ior(f"-w -k {shape} {written}", ranks=2).status == 0

@@ -94,6 +94,7 @@ def test_only_the_chosen_columns_are_read(runner, disk):
 
 
 @pytest.mark.parametrize("name", ["npz", "jpeg", "hdf5", "parquet"])
+@pytest.mark.slow
 def test_another_tools_dataset_is_read_but_never_replaced_or_removed(runner, name):
     (runner.data / "train").mkdir(parents=True)
     noise = np.random.default_rng(0).integers(0, 255, (1, SIDE, SIDE), np.uint8)

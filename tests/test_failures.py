@@ -95,6 +95,7 @@ def test_a_rank_stuck_in_a_system_call(runner):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_suspended_rank(runner, rank):
     faults = [
         {"call": "pwrite", "rank": rank, "path": SECOND, **effect} for effect in ({"signal": "SIGSTOP"}, {"sleep": 0.5})
@@ -104,6 +105,7 @@ def test_a_suspended_rank(runner, rank):
     assert_only_the_first_counts(runner, done)
 
 
+@pytest.mark.slow
 def test_slow_storage_and_long_pauses_are_not_stalls(runner):
     settings = {"run.stall_timeout": 2, "checkpoint.time_between_checkpoints": 3.5, "streaming.threads": 1}
     done = runner.checkpoints(1, 1, settings, ranks=2, faults=[{"call": "pwrite", "rank": 1, "sleep": 0.3}])
@@ -141,6 +143,7 @@ def test_without_locks_the_overtaken_job_fails(runner):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_no_checkpoint_cut_off_at_a_random_moment_is_accepted(runner, seed):
     """O_DIRECT preallocates, so a cut-off file has its full length and only the manifest can tell."""
     generator, mark = random.Random(seed), runner.folder / "reached"
@@ -210,6 +213,7 @@ def test_a_launcher_that_does_not_match_the_library(runner):
     assert not list(runner.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_tree_of_more_than_one_level(runner):
     faults = [{"call": "pwrite", "rank": 34, "path": SECOND, "errno": "EIO"}]
     done = runner.checkpoints(2, 0, {"run.scale": 0.1}, ranks=35, faults=faults)

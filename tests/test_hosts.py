@@ -6,6 +6,8 @@ import shutil
 import pytest
 from support import files_in
 
+pytestmark = pytest.mark.slow
+
 SHIFT = {"checkpoint.recovery_rank_shift": True, "run.scale": 0.1}
 
 

@@ -15,7 +15,10 @@ def test_a_large_run_in_the_browser(dlio, tmp_path):
     )
     summary = json.loads((run / "summary.json").read_text())
     summary["checkpointing"]["model"] = HOSTILE
-    summary["checkpointing"]["save"]["hosts"] = [{"host": f"{HOSTILE}{n}", "gib_per_second": 1 + n} for n in range(128)]
+    summary["checkpointing"]["save"]["hosts"] = [
+        summary["checkpointing"]["save"]["hosts"][0] | {"host": f"{HOSTILE}{n}", "gib_per_second": 1 + n}
+        for n in range(128)
+    ]
     (run / "summary.json").write_text(json.dumps(summary))
     assert dlio("report", run, "-o", "report.html").status == 0
 

@@ -66,7 +66,7 @@ def test_a_late_start_counts_but_another_hosts_clock_does_not():
     assert (tally_of(0, 0, 1) + tally_of(1, 0, 1, started=0.5) + tally_of(2, 1, 1, started=9999)).seconds == 1.5
 
 
-@pytest.mark.parametrize("ranks", [1024, 16384])
+@pytest.mark.parametrize("ranks", [1024, pytest.param(16384, marks=pytest.mark.slow)])
 def test_gathering_at_scale(ranks):
     hosts, slow, received = ranks // 8, ranks - 3, {}
     generator = random.Random(1)

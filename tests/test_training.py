@@ -26,6 +26,7 @@ CUT_DOWN = {
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.slow
 def test_each_shipped_workload_runs_cut_down_on_three_ranks(runner, name):
     settings = CUT_DOWN[name.split("_")[0]] | {
         "workflow.generate_data": True,
@@ -52,6 +53,7 @@ def read_order(runner, settings, ranks=0):
     return done, [int(number) for number in re.findall(r"img_(\d+)_of", trace())]
 
 
+@pytest.mark.slow
 def test_each_sample_is_read_once_an_epoch_in_a_seeded_order(runner, disk):
     assert runner.training({"dataset.format": "npy", "dataset.num_files_train": 14}, generate=True).status == 0
     settings = {"dataset.num_files_train": 14, "reader.file_shuffle": "seed"}
@@ -89,6 +91,7 @@ def test_prefetch_is_bounded(runner):
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(0, 100 / 3), (2, 50), (4, 100)])
+@pytest.mark.slow
 def test_utilisation_follows_the_model(runner, threads, expected):
     """A batch takes four reads of 80 ms, shared among the threads."""
     settings = {
