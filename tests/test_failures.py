@@ -82,7 +82,10 @@ def test_signals(runner, target, number):
     job = held_in_second_save(runner, ranks=0 if target == "no launcher" else 2)
     os.kill(job.pid_of_rank(1) if target == "one rank" else job.process.pid, number)
     done = job.finish(60)
-    done.error(None, "ended by SIG", HOST, "save 2 of 3", "optim_states.pt")
+    error = done.failure["error"]
+    assert (done.status != 0, error["kind"], error["phase"]) == (True, "signal", "save 2 of 3")
+    if target != "mpirun" or not shutil.which("prterun"):  # once signalled, Open MPI 5's mpirun passes on no output
+        done.error(None, "ended by SIG", HOST, "save 2 of 3", "optim_states.pt")
     assert_only_the_first_counts(runner, done)
     wait_until(lambda: not processes_with(job.token))
 

@@ -21,7 +21,9 @@ from dlio_benchmark.group.tree import DEPUTY, Tree
 # Most telling first. A launcher answers one rank's death by signalling the rest, so signals come last.
 _KINDS = ("error", "stalled", "lost", "signal", "uploads")
 _ANSWER_SECONDS = 3.0
-_SIGNALLED_ANSWER_SECONDS = 0.5  # Open MPI follows SIGTERM with SIGKILL after one second
+# A launcher follows SIGTERM with SIGKILL: Open MPI 5 after a quarter of a second, and the others after one or more.
+_SIGNALLED_ANSWER_SECONDS = 0.5
+_HURRIED_ANSWER_SECONDS = 0.12
 _UPLOAD_ANSWERS = 1.4  # in units of those two times; with no launcher, no SIGKILL is coming
 _LONE_UPLOAD_ANSWERS = 6
 _LAST_RESORT_SECONDS = 30
@@ -81,11 +83,12 @@ def end_job(
 ) -> NoReturn:
     signal.alarm(_LAST_RESORT_SECONDS)
     began = time.monotonic()
+    signalled_patience = _HURRIED_ANSWER_SECONDS if "PRTE_LAUNCHED" in os.environ else _SIGNALLED_ANSWER_SECONDS
 
     def wait(condition: Callable[[], bool], answers: float) -> bool:
         while True:
             tree.pump()
-            patience = _SIGNALLED_ANSWER_SECONDS if signalled() else _ANSWER_SECONDS
+            patience = signalled_patience if signalled() else _ANSWER_SECONDS
             if condition() or time.monotonic() > began + answers * patience:
                 return condition()
             time.sleep(0.002)
