@@ -1,6 +1,7 @@
 """What this rank is doing. Working threads write it; the supervising main thread reads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from dlio_benchmark.errors import Cancelled
 
@@ -17,6 +18,7 @@ class Activity:
         self.beats = 0
         self.retries = 0
         self.cancelled = False
+        self.error: Exception | None = None  # of a background thread, for the main thread to raise
         self.on_cancel: set[Callable[[], None]] = set()  # clean-ups that cannot wait for a stuck thread
 
     def enter(self, phase: str) -> None:
@@ -28,3 +30,26 @@ class Activity:
         self.beats += 1
         if self.cancelled:
             raise Cancelled
+
+
+class SideActivity(Activity):
+    """Of threads in the background. Their file and progress are the rank's own only while it waits for them."""
+
+    def __init__(self, main: Activity) -> None:
+        super().__init__()
+        self._main, self._is_awaited = main, False
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        self._main.file, self._is_awaited = self.file, True
+        yield
+        self._main.file, self._is_awaited = None, False
+
+    def advance(self, amount: int = 0) -> None:
+        self.done += amount
+        if self._is_awaited:
+            self._main.file = self.file
+        self._main.advance(amount * self._is_awaited)
+
+    def fail(self, error: Exception) -> None:
+        self._main.error = error

@@ -61,6 +61,12 @@ def nearest_existing(path: str) -> str:
     return path
 
 
+def same_file_system(first: str, second: str) -> bool:
+    """Neither need exist yet. A URL is on none."""
+    paths = (first, second)
+    return all(map(os.path.isabs, paths)) and len({os.stat(nearest_existing(path)).st_dev for path in paths}) == 1
+
+
 @dataclass(frozen=True)
 class Mount:
     point: str = ""

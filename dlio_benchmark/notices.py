@@ -29,6 +29,12 @@ REMEDIES = {
     "no_compute": "Set train.computation_time, or evaluation.eval_time.",
     "retries": "Check the store's load and its log, or use fewer threads.",
     "nominal_bandwidth": "DLIO's MiB/s counts the nominal size, so take the measured MiB/s.",
+    "incremental": "Compare the blocked and restart times, not the rates, with those of full checkpoints.",
+    "tiered": "Take the drain's rate for the storage, and the blocked time for training.",
+    "drain_behind": "Checkpoint less often, use increments, or make the checkpoint folder faster.",
+    "scratch_not_apart": "Put tiering.scratch_folder on tmpfs or on a local drive.",
+    "scratch_reads": "For the checkpoint folder's read rate, read in a later job with an empty scratch folder.",
+    "restart_skipped": "Expect this after a crash; write the checkpoints again for the newest.",
     "rank_shift_uneven": "Put at most half of the ranks on any one host.",
 }
 

@@ -10,6 +10,7 @@ This is a stored format. A change to the bytes needs a new VERSION, with this on
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -42,6 +43,7 @@ _LAGGED_LINES = _LEADING_LINES + _BLOCK_ROWS + 1
 _BLOCK_TERMS = _BASE_LINES[np.stack([_LEADING_LINES, _LAGGED_LINES])]
 
 _Words = NDArray[np.uint64]
+Fill = Callable[[Buffer, int], None]  # sets a buffer to a stream's bytes from an offset on
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,20 @@ def _stretch_probes(key: bytes, stretch: int) -> bytes:
     return probes.tobytes()
 
 
+def first_wrong_byte(fill: Fill, found: Buffer, offset: int) -> int | None:
+    """Compare every byte with what `fill` makes. Returns the stream offset of the first wrong one."""
+    step = 2 * ROW_BYTES
+    scratch = np.empty(min(step, len(found)), np.uint8)
+    for start in range(0, len(found), step):
+        piece = found[start : start + step]
+        wanted = scratch[: len(piece)]
+        fill(wanted, offset + start)
+        unit = np.uint8 if len(piece) % 8 else np.uint64
+        if not np.array_equal(piece.view(unit), wanted.view(unit)):
+            return offset + start + int(np.argmax(piece != wanted))
+    return None
+
+
 class Payload:
     """One endless stream, named within a run. Safe to share between threads."""
 
@@ -129,17 +145,7 @@ class Payload:
             self._fill_unique(out.view(_WORD), offset // 8)
 
     def first_difference(self, found: Buffer, offset: int) -> int | None:
-        """Compare every byte. Returns the stream offset of the first wrong one."""
-        step = 2 * ROW_BYTES
-        scratch = np.empty(min(step, len(found)), np.uint8)
-        for start in range(0, len(found), step):
-            piece = found[start : start + step]
-            wanted = scratch[: len(piece)]
-            self.fill(wanted, offset + start)
-            unit = np.uint8 if len(piece) % 8 else np.uint64
-            if not np.array_equal(piece.view(unit), wanted.view(unit)):
-                return offset + start + int(np.argmax(piece != wanted))
-        return None
+        return first_wrong_byte(self.fill, found, offset)
 
     def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
         """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""

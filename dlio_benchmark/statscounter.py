@@ -1,5 +1,6 @@
 """Counting: a Meter for each thread, a Stopwatch for each rank, and a Tally that adds up over ranks."""
 
+import copy
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -127,11 +128,12 @@ class Tally:
 
 
 class Stopwatch:
-    """One rank's part in one timed span. It starts when it is made."""
+    """One rank's part in one timed span. It starts when it is made, unless an earlier moment is given."""
 
-    def __init__(self, threads: int) -> None:
-        self.started = self.ended = clock()
-        self.started_epoch_seconds = time.time()
+    def __init__(self, threads: int, started: float | None = None) -> None:
+        self.ended = clock()
+        self.started = self.ended if started is None else started
+        self.started_epoch_seconds = time.time() - self.seconds
         self.meters = [Meter(self.started) for _ in range(threads)]
         self.totals: Counter[str] = Counter()
         self.parts: dict[str, float] = {}
@@ -147,6 +149,12 @@ class Stopwatch:
         started = clock()
         yield
         self.parts[name] = self.parts.get(name, 0.0) + clock() - started
+
+    def since(self, moment: float) -> "Stopwatch":
+        """The same work, as a span that started at another moment."""
+        other = copy.copy(self)
+        other.started = moment
+        return other
 
     def stop(self) -> None:
         self.ended, self._cpu_ended = clock(), time.process_time()

@@ -4,9 +4,11 @@ Each thread owns one buffer and loops by itself. That beats a queue between fill
 bytes are still in the core's cache when the kernel copies them.
 """
 
-from collections.abc import Callable
-from contextlib import closing
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from dlio_benchmark import buffers
 from dlio_benchmark.activity import Activity
@@ -15,14 +17,13 @@ from dlio_benchmark.clock import clock
 from dlio_benchmark.config.schema import StreamingSettings
 from dlio_benchmark.crew import Crew
 from dlio_benchmark.errors import CorruptError, InputError
-from dlio_benchmark.payload import BLOCK_BYTES, Payload
-from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.payload import BLOCK_BYTES, Fill
+from dlio_benchmark.statscounter import Meter, Stopwatch
 from dlio_benchmark.storage.base import Storage, Traits
-from dlio_benchmark.units import GIB, MIB, format_size
+from dlio_benchmark.units import GIB, MIB, counted, format_size
 
 _MOST_PART_BYTES = 5 * GIB
 
-Fill = Callable[[Buffer, int], None]
 Check = Callable[[Buffer, int], int | None]  # gives the offset of a wrong byte
 
 
@@ -31,10 +32,14 @@ class Tuning:
     chunk_bytes: int
     threads: int
     limit_bytes: int
+    spares: bool = False  # whether each thread has a second buffer
+
+    def __str__(self) -> str:
+        return f"{counted(self.threads * (1 + self.spares), 'buffer')} of {format_size(self.chunk_bytes)}"
 
     @property
-    def pool_bytes(self) -> int:
-        return self.chunk_bytes * self.threads
+    def thread_bytes(self) -> int:
+        return self.chunk_bytes * (1 + self.spares)
 
 
 def least_chunk_bytes(traits: Traits, largest_bytes: int) -> int:
@@ -43,12 +48,20 @@ def least_chunk_bytes(traits: Traits, largest_bytes: int) -> int:
     return max(traits.least_part_bytes, buffers.round_up(-(-largest_bytes // traits.most_parts), MIB))
 
 
-def tune(settings: StreamingSettings, traits: Traits, cpus: float, largest_bytes: int = 0) -> Tuning:
+def tune(
+    settings: StreamingSettings,
+    traits: Traits,
+    cpus: float,
+    largest_bytes: int = 0,
+    share: float = 1,
+    spares: bool = False,
+) -> Tuning:
     """The user's settings, else what suits the back end and this rank's CPUs, within the memory limit.
 
     `largest_bytes` is the largest file to be written, which bounds the chunk where files go up in parts.
+    `share` is the part of the limit that these buffers may take.
     """
-    limit_bytes = settings.memory_limit
+    limit_bytes = int(settings.memory_limit * share) // (1 + spares)
     threads = settings.threads or min(max(int(cpus), traits.least_threads), traits.most_threads)
     share_bytes = max(BLOCK_BYTES, limit_bytes // threads // BLOCK_BYTES * BLOCK_BYTES)
     least_bytes = least_chunk_bytes(traits, largest_bytes)
@@ -61,15 +74,22 @@ def tune(settings: StreamingSettings, traits: Traits, cpus: float, largest_bytes
     if chunk_bytes % traits.alignment:
         raise InputError(f"streaming.chunk_size is {chunk_bytes}, but O_DIRECT needs a multiple of {traits.alignment}.")
     if chunk_bytes > limit_bytes:
+        shared = "" if limit_bytes == settings.memory_limit else " beside the other buffers of increments or tiers"
         raise InputError(
-            f"streaming.memory_limit ({format_size(limit_bytes)}) cannot hold one chunk or part of "
-            f"{format_size(chunk_bytes)}. Raise it, or lower streaming.chunk_size."
+            f"streaming.memory_limit ({format_size(settings.memory_limit)}) cannot hold one chunk or part of "
+            f"{format_size(chunk_bytes)}{shared}. Raise it, or lower streaming.chunk_size."
         )
-    return Tuning(chunk_bytes, min(threads, limit_bytes // chunk_bytes), limit_bytes)
+    return Tuning(chunk_bytes, min(threads, limit_bytes // chunk_bytes), settings.memory_limit, spares)
 
 
-def checker(payload: Payload, mode: str) -> Check | None:
-    return {"sampled": payload.first_sampled_difference, "full": payload.first_difference}.get(mode)
+class Checkable(Protocol):
+    def first_difference(self, found: Buffer, offset: int) -> int | None: ...
+
+    def first_sampled_difference(self, found: Buffer, offset: int) -> int | None: ...
+
+
+def checker(stream: Checkable, mode: str) -> Check | None:
+    return {"sampled": stream.first_sampled_difference, "full": stream.first_difference}.get(mode)
 
 
 def wrong_data(path: str, offset: int, found: Buffer) -> CorruptError:
@@ -88,12 +108,40 @@ class Streamer:
 
     def __init__(self, tuning: Tuning, activity: Activity) -> None:
         self.tuning = tuning
-        self._activity = activity
+        self.activity = activity
         self._buffers = buffers.allocate(tuning.threads, tuning.chunk_bytes)
         self._crew = Crew(tuning.threads)
+        self._spares = buffers.allocate(tuning.threads, tuning.chunk_bytes + BLOCK_BYTES) if tuning.spares else []
+
+    def reporting_to(self, activity: Activity) -> "Streamer":
+        """The same threads and buffers, so only one of the two may work at a time."""
+        other = copy.copy(self)
+        other.activity = activity
+        return other
+
+    @contextmanager
+    def spare(self) -> Iterator[Buffer]:
+        """Lend the calling thread a second buffer, a block longer than its own."""
+        buffer = self._spares.pop()
+        try:
+            yield buffer
+        finally:
+            self._spares.append(buffer)
+
+    def sweep(self, offsets: range, visit: Callable[[Buffer, int, Meter], int], watch: Stopwatch) -> None:
+        """Deal the offsets to the threads. `visit` gets a thread's buffer and meter, and returns its progress."""
+        dealt = self._crew.share(offsets)
+
+        def work(member: int) -> None:
+            self._buffers[member][::BLOCK_BYTES] ^= 0xFF
+            for offset in dealt():
+                self.activity.advance(visit(self._buffers[member], offset, watch.meters[member]))
+
+        self._crew.run(work)
 
     def write(self, storage: Storage, key: str, size_bytes: int, fill: Fill, durable: bool, watch: Stopwatch) -> None:
-        self._activity.file = storage.locate(key)
+        self.activity.file = storage.locate(key)
+        self.activity.advance()
         with watch.part("open_seconds"):
             writer = storage.create(key, size_bytes, self.tuning.chunk_bytes)
         offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
@@ -109,7 +157,7 @@ class Streamer:
                 writer.write_at(offset, chunk)
                 meter.record(filled, clock(), len(chunk))
                 meter.fill_seconds += filled - began
-                self._activity.advance(len(chunk))
+                self.activity.advance(len(chunk))
 
         try:
             self._crew.run(fill_and_write)
@@ -120,10 +168,10 @@ class Streamer:
         except BaseException:
             writer.abort()
             raise
-        self._activity.advance()
+        self.activity.advance()
 
     def read(self, storage: Storage, key: str, size_bytes: int, check: Check | None, watch: Stopwatch) -> None:
-        path = self._activity.file = storage.locate(key)
+        path = self.activity.file = storage.locate(key)
         with watch.part("open_seconds"):
             reader = storage.open(key, size_bytes)
         offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
@@ -142,7 +190,7 @@ class Streamer:
                     if (wrong := check(chunk, offset)) is not None:
                         raise wrong_data(path, wrong, chunk[wrong - offset :])
                     meter.fill_seconds += clock() - arrived
-                self._activity.advance(len(chunk))
+                self.activity.advance(len(chunk))
 
         with closing(reader):
             self._crew.run(read_and_check)

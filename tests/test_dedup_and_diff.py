@@ -25,18 +25,17 @@ VECTOR = [
 ]
 
 
-def leaves(letters):
-    return digests_of(letter.encode() for letter in letters)
+def deltas_of(series):
+    """For each version, what basic, list and tree store."""
+    histories = [History(method) for method in ("basic", "list", "tree")]
+    return [[history.add(digests_of(letters.encode(), 1)) for history in histories] for letters in series]
 
 
 def test_the_test_vector(dlio, tmp_path):
-    history = History()
-    for number, (letters, basic, stored, *entries) in enumerate(VECTOR):
-        deltas = history.add(leaves(letters))
-        assert [delta.stored.sum() for delta in deltas.values()] == [basic, stored, stored]
-        assert [
-            (d.first_entries, d.shifted_entries, d.metadata_bytes) for d in (deltas["list"], deltas["tree"])
-        ] == entries
+    for number, deltas in enumerate(deltas_of(row[0] for row in VECTOR)):
+        letters, basic, stored, *entries = VECTOR[number]
+        assert [len(delta.stored_chunks) for delta in deltas] == [basic, stored, stored]
+        assert [(len(delta.first), len(delta.shifted), len(delta.entries()[0])) for delta in deltas[1:]] == entries
         (tmp_path / str(number)).write_text("".join(letter * 64 for letter in letters))
     told = dlio("dedup", *range(len(VECTOR)), "--chunk-size", 64, "--json").json
     assert [(entry["stored_chunks"], entry["metadata_bytes"]) for entry in told["tree"]] == [
@@ -47,19 +46,14 @@ def test_the_test_vector(dlio, tmp_path):
 
 @given(st.lists(st.text("ABCDEFGHIJKL", max_size=13), min_size=1, max_size=6))
 def test_any_series_against_plain_sets(series):
-    history, seen, previous = History(), set(), ""
-    for letters in series:
-        deltas = history.add(leaves(letters))
-        changed = [previous[at : at + 1] != letter for at, letter in enumerate(letters)]
-        first = [letter not in seen and letters.index(letter) == at for at, letter in enumerate(letters)]
-        assert (list(deltas["basic"].stored), list(deltas["list"].stored), list(deltas["tree"].stored)) == (
-            changed,
-            first,
-            first,
-        )
-        assert deltas["list"].shifted_entries == sum(changed) - sum(first)
-        for kind in ("first_entries", "shifted_entries"):
-            assert bool(getattr(deltas["list"], kind)) <= getattr(deltas["tree"], kind) <= getattr(deltas["list"], kind)
+    seen, previous = set(), ""
+    for letters, (basic, listed, tree) in zip(series, deltas_of(series), strict=True):
+        changed = [at for at, letter in enumerate(letters) if previous[at : at + 1] != letter]
+        first = [at for at, letter in enumerate(letters) if letter not in seen and letters.index(letter) == at]
+        assert [list(delta.stored_chunks) for delta in (basic, listed, tree)] == [changed, first, first]
+        assert len(listed.shifted) == len(changed) - len(first)
+        for flat, compacted in ((listed.first, tree.first), (listed.shifted, tree.shifted)):
+            assert bool(len(flat)) <= len(compacted) <= len(flat)
         seen, previous = seen | set(letters), letters
 
 

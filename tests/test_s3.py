@@ -52,7 +52,11 @@ def test_one_resolver_for_every_spelling(root, folder):
 def test_parts_respect_s3s_limits_for_every_model(name, ranks):
     largest = make_plan(settings_of(name)[0], ranks)[0].largest_file_bytes
     tuning = tune(StreamingSettings(), S3Storage.traits, 64, largest)
-    assert tuning.chunk_bytes >= 5 * MIB and largest / tuning.chunk_bytes <= 10_000 and tuning.pool_bytes <= 64 * MIB
+    assert (
+        tuning.chunk_bytes >= 5 * MIB
+        and largest / tuning.chunk_bytes <= 10_000
+        and tuning.threads * tuning.thread_bytes <= 64 * MIB
+    )
     with pytest.raises(InputError, match="cannot hold one chunk or part"):
         tune(StreamingSettings(memory_limit=4 * MIB), S3Storage.traits, 1, largest)
     with pytest.raises(InputError, match="needs parts of"):

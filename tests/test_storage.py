@@ -114,7 +114,9 @@ def test_buffers_stay_within_the_limit(tmp_path):
     )
     assert [tune(StreamingSettings(), local, cpus).threads for cpus in (0.25, 2, 64)] == [1, 2, 4]
     assert tune(StreamingSettings(), network, 1).threads == 4
-    assert tune(StreamingSettings(memory_limit=MIB), direct, 1).pool_bytes == MIB
+    for spares in (False, True):
+        tuning = tune(StreamingSettings(memory_limit=MIB), direct, 1, spares=spares)
+        assert tuning.threads * tuning.thread_bytes == MIB
     assert tune(StreamingSettings(MIB, 8, 3 * MIB), local, 1).threads == 3
     with pytest.raises(InputError, match="cannot hold one chunk"):
         tune(StreamingSettings(2 * MIB, None, MIB), local, 1)

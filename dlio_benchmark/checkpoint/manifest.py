@@ -5,19 +5,31 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 """
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from dlio_benchmark.checkpoint.plan import Plan, check_limits
+from dlio_benchmark.checkpoint.plan import Plan, check_limits, checkpoint_order
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import MAX_RANKS, Model
+from dlio_benchmark.config.schema import MAX_CHECKPOINTS, MAX_RANKS, Model
+from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.incremental.state import State
 from dlio_benchmark.payload import Payload, Recipe
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.storage.documents import Format, recipe_from
 
 FILE_NAME = ".manifest.json"
+
+
+@dataclass(frozen=True)
+class Link:
+    """An incremental checkpoint's place in its chain."""
+
+    settings: IncrementalSettings
+    number: int  # among the run's checkpoints, from 0
+    earlier: tuple[str, ...]  # the checkpoints that it builds on, from the full one on
 
 
 @dataclass(frozen=True)
@@ -29,9 +41,33 @@ class Manifest:
     host_of_rank: tuple[int, ...]
     local_ranks: tuple[int, ...] | None = None  # in a node-local folder, the ranks whose files are here
     complete: bool = False
+    run_started_utc: str = ""
+    link: Link | None = None
+
+    @property
+    def method(self) -> str:
+        return self.link.settings.method if self.link else "full"
+
+    def file_names(self, ranks: Iterable[int] | None = None) -> set[str]:
+        if not self.link:
+            return self.plan.file_names(ranks)
+        return {f"rank_{rank}.delta" for rank in ranks or range(self.plan.ranks) if self.plan.bytes_by_rank[rank]}
+
+    def own_keys(self, rank: int) -> list[str]:
+        return [f"{self.name}/{file}" for file in sorted(self.file_names([rank]))]
+
+    def needed_keys(self, rank: int) -> list[str]:
+        """All that a restart reads, oldest first."""
+        names = (*self.link.earlier, self.name) if self.link else (self.name,)
+        return [f"{name}/{file}" for name in names for file in sorted(self.file_names([rank]))]
 
     def payload_of(self, file_name: str) -> Payload:
         return Payload(self.recipe, f"{self.name}/{file_name}")
+
+    def state_of(self, rank: int) -> State:
+        """As it was at the run's first checkpoint."""
+        assert self.link
+        return State(self.recipe, rank, self.plan.bytes_by_rank[rank], self.link.settings)
 
 
 def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
@@ -45,6 +81,8 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "hosts": manifest.hosts,
         "host_of_rank": manifest.host_of_rank,
         "local_ranks": manifest.local_ranks,
+        "run_started_utc": manifest.run_started_utc,
+        "incremental": manifest.link and dataclasses.asdict(manifest.link),
     }
     _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable)
 
@@ -74,7 +112,21 @@ def _decode(document: dict[str, Any]) -> Manifest:
     if (document["size_bytes"], len(host_of_rank)) != (plan.size_bytes, plan.ranks):
         raise ValueError("its fields disagree")
     name, complete = fields.text(document["name"]), document["state"] == "complete"
-    return Manifest(name, plan, recipe, hosts, host_of_rank, local or None, complete)
+    started, link = fields.text(document.get("run_started_utc", "")), document.get("incremental")
+    return Manifest(
+        name, plan, recipe, hosts, host_of_rank, local or None, complete, started, _link(link) if link else None
+    )
+
+
+def _link(document: dict[str, Any]) -> Link:
+    settings = load_section(IncrementalSettings, document["settings"], "incremental.", [])
+    number, earlier = (
+        fields.whole(0, MAX_CHECKPOINTS)(document["number"]),
+        fields.list_of(fields.text)(document["earlier"]),
+    )
+    if not settings.is_on or len(earlier) != number % settings.full_every or not all(map(checkpoint_order, earlier)):
+        raise ValueError("its chain is not one")
+    return Link(settings, number, earlier)
 
 
 _FORMAT = Format("dlio_benchmark checkpoint", 1, _decode)

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, Settings
+from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import counted, format_size
@@ -191,6 +192,10 @@ def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
         )
     if not writes and settings.storage.storage_type == "discard":
         raise InputError("storage.storage_type=discard keeps nothing for a read-only run. Write in the same run.")
+    if reads and settings.has_strategy and settings.storage.storage_type == "discard":
+        raise InputError(
+            "storage.storage_type=discard keeps nothing to restart from. Set checkpoint.num_checkpoints_read=0."
+        )
     if (settings.streaming.chunk_size or 0) > settings.streaming.memory_limit:
         raise InputError("streaming.memory_limit cannot hold one chunk. Raise it, or lower streaming.chunk_size.")
     plan, notices = make_plan(settings, ranks)
@@ -228,6 +233,12 @@ def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
                 f"model.parallelism.data={ways.data} needs {width * (ways.data or 1):,} ranks, not {ranks:,}. "
                 "Leave it out, or set checkpoint.mode=subset to run part of that job."
             )
+    if "://" in settings.tiering.scratch_folder.removeprefix("file://"):
+        raise InputError("tiering.scratch_folder is a URL. Give a path on each host; only the drain goes to a store.")
+    if not settings.incremental.is_on and settings.incremental != IncrementalSettings():
+        notices.append(Notice("ignored_key", "The incremental keys have no effect while incremental.method is full."))
+    if not settings.tiering.is_on and settings.tiering != TieringSettings():
+        notices.append(Notice("ignored_key", "The tiering keys have no effect without tiering.scratch_folder."))
     if settings.run.scale != 1:
         notices.append(Notice("scaled", f"Every file was scaled to {settings.run.scale:.6g} of its size."))
     return check_limits(Plan(model, ranks, data_parallel, settings.run.scale, subset)), notices

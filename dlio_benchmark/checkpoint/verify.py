@@ -1,10 +1,12 @@
 """Checks stored checkpoints, every byte, from their manifests alone."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dlio_benchmark.checkpoint import manifest
+from dlio_benchmark.checkpoint.contents import Tier, reading_steps
 from dlio_benchmark.checkpoint.plan import checkpoint_order
 from dlio_benchmark.errors import CorruptError, InputError, StorageError
 from dlio_benchmark.statscounter import Stopwatch
@@ -33,11 +35,15 @@ def holds_checkpoint(storage: Storage, name: str) -> bool:
     return any(file == manifest.FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))
 
 
-def verify_folder(storage: Storage, streamer: Streamer) -> Iterator[Finding]:
-    """The folder holds checkpoints, or is itself one."""
+def verify_folder(storage: Storage, streamer: Streamer, open_folder: Callable[[str], Storage]) -> Iterator[Finding]:
+    """The folder holds checkpoints, or is itself one. An increment's chain is then in the folder above."""
     names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)]
     if not names and not holds_checkpoint(storage, ""):
         raise InputError("no checkpoint is here. Give the folder that holds global_epoch1_step1.", storage.locate())
+    with contextlib.suppress(CorruptError):  # reported below
+        if not names and (found := manifest.load(storage, "")) and found.link:
+            above, _, name = storage.locate().rstrip("/").rpartition("/")
+            storage, names = open_folder(above or "/"), [name]
     for name in names or [""]:
         yield from _verify(storage, streamer, name)
 
@@ -55,18 +61,19 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Finding
     if name and found.name != name:
         yield Finding("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
-    files = [file for rank in found.local_ranks or range(found.plan.ranks) for file in found.plan.files_of(rank)]
-    sound = True
-    for file in files:
-        key = f"{name}/{file.name}".lstrip("/")
-        try:
-            storage.evict(key)
-            check = found.payload_of(file.name).first_difference
-            streamer.read(storage, key, file.size_bytes, check, Stopwatch(streamer.tuning.threads))
-        except (CorruptError, StorageError) as error:
-            sound = False
-            yield Finding("corrupt", where, str(error))
+    ranks, sound = found.local_ranks or range(found.plan.ranks), True
+    for rank in ranks:
+        for key in found.needed_keys(rank):
+            with contextlib.suppress(StorageError):  # the read will say what is wrong
+                storage.evict(key if name else key.partition("/")[2])
+        for step in reading_steps(Tier(storage, streamer), name, found.plan, found, rank, "full"):
+            try:
+                step(Stopwatch(streamer.tuning.threads))
+            except (CorruptError, StorageError) as error:
+                sound = False
+                yield Finding("corrupt", where, str(error))
     if sound:
-        part = ", this host's part of it" if found.local_ranks else ""
-        size = format_size(sum(file.size_bytes for file in files))
-        yield Finding("ok", where, f"{counted(len(files), 'file')}, {size}{part}")
+        size = format_size(sum(found.plan.bytes_by_rank[rank] for rank in ranks))
+        files = counted(sum(len(found.needed_keys(rank)) for rank in ranks), "file")
+        what = f"{size}, rebuilt from {files}" if found.link else f"{files}, {size}"
+        yield Finding("ok", where, what + (", this host's part of it" if found.local_ranks else ""))

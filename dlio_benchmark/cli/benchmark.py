@@ -30,6 +30,9 @@ common keys (write workload.KEY=VALUE):
   checkpoint.recovery_rank_shift        read each file on a host that did not write it
   dataset.data_folder, .num_files_train where training data is, and how much
   reader.read_threads                   loader threads for each rank
+  incremental.method                    full, basic, list or tree
+  incremental.change_fraction           the share of chunks that change between checkpoints
+  tiering.scratch_folder, .mode         write here first, then drain: sync or async
   run.scale                             shrink every file: 0.01 gives a hundredth
   run.keep_checkpoints                  keep only the newest N on storage
   run.folder                            where acceptance and its probes work

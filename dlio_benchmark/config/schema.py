@@ -18,6 +18,7 @@ from dlio_benchmark.config.fields import (
     word,
 )
 from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
+from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.config.training import (
     DatasetSettings,
     EvaluationSettings,
@@ -28,6 +29,7 @@ from dlio_benchmark.config.training import (
 )
 from dlio_benchmark.units import GIB, KIB, MIB
 
+MAX_CHECKPOINTS = 100_000
 MAX_LAYERS = 10_000
 MAX_RANKS = 1_000_000
 DATATYPE_BYTES = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
@@ -37,7 +39,7 @@ Ways = Annotated[int, whole(1, MAX_RANKS)]
 Datatype = Annotated[str, choice(*DATATYPE_BYTES, float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")]
 TensorSizes = Annotated[tuple[int, ...], list_of(whole(0))]
 Iterations = Annotated[int, whole(1, 10_000)]
-CheckpointCount = Annotated[int, unless(-1, 0, whole(0, 100_000))]
+CheckpointCount = Annotated[int, unless(-1, 0, whole(0, MAX_CHECKPOINTS))]
 
 
 def _scale(value: Any) -> float:
@@ -200,6 +202,13 @@ class Settings:
     run: RunSettings = field(default_factory=RunSettings)
     streaming: StreamingSettings = field(default_factory=StreamingSettings)
     payload: PayloadSettings = field(default_factory=PayloadSettings)
+    incremental: IncrementalSettings = field(default_factory=IncrementalSettings)
+    tiering: TieringSettings = field(default_factory=TieringSettings)
     bandwidth: BandwidthSettings = field(default_factory=BandwidthSettings)
     metadata: MetadataSettings = field(default_factory=MetadataSettings)
     output: Output = field(default_factory=Output)
+
+    @property
+    def has_strategy(self) -> bool:
+        """Whether checkpoints are anything but MLPerf's full, synchronous writes."""
+        return self.incremental.is_on or self.tiering.is_on

@@ -157,6 +157,8 @@ class Group:
         tree.pump()
         if self._signal is not None:
             self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
+        if activity.error:
+            raise activity.error
         if tree.alarmed:
             raise Stop
         if now - self._watched_at > _SUSPENDED_SECONDS:  # the whole job may have been suspended: start afresh

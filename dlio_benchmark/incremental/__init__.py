@@ -1,1 +1,1 @@
-"""Private: finding what changed between versions of a state, by hashing it chunk by chunk."""
+"""Private: finding what changed between versions of a state by hashing it, storing that, and rebuilding it."""

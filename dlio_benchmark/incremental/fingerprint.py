@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of, levels_of
+from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of_each, levels_of
 from dlio_benchmark.incremental.tensors import Tensor, tensors_in
 
 _FORMAT = "dlio_benchmark tree"
@@ -71,7 +71,7 @@ class HashedFile:
                 for tensor, count in zip(self.tensors.values(), counts, strict=True)
                 for number in range(count)
             )
-            leaves = digests_of(
+            leaves = digests_of_each(
                 bounded(tensor, self.chunk(tensor, number), self._method.tolerance) for tensor, number in pieces
             )
             if kept:

@@ -11,7 +11,11 @@ Digests = NDArray[np.bytes_]
 DIGEST = np.dtype("S16")
 
 
-def digests_of(chunks: Iterable[bytes | memoryview]) -> Digests:
+def digests_of(data: bytes | memoryview, chunk_bytes: int) -> Digests:
+    return digests_of_each(data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
+
+
+def digests_of_each(chunks: Iterable[bytes | memoryview]) -> Digests:
     packed = bytearray()
     for chunk in chunks:
         packed += xxh3_128_digest(chunk)
@@ -21,10 +25,9 @@ def digests_of(chunks: Iterable[bytes | memoryview]) -> Digests:
 def levels_of(leaves: Digests) -> list[Digests]:
     """From the leaves up to the root. An odd last node is carried up as it is."""
     levels = [leaves]
-    while (count := len(levels[-1])) > 1:
-        packed, pair = levels[-1].view(np.uint8).data, 2 * DIGEST.itemsize
-        parents = digests_of(packed[at : at + pair] for at in range(0, count // 2 * pair, pair))
-        levels.append(np.concatenate([parents, levels[-1][count - count % 2 :]]))
+    while paired := len(levels[-1]) // 2 * 2:
+        parents = digests_of(levels[-1][:paired].tobytes(), 2 * DIGEST.itemsize)
+        levels.append(np.concatenate([parents, levels[-1][paired:]]))
     return levels
 
 

@@ -4,100 +4,94 @@ A chunk is fixed (as it was at that place), a first occurrence (never seen, so s
 elsewhere, so referred to). Equal digests are trusted.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-from numpy.typing import NDArray
 
-from dlio_benchmark.incremental.merkle import DIGEST, Digests, levels_of
+from dlio_benchmark.incremental.delta import Delta, nodes_at, places, runs_of
+from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of
+from dlio_benchmark.permutation import Indices
 
-Mask = NDArray[np.bool_]
-_Versions = NDArray[np.int32]
-
-_FIRST_ENTRY_BYTES = 4
-_SHIFTED_ENTRY_BYTES = 8
-_SOURCE_BYTES = 8  # for each version that a shifted entry refers to
-_UNKNOWN = -1
-
-
-@dataclass(frozen=True)
-class Delta:
-    stored: Mask  # by chunk
-    first_entries: int
-    shifted_entries: int = 0
-    sources: int = 0
-
-    @property
-    def metadata_bytes(self) -> int:
-        entries = _FIRST_ENTRY_BYTES * self.first_entries + _SHIFTED_ENTRY_BYTES * self.shifted_entries
-        return entries + _SOURCE_BYTES * self.sources
+# A node's fate is one of these, or else the place that it is shifted from.
+_NO_ENTRY = -1
+_FIRST = -2
 
 
 class _Known:
-    """Every digest registered so far, sorted, with the version in which it first occurred."""
+    """Every digest registered so far, sorted, with the place where it first occurred."""
 
     def __init__(self) -> None:
         self._digests: Digests = np.empty(0, DIGEST)
-        self._versions: _Versions = np.empty(0, np.int32)
+        self._places: Indices = np.empty(0, np.int64)
 
-    def versions_of(self, digests: Digests) -> _Versions:
+    def places_of(self, digests: Digests) -> Indices:
         if not len(self._digests):
-            return np.full(len(digests), _UNKNOWN, np.int32)
-        places = np.minimum(np.searchsorted(self._digests, digests), len(self._digests) - 1)
-        return np.where(self._digests[places] == digests, self._versions[places], _UNKNOWN)
+            return np.full(len(digests), _NO_ENTRY, np.int64)
+        rows = np.minimum(np.searchsorted(self._digests, digests), len(self._digests) - 1)
+        return np.where(self._digests[rows] == digests, self._places[rows], _NO_ENTRY)
 
-    def register(self, digests: Digests, version: int) -> Mask:
-        """Marks those that are new. Of equal ones, the first wins."""
-        unknown = np.flatnonzero(self.versions_of(digests) == _UNKNOWN)
-        fresh, firsts = np.unique(digests[unknown], return_index=True)
-        places = np.searchsorted(self._digests, fresh)
-        self._digests, self._versions = (
-            np.insert(self._digests, places, fresh),
-            np.insert(self._versions, places, version),
-        )
-        is_new = np.zeros(len(digests), np.bool_)
-        is_new[unknown[firsts]] = True
-        return is_new
+    def register(self, digests: Digests, own_places: Indices) -> Indices:
+        """Returns the place where each first occurred. Of equal new ones, the first wins."""
+        found = self.places_of(digests)
+        if len(unknown := np.flatnonzero(found == _NO_ENTRY)):
+            fresh, firsts, copies = np.unique(digests[unknown], return_index=True, return_inverse=True)
+            winners, rows = own_places[unknown[firsts]], np.searchsorted(self._digests, fresh)
+            found[unknown] = winners[copies]
+            self._digests = np.insert(self._digests, rows, fresh)
+            self._places = np.insert(self._places, rows, winners)
+        return found
 
 
 class History:
-    """One state's versions, in order."""
+    """One chain of a state's versions, from its full checkpoint on."""
 
-    def __init__(self) -> None:
+    def __init__(self, method: str) -> None:
+        self._method = method
         self._previous: Digests = np.empty(0, DIGEST)
         self._chunks, self._nodes = _Known(), _Known()
         self._version = -1
 
-    def add(self, leaves: Digests) -> dict[str, Delta]:
+    def add(self, leaves: Digests) -> Delta:
         self._version += 1
         shared = min(len(leaves), len(self._previous))
-        changed = np.ones(len(leaves), np.bool_)
-        changed[:shared] = leaves[:shared] != self._previous[:shared]
+        changed = np.append(np.flatnonzero(leaves[:shared] != self._previous[:shared]), np.arange(shared, len(leaves)))
         self._previous = leaves
-        first = self._chunks.register(leaves, self._version)
-        sources = np.where(changed & ~first, self._chunks.versions_of(leaves), _UNKNOWN)
-        return {
-            "basic": Delta(changed, int(changed.sum())),
-            "list": _delta(first, int(first.sum()), sources[sources != _UNKNOWN]),
-            "tree": self._compacted(levels_of(leaves), first, sources),
-        }
+        if self._method == "basic":
+            return Delta(len(leaves), nodes_at(0, changed))
+        own = places(self._version, changed)
+        found = self._chunks.register(leaves[changed], own)
+        nodes, fates = nodes_at(0, changed), np.where(found == own, _FIRST, found)
+        if self._method == "tree":
+            by_chunk = np.full(len(leaves), _NO_ENTRY, np.int64)
+            by_chunk[changed] = fates
+            nodes, fates = self._compacted(leaves, by_chunk)
+        first, shifted = nodes[fates == _FIRST], fates != _FIRST
+        return Delta(len(leaves), first[np.argsort(runs_of(first, len(leaves))[0])], nodes[shifted], fates[shifted])
 
-    def _compacted(self, levels: list[Digests], stored: Mask, sources: _Versions) -> Delta:
+    def _compacted(self, digests: Digests, fates: Indices) -> tuple[Indices, Indices]:
+        """Climb the tree, level by level. Returns the nodes that could not be merged any further, and their fates."""
+        nodes, node_fates, level = [], [], 0
+        while True:
+            paired = len(fates) // 2 * 2
+            parents, merged = self._merge(digests[:paired], fates[:paired], level + 1)
+            stays = np.repeat(merged == _NO_ENTRY, 2) if paired else np.ones(len(fates), np.bool_)
+            entries = np.flatnonzero(stays & (fates[: len(stays)] != _NO_ENTRY))
+            nodes.append(nodes_at(level, entries))
+            node_fates.append(fates[entries])
+            if not paired:
+                return np.concatenate(nodes), np.concatenate(node_fates)
+            # An odd last node is carried up as it is.
+            digests, fates, level = np.append(parents, digests[paired:]), np.append(merged, fates[paired:]), level + 1
+
+    def _merge(self, digests: Digests, fates: Indices, level: int) -> tuple[Digests, Indices]:
         """Two sibling entries of one kind become their parent's. Shifted ones do so only if the parent is known."""
-        first, first_entries, shifted = stored, 0, []
-        for parents in levels[1:]:
-            pairs = len(first) // 2
-            both_first = first[: 2 * pairs].reshape(-1, 2).all(axis=1)
-            self._nodes.register(parents[:pairs][both_first | (self._version == 0)], self._version)
-            both_shifted = (sources[: 2 * pairs].reshape(-1, 2) != _UNKNOWN).all(axis=1)
-            merged_sources = np.where(both_shifted, self._nodes.versions_of(parents[:pairs]), _UNKNOWN)
-            first_entries += int(first[: 2 * pairs].sum()) - 2 * int(both_first.sum())
-            shifted.append(sources[: 2 * pairs][np.repeat(merged_sources == _UNKNOWN, 2)])
-            first = np.concatenate([both_first, first[2 * pairs :]])
-            sources = np.concatenate([merged_sources, sources[2 * pairs :]])
-        entries = np.concatenate([*shifted, sources])
-        return _delta(stored, first_entries + int(first.sum()), entries[entries != _UNKNOWN])
-
-
-def _delta(stored: Mask, first_entries: int, sources: _Versions) -> Delta:
-    return Delta(stored, first_entries, len(sources), len(np.unique(sources)))
+        both_first = (fates[::2] == _FIRST) & (fates[1::2] == _FIRST)
+        both_shifted = (fates[::2] >= 0) & (fates[1::2] >= 0)
+        registers = both_first | (self._version == 0)
+        parents, needed = np.zeros(len(both_first), DIGEST), registers | both_shifted
+        children = digests.view(f"V{2 * DIGEST.itemsize}")[needed].tobytes()
+        parents[needed] = digests_of(children, 2 * DIGEST.itemsize)
+        own = places(self._version, np.arange(len(parents)) << level)
+        self._nodes.register(parents[registers], own[registers])
+        merged = np.where(both_first, _FIRST, _NO_ENTRY)
+        merged[both_shifted] = self._nodes.places_of(parents[both_shifted])
+        merged[merged == own] = _NO_ENTRY  # a full checkpoint registers shifted pairs too, and none may refer to itself
+        return parents, merged

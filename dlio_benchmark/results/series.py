@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from dlio_benchmark.results.jsonfile import Json, positive
+from dlio_benchmark.results.strategy import PLAIN, label_of
 from dlio_benchmark.stall import StallModel
 from dlio_benchmark.units import GIB
 
@@ -50,10 +51,18 @@ def _checkpointing(summary: Json, section: Json) -> Iterator[Series]:
         if figures := section.get(phase):
             workload = {name: section[name] for name in ("model", "mode", "size_bytes")}
             workload["timing"] = figures.get("timing", "slowest_rank")
+            workload["strategy"] = label_of(section)
             durations = [positive(seconds) for seconds in figures["durations_seconds"]]
-            rates = [section["size_bytes"] / GIB / seconds for seconds in durations]
-            spans = figures.get("checkpoints", [])
+            spans, is_plain = figures.get("checkpoints", []), workload["strategy"] == PLAIN
+            sizes = [section["size_bytes"]] * len(durations) if is_plain else [span["bytes"] for span in spans]
+            rates = [size / GIB / seconds for size, seconds in zip(sizes, durations, strict=True)]
             yield Series(f"checkpoint.{label}", "GiB/s", rates, workload, durations, figures, spans, "checkpoint")
+            if phase == "save" and not is_plain:  # the rate that training sees, which is no storage's bandwidth
+                blocked = [positive(span["blocked_seconds"]) for span in spans]
+                rates = [section["size_bytes"] / GIB / seconds for seconds in blocked]
+                yield Series(
+                    "checkpoint.effective", "logical GiB/s", rates, dict(workload), blocked, sample_name="checkpoint"
+                )
 
 
 def _bandwidth(summary: Json, section: Json) -> Iterator[Series]:

@@ -39,6 +39,8 @@ def find_step(rates: Sequence[float], least_side: int = 2) -> Step | None:
 
 def rate_step(label: str, spans: Sequence[dict[str, Any]]) -> list[Notice]:
     """Between spans, or else within the first one while all its ranks were still at work."""
+    if "logical_bytes" in spans[0]:  # with increments or tiers, rates step by design
+        return []
     rates = [span["bytes"] / span["duration_seconds"] for span in spans]
     step = find_step(rates) if max(span["duration_seconds"] for span in spans) >= _STEP_LEAST_SECONDS else None
     where = f"after number {step.position} of {len(rates)}" if step else ""

@@ -7,7 +7,7 @@ from dlio_benchmark.results import figures
 from dlio_benchmark.results.summary import local_stamp
 from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.streaming import Tuning
-from dlio_benchmark.units import GIB, format_rate, format_seconds
+from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.job import Job
 
 
@@ -17,13 +17,13 @@ class Record:
         self.tallies: list[Tally] = []
         self.epoch_stats: dict[str, dict[str, Any]] = {}  # as DLIO keeps them: by rank 0's own clock
         self._job, self._tuning = job, tuning
-        self._names: list[str] = []
+        self._details: list[dict[str, Any]] = []
 
-    def add(self, name: str, watch: Stopwatch, tally: Tally) -> None:
+    def add(self, label: str, name: str, watch: Stopwatch, tally: Tally, details: dict[str, Any]) -> None:
         job = self._job
         if not job.group.is_root:
             return
-        self._names.append(name)
+        self._details.append({"name": name, **details})
         self.tallies.append(tally)
         self.epoch_stats[f"{self.phase}_ckpt{len(self.tallies)}"] = {
             "start": local_stamp(watch.started_epoch_seconds),
@@ -32,15 +32,16 @@ class Record:
             "throughput": tally.size_bytes / GIB / watch.seconds,
         }
         span = figures.span_figures(tally, job.cluster)
-        job.keep("checkpointing", self.phase, {"name": name, **span})
+        job.keep("checkpointing", self.phase, self._details[-1] | span)
+        moved = f"{format_size(tally.size_bytes)} at " if details else ""
         job.say(
-            f"{job.group.activity.phase}: {format_rate(tally.size_bytes / tally.seconds)} in "
+            f"{label}: {moved}{format_rate(tally.size_bytes / tally.seconds)} in "
             f"{format_seconds(tally.seconds)} (slowest: rank {span['slowest_rank']} on {span['slowest_host']})"
         )
 
     def figures(self) -> dict[str, Any]:
         phase = figures.transfer_figures(self.tallies, self._job.cluster, self._tuning, "checkpoints")
-        for span, name in zip(phase["checkpoints"], self._names, strict=True):
-            span["name"] = name
+        for span, details in zip(phase["checkpoints"], self._details, strict=True):
+            span |= details
         phase["rank0_rate_mean_gib_per_second"] = fmean(stats["throughput"] for stats in self.epoch_stats.values())
         return phase

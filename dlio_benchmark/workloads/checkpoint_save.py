@@ -1,125 +1,77 @@
-"""Saving checkpoints: clearing the way, the timed write, and the commit."""
+"""Saving checkpoints straight to their folder: making room, the timed write, and the commit."""
 
-import contextlib
-from dataclasses import replace
+from typing import Any
 
-from dlio_benchmark.checkpoint import manifest
-from dlio_benchmark.checkpoint.manifest import Manifest
+from dlio_benchmark.checkpoint.contents import RankWriter, Tier
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.errors import CorruptError
-from dlio_benchmark.statscounter import Stopwatch
-from dlio_benchmark.storage.base import Storage
-from dlio_benchmark.streaming import Streamer
+from dlio_benchmark.checkpoint.versions import Versions
+from dlio_benchmark.results import strategy
+from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.workloads.checkpoint_record import Record
-from dlio_benchmark.workloads.claim import Claim, refusing
+from dlio_benchmark.workloads.checkpoint_shelf import Shelf
 from dlio_benchmark.workloads.job import Job
 
 
 class Saver:
-    """Every method is a collective."""
+    """Saves `names` in order. Every method is a collective."""
 
-    def __init__(self, job: Job, storage: Storage, streamer: Streamer, plan: Plan, names: list[str]) -> None:
-        self.record = Record(job, "save", streamer.tuning)
-        self.plan = plan
-        self.kept: list[str] = []
-        self._job, self._storage, self._streamer, self._names = job, storage, streamer, names
-        self._durable = job.settings.checkpoint.fsync
-        self._keep = min(job.settings.run.keep_checkpoints or len(names), len(names))
-        self._claim = Claim(job, storage)
-        hosts, local_ranks = tuple(host.name for host in job.cluster.hosts), None
-        if self._claim.is_keeper and not self._claim.is_shared:
-            local_ranks = self._claim.ranks
-        self._template = Manifest("", plan, job.recipe, hosts, tuple(job.cluster.host_index), local_ranks)
-        with refusing():
-            self._earlier = job.group.run(self._find_earlier)
-        self._claim.require_space(
-            plan.bytes_by_rank[job.group.rank] * self._keep,
-            sum(size for sizes in self._earlier.values() for size in sizes.values()),
+    def __init__(self, job: Job, tier: Tier, plan: Plan, names: list[str], first_tier: Tier | None = None) -> None:
+        self.record = Record(job, "save", tier.streamer.tuning)
+        self.plan, self.names = plan, names
+        self.versions = Versions(job.settings, len(names))
+        self.shelf = Shelf(job, tier.storage, plan, names)
+        self._job, self._saved = job, 0
+        self._writer = RankWriter(first_tier or tier, job.group.rank, job.settings.checkpoint.fsync)
+        self._threads = (first_tier or tier).streamer.tuning.threads
+        self.shelf.require_space(
+            self.versions.space_bytes(plan.bytes_by_rank[job.group.rank]),
             "Free some, or lower run.scale, run.keep_checkpoints or the number of checkpoints.",
         )
-        if not self._durable and storage.traits.client_cache:
+        if not job.settings.checkpoint.fsync and tier.storage.traits.client_cache:
             job.warn("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
 
-    def manifest_of(self, name: str) -> Manifest:
-        return replace(self._template, name=name)
-
     def clear_earlier(self) -> None:
-        """All at once, so that a run that is cut off never leaves a mix of its own and earlier checkpoints."""
-        self._remove({name: list(sizes) for name, sizes in self._earlier.items()})
+        self.shelf.clear_earlier()
 
     def make_room(self) -> None:
-        if len(self.kept) == self._keep:
-            files = self.plan.files_of(self._job.group.rank)
-            self._remove({self.kept.pop(0): [file.name for file in files]})
+        """Before the next is written, so that a big model runs on a small disk."""
+        if not self._job.settings.has_strategy:
+            self.shelf.keep_from(self._saved + 1 - self.versions.keep)
 
-    def save(self, name: str) -> None:
-        job, storage, stamp = self._job, self._storage, self.manifest_of(name)
-        phase = f"save {self._names.index(name) + 1} of {len(self._names)}"
-        files = [(file, stamp.payload_of(file.name)) for file in self.plan.files_of(job.group.rank)]
+    def pause(self, seconds: float) -> None:
+        """The time between two checkpoints, in which a real job computes."""
+        self._job.pause(seconds)
 
-        def announce() -> None:
-            storage.make_folder(name)
-            manifest.store(storage, name, stamp, self._durable)
+    def save(self) -> None:
+        number = self._saved
+        watch, tally = self._write(self.shelf)
+        self.shelf.commit(number)
+        self.record.add(self._label(number), self.names[number], watch, tally, self._details(number, tally))
+        self.shelf.evict(number)
+        self.shelf.keep_from(number + 1 - self.versions.keep)
 
-        def write(watch: Stopwatch) -> None:
-            for file, payload in files:
-                self._streamer.write(
-                    storage, f"{name}/{file.name}", file.size_bytes, payload.fill, self._durable, watch
-                )
+    def catch_up(self) -> bool:
+        """Commit what has become durable in the background, and say whether anything had."""
+        return False
 
-        job.group.activity.enter(phase)
-        self._claim.as_keeper(announce)
-        watch, tally = job.timed(phase, self.plan.size_bytes, self._streamer.tuning.threads, write)
-        self._claim.as_keeper(lambda: manifest.store(storage, name, replace(stamp, complete=True), self._durable))
-        self.kept.append(name)
-        self.record.add(name, watch, tally)
-        # Evicted by the writer too, so that a reader on another host leaves nothing for a later run here.
-        job.group.run(lambda: [storage.evict(f"{name}/{file.name}") for file, _ in files])
+    def finish(self) -> None:
+        """Return once every checkpoint is durable."""
 
-    def _find_earlier(self) -> dict[str, dict[str, int]]:
-        """For each checkpoint to be replaced, the old files that fall to this rank, with their sizes.
+    def _label(self, number: int) -> str:
+        return f"save {number + 1} of {len(self.names)}"
 
-        Those are the names that this run will write, and the names that an old manifest shows to be ours.
-        """
-        found = {}
-        for name in self._names:
-            own = {file.name for file in self.plan.files_of(self._job.group.rank)}
-            if self._claim.is_keeper:
-                with contextlib.suppress(CorruptError):
-                    old = manifest.load(self._storage, name)
-                    if old and (old.plan, old.local_ranks) != (self.plan, self._template.local_ranks):
-                        own |= old.plan.file_names(old.local_ranks) - self.plan.file_names(self._claim.ranks)
-            sizes = {file: self._storage.size(f"{name}/{file}") for file in own}
-            found[name] = {file: size for file, size in sizes.items() if size is not None}
-            self._job.group.activity.advance()
-        return found
+    def _write(self, shelf: Shelf) -> tuple[Stopwatch, Tally]:
+        job, number, total = self._job, self._saved, self.plan.size_bytes
+        stamp = shelf.stamp(number)
+        if stamp.link:  # progress counts what is hashed, and then what is written
+            total += self.versions.expected_bytes(number, total)
+        job.group.activity.enter(self._label(number))
+        step = job.group.run(lambda: self._writer.step(stamp))
+        shelf.announce(number)
+        self._saved += 1
+        return job.timed(self._label(number), total, self._threads, step)
 
-    def _remove(self, files_by_name: dict[str, list[str]]) -> None:
-        """The manifest is marked first and removed last, so a half-removed checkpoint is never taken for whole."""
-        group, storage = self._job.group, self._storage
-
-        def mark() -> None:
-            for name in files_by_name:
-                with contextlib.suppress(CorruptError):
-                    if (old := manifest.load(storage, name)) and old.complete:
-                        manifest.store(storage, name, replace(old, complete=False), self._durable)
-                group.activity.advance()
-
-        def remove_own_files() -> None:
-            for name, files in files_by_name.items():
-                for file in files:
-                    group.activity.file = storage.locate(f"{name}/{file}")
-                    storage.remove(f"{name}/{file}")
-                    group.activity.advance()
-
-        def remove_folders() -> None:
-            for name in files_by_name:
-                storage.remove(f"{name}/{manifest.FILE_NAME}")
-                storage.remove_folder(name)
-                group.activity.advance()
-
-        group.activity.enter("removing old checkpoints")
-        self._claim.as_keeper(mark)
-        group.run(remove_own_files)
-        group.barrier()
-        self._claim.as_keeper(remove_folders)
+    def _details(self, number: int, written: Tally) -> dict[str, Any]:
+        if not self._job.settings.has_strategy:
+            return {}
+        return strategy.save_figures(written, self.plan.size_bytes, self.versions.chain_start(number) == number)

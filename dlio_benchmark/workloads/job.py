@@ -34,6 +34,8 @@ from dlio_benchmark.streaming import Streamer, tune
 from dlio_benchmark.units import format_size
 from dlio_benchmark.workloads.progress import Progress
 
+PAUSE = "the pause between checkpoints"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -66,9 +68,11 @@ class Job:
         self.run_id: str = group.broadcast(new_seed())
         self.recipe = Recipe(self.run_id, self.settings.payload.compress_ratio, self.settings.payload.dedup_ratio)
         self._request = request
-        self._started = time.time()
+        self._started: float = group.broadcast(time.time())
+        self.started_utc = summary.utc_stamp(self._started)
         self._storage_facts: dict[str, Any] = {}
         self._so_far: dict[str, Any] = {}
+        self._unnoted = 0
         self._begun = self._finished = False
         self.note_payload(self.recipe)
         group.stall_timeout = self.settings.run.stall_timeout
@@ -83,7 +87,9 @@ class Job:
         self.group.barrier()
         if self.group.is_root and not self._storage_facts:
             self._storage_facts = redact(self.group.run(storage.describe))
-            self._storage_facts["shares_results_file_system"] = self.group.run(lambda: self._shares_results(storage))
+            self._storage_facts["shares_results_file_system"] = self.group.run(
+                lambda: machine.same_file_system(storage.locate(), str(self.results.path))
+            )
         if not storage.traits.keeps_data:
             self.warn("discard", "Nothing was stored: these figures are the client's own ceiling.")
         return storage
@@ -92,8 +98,9 @@ class Job:
     def shares_file_system(self) -> bool:
         return bool(self._storage_facts.get("shares_results_file_system"))
 
-    def new_streamer(self, storage: Storage, largest_bytes: int) -> Streamer:
-        tuning = tune(self.settings.streaming, storage.traits, self.cluster.own_cpus(self.group.rank), largest_bytes)
+    def new_streamer(self, storage: Storage, largest_bytes: int, share: float = 1, spares: bool = False) -> Streamer:
+        cpus = self.cluster.own_cpus(self.group.rank)
+        tuning = tune(self.settings.streaming, storage.traits, cpus, largest_bytes, share, spares)
         if tuning.threads < (self.settings.streaming.threads or 0):
             self.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
         streamer = Streamer(tuning, self.group.activity)
@@ -144,17 +151,31 @@ class Job:
         group.activity.file = None
         group.barrier()  # adding up would take CPU time from a rank that is still at work
         self.progress.stop()
-        return watch, group.reduce(watch.tally(group.rank, self.cluster.host_index[group.rank]), add)
+        return watch, self.tally(watch)
+
+    def tally(self, watch: Stopwatch) -> Tally:
+        """A collective. Only rank 0's result covers every rank."""
+        return self.group.reduce(watch.tally(self.group.rank, self.cluster.host_index[self.group.rank]), add)
+
+    def pause(self, seconds: float) -> None:
+        self.group.activity.enter(PAUSE)
+        self.group.sleep(seconds)
 
     def start_progress(self, label: str, total: int, show: Callable[[float], str]) -> None:
         """A collective, which ranks leave once all have arrived."""
         self.progress.start(label, total, self.group.combine(self.group.activity.done, add), show)
 
     def keep(self, section: str, phase: str, figures: dict[str, Any]) -> None:
-        """Put a timed span on record at once, so that it survives a failure."""
+        """Put a timed span on record, so that it survives a failure.
+
+        The whole record is written each time, so a long one is written only as it grows by a hundredth.
+        """
         if self.group.is_root:
-            self._so_far.setdefault(section, {}).setdefault(phase, []).append(figures)
-            self._write_results(lambda: self.results.note_progress(self._header() | self._so_far))
+            (spans := self._so_far.setdefault(section, {}).setdefault(phase, [])).append(figures)
+            self._unnoted += 1
+            if 100 * self._unnoted >= len(spans):
+                self._unnoted = 0
+                self._write_results(lambda: self.results.note_progress(self._header() | self._so_far))
 
     def flush_caches(self) -> None:
         """Run the user's own flush command, once on each host and without a shell."""
@@ -199,13 +220,14 @@ class Job:
             if not self._begun and not self.results.is_open:
                 self.results.open()
             error = dataclasses.asdict(fault)
-            self.results.fail(self._header() | {"failed_utc": summary.utc_stamp(time.time()), "error": error})
+            failure = {"failed_utc": summary.utc_stamp(time.time()), "error": error}
+            self.results.fail(self._header() | self._so_far | failure)
             self.results.log(f"error: {fault}")
             return str(self.results.path / FAILURE)
         return None
 
     def _header(self) -> dict[str, Any]:
-        return summary.identity(self._request.command) | {"started_utc": summary.utc_stamp(self._started)}
+        return summary.identity(self._request.command) | {"started_utc": self.started_utc}
 
     def _publish(self, outcome: Outcome, retries: int) -> None:
         if self.shares_file_system and outcome.sections:
@@ -243,12 +265,6 @@ class Job:
     def _write_results(self, step: Callable[[], None]) -> None:
         with explained("writing the results", str(self.results.path)):
             self.group.run(step)
-
-    def _shares_results(self, storage: Storage) -> bool:
-        places = (storage.locate(), str(self.results.path))
-        return (
-            os.path.isabs(places[0]) and len({os.stat(machine.nearest_existing(place)).st_dev for place in places}) == 1
-        )
 
     def _spawn(self, words: list[str]) -> None:
         """posix_spawn, as a fork is not safe once MPI has started. With no terminal, it cannot prompt."""

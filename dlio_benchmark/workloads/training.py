@@ -6,7 +6,7 @@ from functools import partial
 
 from dlio_benchmark import buffers
 from dlio_benchmark.checkpoint.plan import checkpoint_name, make_plan
-from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.config.schema import MAX_CHECKPOINTS, Settings
 from dlio_benchmark.dataset import manifest
 from dlio_benchmark.dataset.formats import load_format
 from dlio_benchmark.dataset.layout import Split
@@ -14,10 +14,9 @@ from dlio_benchmark.dataset.loader import Dataset, Share
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.streaming import tune
-from dlio_benchmark.units import counted, format_size
-from dlio_benchmark.workloads.checkpoint_load import Source
+from dlio_benchmark.workloads.checkpoint_outcome import checkpoint_outcome
 from dlio_benchmark.workloads.checkpoint_save import Saver
-from dlio_benchmark.workloads.checkpointing import checkpoint_outcome
+from dlio_benchmark.workloads.checkpoint_tiers import Tiers
 from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.datagen import DATA_LOCK, Datagen, remove_split
 from dlio_benchmark.workloads.job import Job
@@ -25,7 +24,6 @@ from dlio_benchmark.workloads.training_pass import Schedule, run_pass
 from dlio_benchmark.workloads.training_record import TrainingRecord
 
 _MOST_AUTOMATIC_THREADS = 8
-_MOST_CHECKPOINTS = 100_000
 _SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended
 
 
@@ -38,9 +36,9 @@ def _checkpoint_names(settings: Settings, steps: int) -> dict[tuple[int, int], s
     """By the epoch and step after which each is taken. DLIO names an epoch's checkpoint for the step to come."""
     options, epochs = settings.checkpoint, settings.train.epochs
     if every := options.steps_between_checkpoints:
-        if steps // every * epochs > _MOST_CHECKPOINTS:
+        if steps // every * epochs > MAX_CHECKPOINTS:
             raise InputError(
-                f"that makes over {_MOST_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
+                f"that makes over {MAX_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
             )
         return {
             (epoch, step): checkpoint_name(step, epoch)
@@ -87,10 +85,7 @@ class Training:
         chunks = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
         record = TrainingRecord(job, self._schedules, found["train"][1], self._tuning)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        job.say(
-            f"{record.title}, from {self._storage.locate()}\n"
-            f"memory: {counted(len(chunks), 'buffer')} of {format_size(self._tuning.chunk_bytes)} a rank"
-        )
+        job.say(f"{record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
         if self._saver:
             self._saver.clear_earlier()
         evaluated = range(
@@ -105,6 +100,8 @@ class Training:
                     after_step = partial(self._checkpoint, epoch if schedule is train else 0)
                     share = self._share(split, schedule, epoch)
                     record.add(name, epoch, *run_pass(job, label, schedule, dataset, share, chunks, after_step))
+        if self._saver:
+            self._saver.finish()
         if self._claim:
             self._remove_data(self._claim, found)
         return self._outcome(record) if job.group.is_root else Outcome()
@@ -175,15 +172,16 @@ class Training:
         job = self._job
         plan, notices = make_plan(job.settings, job.group.size)
         job.notices += notices
-        storage = job.open_storage(job.settings.checkpoint.checkpoint_folder)
-        return Saver(job, storage, job.new_streamer(storage, plan.largest_file_bytes), plan, list(self._names.values()))
+        return Tiers(job, plan).new_saver(list(self._names.values()))
 
     def _checkpoint(self, epoch: int, step: int) -> bool:
-        if self._saver and (name := self._names.get((epoch, step))):
-            self._saver.make_room()
-            self._saver.save(name)
-            return True
-        return False
+        if not self._saver:
+            return False
+        if (epoch, step) not in self._names:
+            return self._saver.catch_up()
+        self._saver.make_room()
+        self._saver.save()
+        return True
 
     def _remove_data(self, claim: Claim, found: dict[str, tuple[Split, Dataset]]) -> None:
         for split, dataset in found.values():
@@ -196,8 +194,7 @@ class Training:
     def _outcome(self, record: TrainingRecord) -> Outcome:
         outcome = record.outcome()
         if saver := self._saver:
-            source = Source("", saver.manifest_of(""))
-            outcome += checkpoint_outcome(self._job, saver.plan, {"save": saver.record.figures()}, source)
+            outcome += checkpoint_outcome(self._job, saver.plan, {"save": saver.record.figures()}, saver.shelf.stamp(0))
             for (epoch, _), (key, stats) in zip(self._names, saver.record.epoch_stats.items(), strict=True):
                 outcome.epoch_stats[str(epoch)][key] = stats
         return outcome

@@ -11,11 +11,13 @@ from dlio_benchmark.analysis.compare_output import change_rows, metric_rows
 from dlio_benchmark.analysis.diagnosis import Finding, diagnose
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.canvas import Chart
+from dlio_benchmark.analysis.report.strategies import side_by_side
 from dlio_benchmark.analysis.report.trends import likeness, sweep_charts, trend_charts
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.strategy import PLAIN
 from dlio_benchmark.units import counted, format_size
 
 _MOST_DETAILED_RUNS = 6
@@ -60,6 +62,7 @@ def render(
             *sweep_charts(runs),
             *trend_charts([run for run in runs if "sweep" not in run.summary], baseline, threshold_percent),
         ],
+        strategies=list(side_by_side(runs)),
         history=_history(runs) if len(runs) > 1 else None,
         details=[_detail(run) for run in _newest_of_each_kind(runs)],
     )
@@ -68,7 +71,8 @@ def render(
 def title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
     if (section := run.summary.get("checkpointing")) and "training" not in run.summary:
-        mark = "" if section["mode"] == "full" else f" ({section['mode']})"
+        marks = [mark for mark in (section["mode"], section.get("strategy", PLAIN)) if mark not in ("full", PLAIN)]
+        mark = f" ({', '.join(map(str, marks))})" if marks else ""
         return f"{section['model']}{mark}, {format_size(section['size_bytes'])} a checkpoint, {size}"
     return f"{run.settings.get('model.name', run.tool)}, {size}"
 

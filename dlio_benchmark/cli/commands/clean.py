@@ -13,7 +13,9 @@ from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.units import counted
 
 # A checkpoint's file, or a dataset's.
-_OURS = re.compile(r"(^|/)(global_epoch\d+_step\d+/[\w-]+\.pt|(train|valid)/(\d+/)?[^/]+_\d+_of_\d+\.\w+)$")
+_OURS = re.compile(
+    r"(^|/)(global_epoch\d+_step\d+/([\w-]+\.pt|rank_\d+\.delta)|(train|valid)/(\d+/)?[^/]+_\d+_of_\d+\.\w+)$"
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,12 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
+from dlio_benchmark.incremental.merkle import digests_of_each
+from dlio_benchmark.incremental.methods import History
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
 
 _METHODS = ("basic", "list", "tree", "zstd")
-_MEMORY_BYTES_PER_CHUNK = 200  # at most: 40 stay for each new chunk, and the rest is working space
+_MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space
 _READ_BYTES = 4 * MIB
 
 
@@ -27,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require("dedup", "dlio dedup", "xxhash", "zstandard")
+    require("dedup", "dlio dedup", "zstandard")
     with reading_files():
         answer = _measure(arguments.files, arguments.chunk_size)
     if arguments.json:
@@ -48,9 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
     import zstandard
 
-    from dlio_benchmark.incremental.merkle import digests_of
-    from dlio_benchmark.incremental.methods import History
-
     needed_bytes = sum(path.stat().st_size for path in paths) // chunk_bytes * _MEMORY_BYTES_PER_CHUNK
     if needed_bytes > machine.memory_bytes():
         raise InputError(
@@ -67,17 +66,18 @@ def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
                 yield from (data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
         sizes["zstd"] += len(compressor.flush())
 
-    history, answer = History(), dict[str, Any](chunk_bytes=chunk_bytes, **{key: [] for key in ("files", *_METHODS)})
+    histories = {method: History(method) for method in _METHODS if method != "zstd"}
+    answer = dict[str, Any](chunk_bytes=chunk_bytes, **{key: [] for key in ("files", *_METHODS)})
     for path in paths:
         sizes = {"full": 0, "zstd": 0}
-        for method, delta in history.add(digests_of(chunks(path, sizes))).items():
-            count = int(delta.stored.sum())
-            short_by = -sizes["full"] % chunk_bytes if delta.stored[-1:].any() else 0
+        leaves = digests_of_each(chunks(path, sizes))
+        for method, history in histories.items():
+            delta = history.add(leaves)
             answer[method].append(
                 {
-                    "stored_chunks": count,
-                    "stored_bytes": count * chunk_bytes - short_by,
-                    "metadata_bytes": delta.metadata_bytes,
+                    "stored_chunks": len(delta.stored_chunks),
+                    "stored_bytes": delta.stored_bytes(chunk_bytes, sizes["full"]),
+                    "metadata_bytes": len(delta.entries()[0]),
                 }
             )
         answer["zstd"].append({"stored_bytes": sizes["zstd"]})

@@ -12,7 +12,8 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
-from dlio_benchmark.extras import require
+from dlio_benchmark.incremental.difference import Difference, compare_files
+from dlio_benchmark.incremental.fingerprint import Method
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -44,7 +45,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require("dedup", "dlio diff", "xxhash")
     if arguments.chunk_size % 8:
         raise InputError("--chunk-size must be a multiple of 8, so that no value is split. Change it.")
     with reading_files():
@@ -85,9 +85,6 @@ def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
 
 
 def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
-    from dlio_benchmark.incremental.difference import Difference, compare_files
-    from dlio_benchmark.incremental.fingerprint import Method
-
     method, rows, bytes_read = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype), [], 0
     pairs = _pairs(arguments.first, arguments.second, arguments.trees)
     for name, (first, second) in pairs.items():

@@ -3,16 +3,19 @@
 import argparse
 import textwrap
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 from dlio_benchmark.checkpoint.plan import Plan, plan_benchmark
 from dlio_benchmark.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
+from dlio_benchmark.checkpoint.versions import Versions
 from dlio_benchmark.cli.compose import compose_workload
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.incremental.memory import digest_bytes, require_memory
 from dlio_benchmark.units import GIB, MIB, format_size, format_table
 
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
@@ -57,28 +60,36 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
     shares = [plan.bytes_by_rank[host::count] for host in range(count)]
     loads = [HostLoad(len(share), sum(share), memory_bytes) for share in shares] if hosts or memory_bytes else []
     writes = settings.checkpoint.num_checkpoints_write
-    rank_memory_bytes = _PROCESS_BYTES + settings.streaming.memory_limit
+    versions, incremental = Versions(settings, writes), settings.incremental
+    for share in shares if memory_bytes else ():
+        require_memory(incremental, writes, share, memory_bytes or 0)
+    digests = digest_bytes(incremental, writes, max(plan.bytes_by_rank))
+    rank_memory_bytes = _PROCESS_BYTES + settings.streaming.memory_limit + digests
+    files_by_rank = [min(1, count) for count in plan.files_by_rank] if incremental.is_on else plan.files_by_rank
+    space, scratch = cache(versions.space_bytes), cache(versions.scratch_bytes)  # ranks come in few sizes
     return {
         "model": plan.model.name,
         "mode": plan.mode,
         "ranks": plan.ranks,
         "hosts": count,
         "size_bytes": plan.size_bytes,
-        "files": plan.file_count,
+        "files": sum(files_by_rank),
         "per_rank": {
             "least_bytes": min(plan.bytes_by_rank),
             "most_bytes": max(plan.bytes_by_rank),
-            "most_files": max(plan.files_by_rank),
+            "most_files": max(files_by_rank),
             "memory_bytes": rank_memory_bytes,
+            "digest_bytes": digests,
         },
         "per_host": {
             "ranks": len(shares[0]),
             "most_bytes": max(map(sum, shares)),
-            "most_files": max(sum(plan.files_by_rank[host::count]) for host in range(count)),
+            "most_files": max(sum(files_by_rank[host::count]) for host in range(count)),
             "memory_bytes": rank_memory_bytes * len(shares[0]),
+            "scratch_bytes": max(sum(map(scratch, share)) for share in shares),
             "ranks_that_fit": memory_bytes and memory_bytes // rank_memory_bytes,
         },
-        "space_needed_bytes": plan.size_bytes * min(writes, settings.run.keep_checkpoints or writes),
+        "space_needed_bytes": sum(map(space, plan.bytes_by_rank)),
         "cache_flush_required": flush_required(loads),
         "rules": [asdict(rule) for rule in check_rules(settings, plan, loads, None)],
     }
@@ -87,6 +98,11 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
 def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
     rank, host = answer["per_rank"], answer["per_host"]
     fit = "" if host["ranks_that_fit"] is None else f"; {host['ranks_that_fit']:,} ranks would fit in one"
+    digests = (
+        f", with {format_size(rank['digest_bytes'])} of digests a rank"
+        if rank["digest_bytes"]
+        else ", whatever the model"
+    )
     flush = {True: "required", False: "not required", None: "give --hosts and --host-memory to tell"}
     facts = [
         ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
@@ -96,7 +112,8 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         ],
         ["per host", f"{host['ranks']} ranks, {format_size(host['most_bytes'])}, up to {host['most_files']:,} files"],
         ["space needed", format_size(answer["space_needed_bytes"])],
-        ["RAM per host", f"{format_size(host['memory_bytes'])} at most, whatever the model{fit}"],
+        *[["scratch per host", format_size(host["scratch_bytes"])]] * bool(host["scratch_bytes"]),
+        ["RAM per host", f"{format_size(host['memory_bytes'])} at most{digests}{fit}"],
         ["cache flush", flush[answer["cache_flush_required"]]],
     ]
     lines = [str(plan), format_table(facts), "", "MLPerf Storage rules"]

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from functools import partial
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
@@ -20,12 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     activity = Activity()
-    storage = open_storage(
-        StorageSettings("s3" if arguments.folder.startswith("s3://") else "local_fs"), arguments.folder, activity
-    )
-    streamer = Streamer(tune(StreamingSettings(), storage.traits, len(machine.usable_cpus())), activity)
+    settings = StorageSettings("s3" if arguments.folder.startswith("s3://") else "local_fs")
+    open_folder = partial(open_storage, settings, activity=activity)
+    storage = open_folder(arguments.folder)
+    streamer = Streamer(tune(StreamingSettings(), storage.traits, len(machine.usable_cpus()), spares=True), activity)
     findings = []
-    for finding in verify_folder(storage, streamer):
+    for finding in verify_folder(storage, streamer, open_folder):
         findings.append(finding)
         if not arguments.json:
             print(f"{finding.verdict:10}  {finding.checkpoint}: {finding.detail}", flush=True)

@@ -1,0 +1,78 @@
+"""Saving one version of a state: hash all of it, then write the chunks that the method must store."""
+
+import numpy as np
+from xxhash import xxh3_128
+
+from dlio_benchmark.buffers import Buffer
+from dlio_benchmark.clock import clock
+from dlio_benchmark.incremental.delta import Identity, encode
+from dlio_benchmark.incremental.gather import gather
+from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of
+from dlio_benchmark.incremental.methods import History
+from dlio_benchmark.incremental.state import State
+from dlio_benchmark.statscounter import Meter, Stopwatch
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.streaming import Streamer
+from dlio_benchmark.units import MIB
+
+_SCAN_BYTES = MIB  # what is made must still be in the CPU's cache when it is hashed
+
+
+def identity_of(state: State, version: int, number: int) -> Identity:
+    return Identity(state.name, state.size_bytes, state.chunk_bytes, version, number)
+
+
+def scan(state: State, streamer: Streamer, watch: Stopwatch) -> Digests:
+    """The digest of every chunk. Nothing but `fill` is asked of the state, so it cannot tell what changed."""
+    leaves, chunk_bytes = np.empty(state.chunk_count, DIGEST), state.chunk_bytes
+    window_bytes = min(streamer.tuning.chunk_bytes, _SCAN_BYTES)
+    step_bytes = max(1, window_bytes // chunk_bytes) * chunk_bytes
+
+    def hash_step(buffer: Buffer, start: int, meter: Meter) -> int:
+        began, end, first = clock(), min(start + step_bytes, state.size_bytes), start // chunk_bytes
+        if step_bytes <= window_bytes:
+            state.fill(piece := buffer[: end - start], start)
+            leaves[first : first + step_bytes // chunk_bytes] = digests_of(piece.data, chunk_bytes)
+        else:
+            hasher = xxh3_128()
+            for offset in range(start, end, window_bytes):
+                state.fill(piece := buffer[: min(window_bytes, end - offset)], offset)
+                hasher.update(piece.data)
+            leaves[first] = hasher.digest()
+        meter.fill_seconds += clock() - began
+        return end - start
+
+    streamer.sweep(range(0, state.size_bytes, step_bytes), hash_step, watch)
+    return leaves
+
+
+class Increments:
+    """Saves a state's versions, in order. Between two of them it holds only digests."""
+
+    def __init__(self, state: State, method: str, storage: Storage, streamer: Streamer, durable: bool) -> None:
+        self.state = state
+        self._method, self._storage, self._streamer, self._durable = method, storage, streamer, durable
+        self._history = History(method)
+
+    def save(self, key: str, version: int, watch: Stopwatch) -> None:
+        """Version 0 starts a new chain."""
+        state = self.state
+        if not version:
+            self._history = History(self._method)
+        with watch.part("hash_seconds"):
+            delta = self._history.add(scan(state, self._streamer, watch))
+        addresses = delta.stored_chunks * state.chunk_bytes
+        data_bytes = delta.stored_bytes(state.chunk_bytes, state.size_bytes)
+        metadata = np.frombuffer(encode(delta, identity_of(state, version, state.number)), np.uint8)
+
+        def fill(out: Buffer, offset: int) -> None:
+            data, rest = out[: max(0, data_bytes - offset)], out[max(0, data_bytes - offset) :]
+            if len(data) and data_bytes == state.size_bytes:
+                state.fill(data, offset)
+            elif len(data):
+                with self._streamer.spare() as spare:
+                    gather(data, offset, addresses, state.chunk_bytes, state.fill, spare)
+            rest[:] = metadata[max(0, offset - data_bytes) :][: len(rest)]
+
+        self._streamer.write(self._storage, key, data_bytes + len(metadata), fill, self._durable, watch)
+        watch.totals.update(metadata_bytes=len(metadata))

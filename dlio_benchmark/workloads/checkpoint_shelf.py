@@ -1,0 +1,125 @@
+"""A run's checkpoints in one folder: clearing the way for them, announcing, committing and removing them."""
+
+import contextlib
+from dataclasses import replace
+
+from dlio_benchmark.checkpoint import manifest
+from dlio_benchmark.checkpoint.manifest import Link, Manifest
+from dlio_benchmark.checkpoint.plan import Plan
+from dlio_benchmark.checkpoint.versions import Versions
+from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.workloads.claim import Claim, refusing
+from dlio_benchmark.workloads.job import Job
+
+
+class Shelf:
+    """Checkpoints go by their number in `names`. Every method but `stamp` is a collective."""
+
+    def __init__(self, job: Job, storage: Storage, plan: Plan, names: list[str]) -> None:
+        self._job, self._storage, self._names = job, storage, names
+        self._versions = Versions(job.settings, len(names))
+        self._durable = job.settings.checkpoint.fsync
+        self._claim = Claim(job, storage)
+        self._oldest = 0
+        hosts, local_ranks = tuple(host.name for host in job.cluster.hosts), None
+        if self._claim.is_keeper and not self._claim.is_shared:
+            local_ranks = self._claim.ranks
+        self._template = Manifest(
+            "", plan, job.recipe, hosts, tuple(job.cluster.host_index), local_ranks, run_started_utc=job.started_utc
+        )
+        with refusing():
+            self._earlier = job.group.run(self._find_earlier)
+
+    def stamp(self, number: int) -> Manifest:
+        settings, earlier = self._job.settings.incremental, self._names[self._versions.chain_start(number) : number]
+        link = Link(settings, number, tuple(earlier)) if settings.is_on else None
+        return replace(self._template, name=self._names[number], link=link)
+
+    def require_space(self, own_bytes: int, remedy: str) -> None:
+        replaced_bytes = sum(size for sizes in self._earlier.values() for size in sizes.values())
+        self._claim.require_space(own_bytes, replaced_bytes, remedy)
+
+    def clear_earlier(self) -> None:
+        """All at once, so that a run that is cut off never leaves a mix of its own and earlier checkpoints."""
+        self._remove({name: list(sizes) for name, sizes in self._earlier.items()})
+
+    def announce(self, number: int) -> None:
+        def step() -> None:
+            self._storage.make_folder(self._names[number])
+            manifest.store(self._storage, self._names[number], self.stamp(number), self._durable)
+
+        self._claim.as_keeper(step)
+
+    def commit(self, number: int) -> None:
+        whole = replace(self.stamp(number), complete=True)
+        self._claim.as_keeper(lambda: manifest.store(self._storage, whole.name, whole, self._durable))
+
+    def keep_from(self, number: int) -> None:
+        """Remove what neither this checkpoint nor any later one needs."""
+        if (start := self._versions.chain_start(number)) > self._oldest:
+            stamps = map(self.stamp, range(self._oldest, start))
+            self._remove({stamp.name: list(stamp.file_names([self._job.group.rank])) for stamp in stamps})
+            self._oldest = start
+
+    def evict(self, number: int) -> None:
+        """By the writer too, so that a reader on another host leaves nothing for a later run here."""
+        if number >= self._oldest:
+            keys = self.stamp(number).own_keys(self._job.group.rank)
+            self._job.group.run(lambda: [self._storage.evict(key) for key in keys])
+
+    def _find_earlier(self) -> dict[str, dict[str, int]]:
+        """For each checkpoint to be replaced, the old files that fall to this rank, with their sizes.
+
+        Those are the model's files, which DLIO may have written, and those that an old manifest shows to be ours.
+        """
+        found, storage, plan, rank = {}, self._storage, self._template.plan, self._job.group.rank
+        layout, shared = self.stamp(0), None
+        for name in self._names:
+            own = plan.file_names([rank])
+            if layout.link and storage.size(f"{name}/{manifest.FILE_NAME}") is not None:
+                own |= layout.file_names([rank])
+            if self._claim.is_keeper:
+                with contextlib.suppress(CorruptError):
+                    old = manifest.load(storage, name)
+                    if old and (old.plan, old.local_ranks, bool(old.link)) != (
+                        plan,
+                        layout.local_ranks,
+                        bool(layout.link),
+                    ):
+                        shared = shared or plan.file_names(self._claim.ranks) | layout.file_names(self._claim.ranks)
+                        own |= old.file_names(old.local_ranks) - shared
+            sizes = {file: storage.size(f"{name}/{file}") for file in own}
+            found[name] = {file: size for file, size in sizes.items() if size is not None}
+            self._job.group.activity.advance()
+        return found
+
+    def _remove(self, files_by_name: dict[str, list[str]]) -> None:
+        """The manifest is marked first and removed last, so a half-removed checkpoint is never taken for whole."""
+        group, storage = self._job.group, self._storage
+
+        def mark() -> None:
+            for name in reversed(files_by_name):  # an increment before what it builds on
+                with contextlib.suppress(CorruptError):
+                    if (old := manifest.load(storage, name)) and old.complete:
+                        manifest.store(storage, name, replace(old, complete=False), self._durable)
+                group.activity.advance()
+
+        def remove_own_files() -> None:
+            for name, files in files_by_name.items():
+                for file in files:
+                    group.activity.file = storage.locate(f"{name}/{file}")
+                    storage.remove(f"{name}/{file}")
+                    group.activity.advance()
+
+        def remove_folders() -> None:
+            for name in files_by_name:
+                storage.remove(f"{name}/{manifest.FILE_NAME}")
+                storage.remove_folder(name)
+                group.activity.advance()
+
+        group.activity.enter("removing old checkpoints")
+        self._claim.as_keeper(mark)
+        group.run(remove_own_files)
+        group.barrier()
+        self._claim.as_keeper(remove_folders)
