@@ -2,10 +2,14 @@
 
 import argparse
 
-from benchmarks import checkpoints, objects, probes, training, verdicts
+from benchmarks import checkpoints, objects, probes, strategies, training, verdicts
 from benchmarks.harness import Bench, steady_memory
 
-SUITES = {**checkpoints.SUITES, **probes.SUITES, **training.SUITES, **objects.SUITES, **verdicts.SUITES}
+SUITES = {
+    name: suite
+    for module in (checkpoints, strategies, probes, training, objects, verdicts)
+    for name, suite in module.SUITES.items()
+}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")

@@ -49,7 +49,7 @@ def _arguments(folder: Path, count: int, extra: dict[str, object]) -> list[str]:
     return [f"--config-dir={config_dir}", "workload=llama3_8b", *overrides(settings | extra)]
 
 
-def _checkpointing(
+def checkpointing(
     folder: Path, count: int, extra: dict[str, object], program: Sequence[str] = (OURS,), **environment: str
 ) -> dict[str, Any]:
     command = [*MPIRUN, *program, *_arguments(folder, count, {"run.keep_checkpoints": 1} | extra)]
@@ -106,8 +106,8 @@ def tmpfs(bench: Bench) -> None:
         {
             "fio": in_memory(lambda folder: _fio(folder, 1, "--fallocate=none")) if FIO else None,
             "IOR": in_memory(lambda folder: _ior(folder, 3, "-t", "1m")) if IOR else None,
-            "ours": in_memory(lambda folder: _rates(_checkpointing(folder, 3, {}))),
-            "unverified": in_memory(lambda folder: _rates(_checkpointing(folder, 3, {"streaming.verify": "none"}))),
+            "ours": in_memory(lambda folder: _rates(checkpointing(folder, 3, {}))),
+            "unverified": in_memory(lambda folder: _rates(checkpointing(folder, 3, {"streaming.verify": "none"}))),
             "DLIO": in_memory(_dlio) if DLIO else None,
         }
     )
@@ -123,7 +123,7 @@ def direct(bench: Bench) -> None:
     results = bench.race(
         {
             "IOR": on_disk(lambda folder: _ior(folder, 1, "-t", "16m", "--posix.odirect")) if IOR else None,
-            "ours": on_disk(lambda folder: _rates(_checkpointing(folder, 1, {"storage.storage_type": "direct_fs"}))),
+            "ours": on_disk(lambda folder: _rates(checkpointing(folder, 1, {"storage.storage_type": "direct_fs"}))),
             "fio": on_disk(lambda folder: _fio(folder, 1, *uring)) if FIO else None,
         }
     )
@@ -137,7 +137,7 @@ def latency(bench: Bench) -> None:
 
     def trial(threads: int, folder: Path) -> Figures:
         return _rates(
-            _checkpointing(folder, 1, {"streaming.threads": threads}, [*INJECT, "dlio_benchmark"], DLIO_INJECT=faults)
+            checkpointing(folder, 1, {"streaming.threads": threads}, [*INJECT, "dlio_benchmark"], DLIO_INJECT=faults)
         )
 
     in_memory = partial(in_folder, bench.tmpfs)
@@ -180,7 +180,7 @@ def payload(bench: Bench) -> None:
 def memory(bench: Bench) -> None:
     def peak_mib(parent: str, extra: dict[str, object]) -> float:
         with scratch(parent) as folder:
-            peak: float = _checkpointing(folder, 1, extra)["load"]["peak_rss_bytes"] / MIB
+            peak: float = checkpointing(folder, 1, extra)["load"]["peak_rss_bytes"] / MIB
             return peak
 
     for storage_type in ("local_fs", "direct_fs"):

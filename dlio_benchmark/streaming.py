@@ -128,14 +128,16 @@ class Streamer:
         finally:
             self._spares.append(buffer)
 
-    def sweep(self, offsets: range, visit: Callable[[Buffer, int, Meter], int], watch: Stopwatch) -> None:
-        """Deal the offsets to the threads. `visit` gets a thread's buffer and meter, and returns its progress."""
+    def sweep(
+        self, offsets: range, visitor_for: Callable[[Buffer, Meter], Callable[[int], int]], watch: Stopwatch
+    ) -> None:
+        """Deal the offsets to the threads. Each makes a visitor, which takes an offset and returns its progress."""
         dealt = self._crew.share(offsets)
 
         def work(member: int) -> None:
             self._buffers[member][::BLOCK_BYTES] ^= 0xFF
-            for offset in dealt():
-                self.activity.advance(visit(self._buffers[member], offset, watch.meters[member]))
+            for size_bytes in map(visitor_for(self._buffers[member], watch.meters[member]), dealt()):
+                self.activity.advance(size_bytes)
 
         self._crew.run(work)
 

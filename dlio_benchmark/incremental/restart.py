@@ -31,7 +31,7 @@ def restart(
             chain.open(files)
         addresses = chain.addresses(watch.meters[0])
 
-        def rebuild(buffer: Buffer, offset: int, meter: Meter) -> int:
+        def rebuild(buffer: Buffer, meter: Meter, offset: int) -> int:
             out, alignment = buffer[: target.state_bytes - offset], storage.traits.alignment
             with streamer.spare() as spare:
                 gather(out, offset, addresses, target.chunk_bytes, partial(chain.read, meter), spare, alignment)
@@ -43,7 +43,9 @@ def restart(
             meter.fill_seconds += clock() - began
             return len(out)
 
-        streamer.sweep(range(0, target.state_bytes, streamer.tuning.chunk_bytes), rebuild, watch)
+        streamer.sweep(
+            range(0, target.state_bytes, streamer.tuning.chunk_bytes), lambda *own: partial(rebuild, *own), watch
+        )
 
 
 class _Chain:

@@ -1,13 +1,15 @@
 """Saving one version of a state: hash all of it, then write the chunks that the method must store."""
 
+from collections.abc import Callable
+
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_digest
 
 from dlio_benchmark.buffers import Buffer
 from dlio_benchmark.clock import clock
 from dlio_benchmark.incremental.delta import Identity, encode
 from dlio_benchmark.incremental.gather import gather
-from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of
+from dlio_benchmark.incremental.merkle import DIGEST, Digests
 from dlio_benchmark.incremental.methods import History
 from dlio_benchmark.incremental.state import State
 from dlio_benchmark.statscounter import Meter, Stopwatch
@@ -16,6 +18,7 @@ from dlio_benchmark.streaming import Streamer
 from dlio_benchmark.units import MIB
 
 _SCAN_BYTES = MIB  # what is made must still be in the CPU's cache when it is hashed
+_SCAN_CHUNKS = 1024  # each has a view, made once
 
 
 def identity_of(state: State, version: int, number: int) -> Identity:
@@ -24,26 +27,40 @@ def identity_of(state: State, version: int, number: int) -> Identity:
 
 def scan(state: State, streamer: Streamer, watch: Stopwatch) -> Digests:
     """The digest of every chunk. Nothing but `fill` is asked of the state, so it cannot tell what changed."""
-    leaves, chunk_bytes = np.empty(state.chunk_count, DIGEST), state.chunk_bytes
-    window_bytes = min(streamer.tuning.chunk_bytes, _SCAN_BYTES)
+    chunk_bytes, size_bytes = state.chunk_bytes, state.size_bytes
+    window_bytes = min(streamer.tuning.chunk_bytes, _SCAN_BYTES, _SCAN_CHUNKS * chunk_bytes)
     step_bytes = max(1, window_bytes // chunk_bytes) * chunk_bytes
+    leaves = bytearray(state.chunk_count * DIGEST.itemsize)
 
-    def hash_step(buffer: Buffer, start: int, meter: Meter) -> int:
-        began, end, first = clock(), min(start + step_bytes, state.size_bytes), start // chunk_bytes
-        if step_bytes <= window_bytes:
-            state.fill(piece := buffer[: end - start], start)
-            leaves[first : first + step_bytes // chunk_bytes] = digests_of(piece.data, chunk_bytes)
-        else:
-            hasher = xxh3_128()
-            for offset in range(start, end, window_bytes):
-                state.fill(piece := buffer[: min(window_bytes, end - offset)], offset)
-                hasher.update(piece.data)
-            leaves[first] = hasher.digest()
-        meter.fill_seconds += clock() - began
-        return end - start
+    def hasher_for(buffer: Buffer, meter: Meter) -> Callable[[int], int]:
+        window = buffer[: min(step_bytes, window_bytes)]
+        chunks = [window.data[at : at + chunk_bytes] for at in range(0, len(window), chunk_bytes)]
 
-    streamer.sweep(range(0, state.size_bytes, step_bytes), hash_step, watch)
-    return leaves
+        def hash_step(start: int) -> int:
+            began, end = clock(), min(start + step_bytes, size_bytes)
+            if end - start == step_bytes == len(window):
+                state.fill(window, start)
+                digests = b"".join(map(xxh3_128_digest, chunks))
+            else:  # the state's end, or a chunk that is longer than the window
+                starts = range(start, end, chunk_bytes)
+                digests = b"".join(_digest(state, at, min(at + chunk_bytes, end), window) for at in starts)
+            at = start // chunk_bytes * DIGEST.itemsize
+            leaves[at : at + len(digests)] = digests
+            meter.fill_seconds += clock() - began
+            return end - start
+
+        return hash_step
+
+    streamer.sweep(range(0, size_bytes, step_bytes), hasher_for, watch)
+    return np.frombuffer(leaves, DIGEST)
+
+
+def _digest(state: State, start: int, end: int, window: Buffer) -> bytes:
+    hasher = xxh3_128()
+    for offset in range(start, end, len(window)):
+        state.fill(piece := window[: end - offset], offset)
+        hasher.update(piece.data)
+    return hasher.digest()
 
 
 class Increments:

@@ -98,16 +98,19 @@ class State:
             self._payload.fill(piece, int(origins[start]) * self.chunk_bytes + max(-at, 0))
 
     def _multiply(self, out: Buffer, chunks: slice, skip: int) -> None:
-        factors, words = self._factors[chunks], out.view(_WORD)
-        width, skip = self.chunk_bytes // 8, skip // 8
-        if len(rewritten := np.flatnonzero(factors != 1)) > _FEW_CHUNKS:
-            head = -skip % width
-            rows = (len(words) - head) // width
-            body = words[head : head + rows * width].reshape(rows, width)
-            body *= factors[bool(skip) :][:rows, None]
-            words[:head] *= factors[0]
-            words[head + rows * width :] *= factors[-1]
+        factors, words, width = self._factors[chunks], out.view(_WORD), self.chunk_bytes // 8
+        if skip:
+            head = words[: width - skip // 8]
+            head *= factors[0]
+            factors, words = factors[1:], words[len(head) :]
+        whole, rest = divmod(len(words), width)
+        if rest:
+            words[-rest:] *= factors[-1]
+            factors, words = factors[:-1], words[:-rest]
+        rows = words.reshape(whole, width)
+        if whole > _FEW_CHUNKS:
+            rows *= factors[:, None]
             return
-        for chunk in rewritten.tolist():
-            piece = words[max(chunk * width - skip, 0) : (chunk + 1) * width - skip]
-            piece *= factors[chunk]
+        for chunk, factor in enumerate(factors.tolist()):
+            if factor != 1:
+                np.multiply(row := rows[chunk], factors[chunk, ...], row)
