@@ -87,3 +87,7 @@ def format_table(rows: list[list[str]]) -> str:
     """Plain columns, as wide as their content."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def marked_as_scaled(name: str, scale: float) -> str:
+    return name if scale == 1 else f"{name} (scaled to {scale:.6g})"

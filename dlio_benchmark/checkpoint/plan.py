@@ -14,7 +14,7 @@ from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, Setti
 from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.units import counted, format_size
+from dlio_benchmark.units import counted, format_size, marked_as_scaled
 
 MAX_FILES = 2_000_000
 
@@ -44,10 +44,10 @@ class Plan:
     scale: float = 1.0
     subset: bool = False
 
-    def __str__(self) -> str:
-        mark = {"scaled": f" (scaled to {self.scale:.6g})", "subset": " (subset)"}.get(self.mode, "")
-        files = f"{format_size(self.size_bytes)} in {counted(self.file_count, 'file')}"
-        return f"{self.model.name}{mark}: {files} a checkpoint, on {counted(self.ranks, 'rank')}"
+    def describe(self, incremental: bool) -> str:
+        name = f"{self.model.name} (subset)" if self.mode == "subset" else marked_as_scaled(self.model.name, self.scale)
+        form = "of state" if incremental else f"in {counted(self.file_count, 'file')}"
+        return f"{name}: {format_size(self.size_bytes)} {form} a checkpoint, on {counted(self.ranks, 'rank')}"
 
     @property
     def model_parallel(self) -> int:

@@ -127,6 +127,14 @@ def read_figures(tallies: Sequence[Tally], verification: str, shifted: bool) -> 
     }
 
 
+def evidence(phase: Json, fsync: bool) -> str:
+    """A few words on why a read's or a write's figure can be believed."""
+    if "verified" not in phase:
+        return "fsync" if fsync else "no fsync"
+    cached = "cache unknown" if phase["cached_fraction"] is None else f"{phase['cached_fraction']:.0%} cached"
+    return f"{'verified' if phase['verified'] else 'unverified'}, {cached}"
+
+
 def checkpoint_metrics(phase: str, figures: Json) -> dict[str, float]:
     """DLIO's keys, whose GB is GiB. Only plain numbers may go into `metric`: mlpstorage averages lists."""
     return {

@@ -10,14 +10,14 @@ from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.probe.pattern import Pattern, Written
 from dlio_benchmark.probe.transfers import Course, Transferrer, batch_bytes
-from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results import figures, probes
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.storage.base import Reader, Writer
 from dlio_benchmark.streaming import Tuning, least_chunk_bytes
-from dlio_benchmark.units import GIB, MIB, counted, format_rate, format_seconds, format_size, format_table
+from dlio_benchmark.units import MIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth_files import BandwidthFiles
-from dlio_benchmark.workloads.cold import make_cold, read_evidence, small_data
+from dlio_benchmark.workloads.cold import make_cold, small_data
 from dlio_benchmark.workloads.job import Job
 from dlio_benchmark.workloads.shift import readers_for
 
@@ -38,11 +38,8 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
 
 class Bandwidth:
     def __init__(self, job: Job, options: BandwidthSettings) -> None:
-        self._job, self._options, self._pattern = (
-            job,
-            options,
-            make_pattern(options, job.group.size, job.settings.run.scale),
-        )
+        self._job, self._options = job, options
+        self._pattern = make_pattern(options, job.group.size, job.settings.run.scale)
         self._name = options.file_name or options.name
         self._storage = storage = job.open_storage(job.settings.run.folder, options.direct)
         self._writes = options.write or options.prepare
@@ -102,7 +99,7 @@ class Bandwidth:
     def _title(self) -> str:
         pattern, scale = self._pattern, self._job.settings.run.scale
         return (
-            f"{self._options.name}{f' (scaled to {scale:.6g})' if scale != 1 else ''}: "
+            f"{marked_as_scaled(self._options.name, scale)}: "
             f"{counted(pattern.ranks, 'rank')} x {format_size(pattern.rank_bytes)} in "
             f"{'random' if pattern.random else 'sequential'} transfers of {format_size(pattern.transfer_bytes)}, "
             f"{'a file per rank' if pattern.file_per_process else 'one shared file'}"
@@ -250,38 +247,13 @@ class Bandwidth:
         job, options, pattern = self._job, self._options, self._pattern
         section: dict[str, Any] = {"kind": "bandwidth", "name": options.name, **vars(pattern), "fsync": options.fsync}
         section |= {"io_mode": self._storage.describe()["io_mode"], "deadline_seconds": options.deadline or None}
-        outcome = Outcome({options.name: section})
-        rows = [["", "mean GiB/s", "aggregate", "MiB/s", "IOPS", "p50", "p99", "open", "transfer", "sync", "close", ""]]
-        for phase, tallies in self._tallies.items():
-            if not tallies:
-                continue
-            found = section[phase] = figures.transfer_figures(tallies, job.cluster, self._tuning, "iterations")
-            found["iops"] = found["io_calls"] / sum(found["durations_seconds"])
-            for span, tally in zip(found["iterations"], tallies, strict=True):
-                span["transfer_seconds"] = tally.peaks["transfer_seconds"]
-            if phase == "read":
-                found |= figures.read_figures(tallies, self._mode, self._shifted)
-            outcome.notices += symptoms.transfer_symptoms(f"{options.name} {phase}", found, found["iterations"])
-            parts = [
-                sum(span[f"{part}_seconds"] for span in found["iterations"]) / len(tallies) for part in rows[0][7:11]
-            ]
-            rates = [f"{found[f'{name}_gib_per_second']:.4g}" for name in ("rate_mean", "aggregate")]
-            rates += [f"{found['aggregate_gib_per_second'] * GIB / MIB:,.1f}", f"{found['iops']:,.0f}"]
-            times = map(format_seconds, [found["latency_seconds"]["p50"], found["latency_seconds"]["p99"], *parts])
-            rows.append(
-                [
-                    phase,
-                    *rates,
-                    *times,
-                    read_evidence(found) if phase == "read" else "fsync" if options.fsync else "no fsync",
-                ]
-            )
-        outcome.tables.append(f"{self._title()}\n{format_table(rows)}")
+        for phase in filter(self._tallies.get, self._tallies):
+            section[phase] = probes.bandwidth_figures(self._tallies[phase], job.cluster, self._tuning)
+        if options.read:
+            section["read"] |= figures.read_figures(self._tallies["read"], self._mode, self._shifted)
+        outcome = probes.bandwidth_outcome(self._title(), section)
         if options.write and not options.fsync and section["io_mode"] == "buffered":
-            job.warn(
-                "fsync_off",
-                f"The {options.name} writes were not synced, so they may be only in memory.",
-            )
+            job.warn("fsync_off", f"The {options.name} writes were not synced, so they may be only in memory.")
         if self._storage.traits.keeps_data:
             outcome.notices += small_data(
                 job.cluster, [pattern.rank_bytes * len(host.ranks) for host in job.cluster.hosts]

@@ -9,7 +9,6 @@ from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.results import figures, strategy, symptoms
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
-from dlio_benchmark.workloads.cold import read_evidence
 from dlio_benchmark.workloads.job import Job
 
 _LABELS = {"save": "write", "load": "read"}
@@ -45,10 +44,10 @@ def checkpoint_outcome(job: Job, plan: Plan, phases: dict[str, Any], stamp: Mani
                 format_seconds(fmean(found["durations_seconds"])),
                 format_seconds(found["latency_seconds"]["p99"]),
                 format_size(found["peak_rss_bytes"]),
-                read_evidence(found) if phase == "load" else "fsync" if job.settings.checkpoint.fsync else "no fsync",
+                figures.evidence(found, job.settings.checkpoint.fsync),
             ]
         )
-    outcome.tables.append(f"{plan}\n{format_table(rows)}")
+    outcome.tables.append(f"{plan.describe(incremental.is_on)}\n{format_table(rows)}")
     if job.settings.has_strategy:
         outcome.tables.append(_strategy_text(section))
     return outcome

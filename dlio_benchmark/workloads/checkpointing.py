@@ -36,7 +36,7 @@ class Checkpointing:
         buffers = " and ".join(str(tier.streamer.tuning) for tier in tiers if tier)
         started, pause_seconds = time.time(), 0.0  # the pause is between checkpoints, so none before the first
         job.say(
-            f"{self._plan} and {counted(len(job.cluster.hosts), 'host')}\n"
+            f"{self._plan.describe(job.settings.incremental.is_on)} and {counted(len(job.cluster.hosts), 'host')}\n"
             f"{counted(len(self._names), 'write')} and {counted(options.num_checkpoints_read, 'read')} "
             f"in {self._tiers}\n"
             f"memory: {buffers} a rank" + "".join(self._digest_memory())

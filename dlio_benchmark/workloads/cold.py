@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from dlio_benchmark.checkpoint.rules import CACHE_MARGIN
 from dlio_benchmark.group.cluster import Cluster
@@ -27,11 +26,6 @@ def make_cold(job: Job, storage: Storage, files: Iterable[tuple[str, int]]) -> C
 
     job.group.run(evict)
     return counts
-
-
-def read_evidence(found: dict[str, Any]) -> str:
-    cached = "cache unknown" if found["cached_fraction"] is None else f"{found['cached_fraction']:.0%} cached"
-    return f"{'verified' if found['verified'] else 'unverified'}, {cached}"
 
 
 def at_risk(cluster: Cluster, bytes_by_host: list[int]) -> list[bool]:

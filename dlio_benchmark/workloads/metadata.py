@@ -10,11 +10,11 @@ from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.probe import tree
 from dlio_benchmark.probe.items import Items
 from dlio_benchmark.probe.tree import Planted, Shape
-from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results import figures, probes
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.storage.posix import PosixStorage
-from dlio_benchmark.units import counted, format_seconds, format_table
+from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.cold import make_cold
 from dlio_benchmark.workloads.job import Job
@@ -94,7 +94,7 @@ class Metadata:
     def _title(self) -> str:
         shape, scale = self._shape, self._job.settings.run.scale
         return (
-            f"{self._options.name}{f' (scaled to {scale:.6g})' if scale != 1 else ''}: "
+            f"{marked_as_scaled(self._options.name, scale)}: "
             f"{counted(shape.ranks, 'rank')} x {counted(shape.items_per_folder * shape.folders, 'item')} in "
             f"{counted(shape.folders, 'folder')} {'for each rank' if shape.directory_per_rank else 'shared by all'}"
         )
@@ -232,31 +232,12 @@ class Metadata:
             "read_bytes": options.read_size,
             "operations": operations,
         }
-        outcome = Outcome({options.name: section})
-        rows = [["operations a second", "mean", "aggregate", "least", "most", "p50", "p99"]]
-        for name, found in operations.items():
-            rates = [
-                found["rate_mean_per_second"],
-                found["aggregate_per_second"],
-                min(found["rates_per_second"]),
-                max(found["rates_per_second"]),
-            ]
-            latency = [format_seconds(found["latency_seconds"][percentile]) for percentile in ("p50", "p99")]
-            rows.append([name.replace("_", " "), *(f"{rate:,.0f}" for rate in rates), *latency])
-            outcome.notices += symptoms.slow_host(f"{options.name} {name}", found["hosts"])
-        outcome.tables.append(f"{self._title()}\n{format_table(rows)}")
-        busy = (symptoms.client_cpu(f"{options.name} {name}", found["hosts"]) for name, found in operations.items())
-        outcome.notices += next(filter(None, busy), [])
         if "file_read" in operations and options.read_size:
             operations["file_read"] |= figures.read_figures(
                 self._tallies["file_read"], job.settings.streaming.verify, bool(self._stride or self._shifted_owners)
             )
-            outcome.notices += symptoms.cached(f"{options.name} reads", operations["file_read"]["cached_fraction"])
         if options.create and shape.files and shape.write_bytes and not options.fsync:
-            job.warn(
-                "fsync_off",
-                f"The {options.name} files were not synced, so their data may be only in memory.",
-            )
+            job.warn("fsync_off", f"The {options.name} files were not synced, so their data may be only in memory.")
         hosts = job.cluster.host_index
         looks = [operation for operation in ("stat", "list", "read") if getattr(options, operation)]
         if any(
@@ -265,4 +246,4 @@ class Metadata:
             job.warn(
                 "cached_metadata", "Items were looked up on the host that made them, whose cache may have answered."
             )
-        return outcome
+        return probes.metadata_outcome(self._title(), section)

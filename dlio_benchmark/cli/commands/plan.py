@@ -16,7 +16,7 @@ from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.incremental.memory import digest_bytes, require_memory
-from dlio_benchmark.units import GIB, MIB, format_size, format_table
+from dlio_benchmark.units import GIB, MIB, counted, format_size, format_table
 
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
 
@@ -108,15 +108,18 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
         [
             "per rank",
-            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, {rank['most_files']} files",
+            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, {counted(rank['most_files'], 'file')}",
         ],
-        ["per host", f"{host['ranks']} ranks, {format_size(host['most_bytes'])}, up to {host['most_files']:,} files"],
+        [
+            "per host",
+            f"{counted(host['ranks'], 'rank')}, {format_size(host['most_bytes'])}, up to {counted(host['most_files'], 'file')}",
+        ],
         ["space needed", format_size(answer["space_needed_bytes"])],
         *[["scratch per host", format_size(host["scratch_bytes"])]] * bool(host["scratch_bytes"]),
         ["RAM per host", f"{format_size(host['memory_bytes'])} at most{digests}{fit}"],
         ["cache flush", flush[answer["cache_flush_required"]]],
     ]
-    lines = [str(plan), format_table(facts), "", "MLPerf Storage rules"]
+    lines = [plan.describe(bool(rank["digest_bytes"])), format_table(facts), "", "MLPerf Storage rules"]
     for rule in answer["rules"]:
         lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
         lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))
