@@ -33,7 +33,7 @@ class Activity:
 
 
 class SideActivity(Activity):
-    """Of threads in the background. Their file and progress are the rank's own only while it waits for them."""
+    """Of threads in the background. Their file and signs of life are the rank's own only while it waits for them."""
 
     def __init__(self, main: Activity) -> None:
         super().__init__()
@@ -49,7 +49,9 @@ class SideActivity(Activity):
         self.done += amount
         if self._is_awaited:
             self._main.file = self.file
-        self._main.advance(amount * self._is_awaited)
+            self._main.advance(amount)
+        elif self._main.cancelled:
+            raise Cancelled
 
     def fail(self, error: Exception) -> None:
         self._main.error = error

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -113,6 +113,11 @@ class Tally:
     def threads(self) -> int:
         return sum(span.threads for span in self.hosts.values())
 
+    def lasting(self, seconds: float) -> "Tally":
+        """With every host's span drawn out alike, by a last step that all of them waited for."""
+        extra = max(0.0, seconds - self.seconds)
+        return replace(self, hosts={host: replace(span, ended=span.ended + extra) for host, span in self.hosts.items()})
+
     def __add__(self, other: "Tally") -> "Tally":
         hosts = self.hosts | other.hosts
         hosts.update({host: self.hosts[host] + other.hosts[host] for host in self.hosts.keys() & other.hosts})
@@ -159,10 +164,13 @@ class Stopwatch:
     def stop(self) -> None:
         self.ended, self._cpu_ended = clock(), time.process_time()
 
-    def tally(self, rank: int, host: int) -> Tally:
+    def settled_bytes(self) -> int:
         for meter in self.meters:
             meter.settle()
-        size_bytes = sum(meter.size_bytes for meter in self.meters)
+        return sum(meter.size_bytes for meter in self.meters)
+
+    def tally(self, rank: int, host: int) -> Tally:
+        size_bytes = self.settled_bytes()
         span = HostSpan(self.started, self.ended, size_bytes, self._cpu_ended - self._cpu_started, len(self.meters))
         own_seconds = Histogram()
         own_seconds.add(np.array([self.seconds]))

@@ -1,5 +1,6 @@
 """Run by `make test` under mpirun, with --only-mpi."""
 
+import threading
 import time
 from operator import add
 
@@ -38,3 +39,20 @@ def test_a_waiting_rank_sleeps(group):
         group.run(lambda: time.sleep(1))
     group.barrier()
     assert time.process_time() - cpu < 0.25 * (time.monotonic() - wall)
+
+
+def test_background_threads_keep_in_step_while_the_main_threads_do_other_things(group):
+    side, passed = group.open_sideline(), []
+
+    def work():
+        for turn in range(2 * group.size):
+            time.sleep(0.05 * (turn % group.size == group.rank))
+            arrived = time.monotonic()
+            side.barrier()
+            passed.append((arrived, time.monotonic()))
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    while group.combine(thread.is_alive(), max):
+        group.sleep(0.001)
+    for turn in zip(*group.combine([passed], add), strict=True):
+        assert max(arrived for arrived, _ in turn) < min(left for _, left in turn)

@@ -65,6 +65,8 @@ def test_a_later_job_restarts_and_damage_is_named(runner, dlio):
     runner.checkpoints(0, 1, incremental(), ranks=2).error(1, first, "offset 4096", "rank 1")
     second.unlink()
     runner.checkpoints(0, 1, incremental(), ranks=2).error(1, second, "missing")
+    (newest := runner.data / "global_epoch1_step3/.manifest.json").unlink()
+    runner.checkpoints(0, 1, incremental(), ranks=2).error(1, newest, "missing")
 
 
 def test_a_job_killed_in_a_save_restarts_from_the_last_whole_version(runner):
@@ -76,13 +78,14 @@ def test_a_job_killed_in_a_save_restarts_from_the_last_whole_version(runner):
     assert "step3 is not whole" in done.warnings["restart_skipped"]
 
 
-def test_a_rerun_replaces_either_kind_and_never_restarts_from_leftovers(runner):
+def test_a_rerun_replaces_either_kind_with_what_builds_on_it(runner):
     assert runner.checkpoints(2, 0).status == 0
     (mine := runner.data / "global_epoch1_step1/rank_7.delta").write_text("mine")
     assert runner.checkpoints(3, 0, incremental()).status == 0
     assert not list(runner.data.rglob("*.pt"))
-    assert runner.checkpoints(2, 0, incremental()).status == 0
-    assert runner.checkpoints(0, 1, incremental()).summary["checkpointing"]["load"]["checkpoints"][0]["name"][-1] == "2"
+    loads = runner.checkpoints(2, 3, incremental() | {"run.keep_checkpoints": 5}).summary["checkpointing"]["load"]
+    assert [load["name"][-1] for load in loads["checkpoints"]] == ["2", "1", "2"]
+    assert steps_in(runner.data) == [1, 2]  # the third built on two that are gone
     runner.checkpoints(0, 3, incremental()).error(2, "holds 2 checkpoints")
     assert runner.checkpoints(3, 0).status == 0
     assert list(runner.data.rglob("*.delta")) == [mine]

@@ -1,5 +1,6 @@
 """Checkpoints through scratch, under MPI."""
 
+import os
 import random
 import re
 import shutil
@@ -58,10 +59,48 @@ def test_training_goes_on_while_the_drain_is_held_up(runner, tmpfs):
     assert "drain_behind" in done.warnings and (whole_steps(tmpfs), whole_steps(runner.data)) == ([3, 4], [1, 2, 3, 4])
 
 
-def test_a_drain_is_committed_within_the_pause(runner, tmpfs):
-    job = runner.start_checkpoints(2, 0, tiered(tmpfs, checkpoint__time_between_checkpoints=600), ranks=2)
+def test_a_drain_is_committed_while_the_next_save_is_held_up(runner, tmpfs):
+    faults = [{"call": "fsync", "path": "^/dev/shm/.*step2/.*pt", "sleep": 600}, *SLOW_TIER]
+    job = runner.start_checkpoints(2, 0, tiered(tmpfs), ranks=2, faults=faults)
     wait_until(lambda: whole_steps(runner.data) == [1])
     assert job.process.poll() is None
+
+
+def test_one_slow_ranks_backlog_is_not_counted_twice_in_the_drains_rate(runner, tmpfs):
+    settings = tiered(tmpfs, tiering__scratch_versions=4, model__parallelism__zero_stage=0)
+    saves = runner.checkpoints(4, 0, settings, ranks=2, faults=SLOW_TIER).summary["checkpointing"]["save"][
+        "checkpoints"
+    ]
+    assert (
+        sum(save["drain_seconds"] for save in saves)
+        < sum(save["blocked_seconds"] for save in saves) + saves[-1]["duration_seconds"] + 1
+    )
+
+
+def test_training_never_waits_for_the_slow_tiers_manifests(runner, tmpfs):
+    settings = tiered(tmpfs, workflow__checkpoint=True, checkpoint__fsync=True, checkpoint__steps_between_checkpoints=2)
+    settings |= {"checkpoint.checkpoint_folder": runner.folder / "saved", "tiering.scratch_versions": 3}
+    faults = [{"call": "fsync", "path": "/saved/.*manifest", "sleep": 600}]
+    runner.start_training(settings, generate=True, faults=faults)
+    wait_until(lambda: whole_steps(tmpfs) == [2, 4, 6])
+
+
+def test_a_file_cut_short_in_scratch_is_not_drained_as_whole(runner, tmpfs):
+    job = runner.start_checkpoints(2, 0, tiered(tmpfs), faults=[SLOW_TIER[0] | {"sleep": 4, "times": 1}])
+    wait_until(lambda: whole_steps(tmpfs) == [1, 2])
+    os.truncate(cut := next(tmpfs.glob("*step2/*optim*")), 1000)
+    job.finish().error(1, cut, "ends at offset 1000")
+    assert whole_steps(runner.data) == [1]
+
+
+def test_scratch_counts_only_if_it_is_sound_and_this_folders(runner, tmpfs):
+    assert runner.checkpoints(4, 0, tiered(tmpfs)).status == runner.checkpoints(2, 0, tiered(tmpfs)).status == 0
+    assert whole_steps(tmpfs) == [1, 2]
+    (tmpfs / "global_epoch1_step2/.manifest.json").write_text("")
+    done = runner.checkpoints(0, 2, tiered(tmpfs))
+    assert restarted(done) == [(2, "persistent"), (1, "scratch")] and "damaged" in done.warnings["restart_skipped"]
+    assert runner.checkpoints(1, 0, tiered(tmpfs, checkpoint__checkpoint_folder=runner.data / "other")).status == 0
+    assert restarted(runner.checkpoints(0, 1, tiered(tmpfs))) == [(2, "persistent")]
 
 
 @pytest.mark.parametrize("method", ["full", "list"])

@@ -43,6 +43,7 @@ class Manifest:
     complete: bool = False
     run_started_utc: str = ""
     link: Link | None = None
+    drains_to: str | None = None  # in scratch, the checkpoint folder that this belongs to
 
     @property
     def method(self) -> str:
@@ -82,6 +83,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "host_of_rank": manifest.host_of_rank,
         "local_ranks": manifest.local_ranks,
         "run_started_utc": manifest.run_started_utc,
+        "drains_to": manifest.drains_to,
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
     }
     _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable)
@@ -113,9 +115,9 @@ def _decode(document: dict[str, Any]) -> Manifest:
         raise ValueError("its fields disagree")
     name, complete = fields.text(document["name"]), document["state"] == "complete"
     started, link = fields.text(document.get("run_started_utc", "")), document.get("incremental")
-    return Manifest(
-        name, plan, recipe, hosts, host_of_rank, local or None, complete, started, _link(link) if link else None
-    )
+    found = Manifest(name, plan, recipe, hosts, host_of_rank, local or None, complete, started)
+    drains_to = document.get("drains_to") and fields.text(document["drains_to"])
+    return dataclasses.replace(found, link=_link(link) if link else None, drains_to=drains_to)
 
 
 def _link(document: dict[str, Any]) -> Link:

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from dlio_benchmark import machine
 from dlio_benchmark.checkpoint import manifest
 from dlio_benchmark.checkpoint.contents import Tier, reading_steps
 from dlio_benchmark.checkpoint.plan import checkpoint_order
 from dlio_benchmark.errors import CorruptError, InputError, StorageError
+from dlio_benchmark.incremental.memory import require_memory
 from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.streaming import Streamer
 from dlio_benchmark.units import counted, format_size
 
-_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$")
+_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Finding
     if name and found.name != name:
         yield Finding("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
+    if found.link:
+        require_memory(found.link.settings, 1, [max(found.plan.bytes_by_rank)], machine.memory_bytes())
     ranks, sound = found.local_ranks or range(found.plan.ranks), True
     for rank in ranks:
         for key in found.needed_keys(rank):

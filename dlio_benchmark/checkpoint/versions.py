@@ -3,9 +3,9 @@
 from itertools import accumulate
 
 from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.incremental.delta import HEADER_BYTES
 
 _MOST_ENTRY_BYTES = 8
+_MOST_OTHER_BYTES = 4096  # the header, and a line for each version referred to
 
 
 class Versions:
@@ -45,7 +45,7 @@ class Versions:
         chunks = -(-state_bytes // settings.chunk_size)
         stored = chunks if is_full else 2 + int(chunks * settings.stored_share)
         entries = chunks if is_full else 2 + int(chunks * settings.changed_share)
-        return min(state_bytes, stored * settings.chunk_size) + entries * _MOST_ENTRY_BYTES + HEADER_BYTES
+        return min(state_bytes, stored * settings.chunk_size) + entries * _MOST_ENTRY_BYTES + _MOST_OTHER_BYTES
 
     def _peak_bytes(self, state_bytes: int, held: int) -> int:
         before = [0, *accumulate(self.expected_bytes(number, state_bytes) for number in range(self.count))]

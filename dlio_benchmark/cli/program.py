@@ -48,6 +48,9 @@ def exit_status_of(program: str, body: Callable[[], int]) -> int:
         where = "" if speaks() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
         print(f"{program}: error: {where}{redact_text(str(error))}", file=sys.stderr)
         return error.exit_status
+    except MemoryError:
+        print(f"{program}: error: out of memory. Use a host with more, or larger chunks.", file=sys.stderr)
+        return EXIT_FAILED
     except KeyboardInterrupt:
         print(f"{program}: interrupted", file=sys.stderr)
         return EXIT_FAILED
@@ -78,4 +81,4 @@ def reading_files() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{error.strerror}. Check the path.", str(error.filename or "")) from None
+        raise InputError(f"{error.strerror or error}. Check the path.", str(error.filename or "")) from None

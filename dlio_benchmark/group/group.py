@@ -20,12 +20,14 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import RunSettings
 from dlio_benchmark.group.failure import Fault, Stop, end_job, fault_from, lost
 from dlio_benchmark.group.launcher import Link
+from dlio_benchmark.group.sideline import Sideline
 from dlio_benchmark.group.tree import Tree
 from dlio_benchmark.units import format_seconds
 
 T = TypeVar("T")
 
 _WATCH_SECONDS = 0.05
+_RELAY_SECONDS = 0.005
 _BEAT_SECONDS = 0.25
 _SHORTEST_NAP_SECONDS = 50e-6
 _LONGEST_NAP_SECONDS = 0.005
@@ -43,6 +45,7 @@ class Group:
         self.activity = Activity()
         self.stall_timeout = RunSettings.stall_timeout
         self.on_progress: Callable[[int], None] | None = None
+        self._sideline: Sideline | None = None
         self._cleanups: list[Callable[[], None]] = []
         self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._step_lock = threading.Lock()
@@ -70,6 +73,11 @@ class Group:
             self._fail(fault_from(error, self.rank, self.host, self.activity), report)
         self._link.finish()
 
+    def open_sideline(self) -> Sideline:
+        """For a background thread that must keep in step with those of the other ranks. There is one at a time."""
+        self._sideline = Sideline(self._tree, self.activity)
+        return self._sideline
+
     def defer(self, cleanup: Callable[[], None]) -> None:
         """Have `cleanup` called by `clean_up`, or else when the job fails."""
         self._cleanups.append(cleanup)
@@ -90,7 +98,7 @@ class Group:
     def wait_for_own(self, ready: Callable[[float], bool]) -> None:
         """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument."""
         self._moved = self.activity.beats, time.monotonic()
-        while not ready(_WATCH_SECONDS):
+        while not ready(self._watch_seconds):
             self.watch()
             beats, since = self._moved
             if self.activity.beats != beats:
@@ -136,7 +144,7 @@ class Group:
         """A barrier that ranks leave all but at once. It spins briefly, then naps for 1% of its wait."""
         passed, entered = self._link.start_barrier(), time.monotonic()
         while True:
-            if (now := time.monotonic()) > self._watched_at + _WATCH_SECONDS:
+            if (now := time.monotonic()) > self._watched_at + self._watch_seconds:
                 self.watch()
             if passed():
                 return
@@ -148,7 +156,7 @@ class Group:
     def sleep(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         while (remaining := end - time.monotonic()) > 0:
-            time.sleep(min(remaining, _WATCH_SECONDS))
+            time.sleep(min(remaining, self._watch_seconds))
             self.watch()
 
     def watch(self) -> None:
@@ -157,6 +165,8 @@ class Group:
         tree.pump()
         if self._signal is not None:
             self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
+        if self._sideline:
+            self._sideline.relay()
         if activity.error:
             raise activity.error
         if tree.alarmed:
@@ -176,6 +186,10 @@ class Group:
         for rank in tree.watched:
             if now - tree.peers[rank].heard_at > self.stall_timeout + 4 * _BEAT_SECONDS:
                 raise Stop(lost(tree, rank))
+
+    @property
+    def _watch_seconds(self) -> float:
+        return _RELAY_SECONDS if self._sideline and self._sideline.is_busy else _WATCH_SECONDS
 
     def _stop(self, kind: str, message: str) -> NoReturn:
         raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.file))

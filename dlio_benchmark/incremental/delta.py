@@ -16,7 +16,6 @@ from dlio_benchmark.permutation import Indices
 
 MAGIC = b"DLIODLTA"
 FORMAT_VERSION = 1
-MOST_CHUNKS = 2**31 - 1
 
 _ENTRY = np.dtype("<u4")
 _HEADER = struct.Struct("<8sI16sQIIIIII")

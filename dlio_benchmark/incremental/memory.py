@@ -2,8 +2,9 @@
 
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.incremental.delta import MOST_CHUNKS
 from dlio_benchmark.units import format_size
+
+_MOST_CHUNKS = 2**31 - 1  # a stored entry has 32 bits
 
 # At the peak, working space included: for each chunk of the state, and for each that a later version adds.
 _BYTES_PER_CHUNK = {"basic": 160, "list": 240, "tree": 260}
@@ -24,7 +25,7 @@ def digest_bytes(settings: IncrementalSettings, versions: int, state_bytes: int)
 def require_memory(settings: IncrementalSettings, versions: int, states: list[int], host_bytes: int) -> None:
     """`states` holds the size of the state of each rank on one host. They may take half of its memory."""
     needed_bytes = sum(digest_bytes(settings, versions, state_bytes) for state_bytes in states)
-    excess = max(2 * needed_bytes / host_bytes, max(states) / settings.chunk_size / MOST_CHUNKS)
+    excess = max(2 * needed_bytes / host_bytes, max(states) / settings.chunk_size / _MOST_CHUNKS)
     if settings.is_on and excess > 1:
         least_bytes = 1 << int(settings.chunk_size * excess).bit_length()
         raise InputError(

@@ -4,7 +4,7 @@ from operator import or_
 
 from dlio_benchmark.checkpoint.contents import Step, reading_steps
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.results import strategy
+from dlio_benchmark.results.strategy_figures import load_figures
 from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.workloads.checkpoint_record import Record
@@ -55,7 +55,7 @@ class Loader:
         phase = f"load {number} of {job.settings.checkpoint.num_checkpoints_read}"
         watch, tally = job.timed(phase, self._plan.size_bytes, tier.streamer.tuning.threads, read)
         chain_length = 1 + len(stamp.link.earlier if stamp and stamp.link else ())
-        details = strategy.load_figures(tally, self._plan.size_bytes, chain_length) if job.settings.has_strategy else {}
+        details = load_figures(tally, self._plan.size_bytes, chain_length) if job.settings.has_strategy else {}
         self.record.add(phase, source.name, watch, tally, details)
 
     def _files(self, storage: Storage, source: Source) -> list[tuple[str, int]]:

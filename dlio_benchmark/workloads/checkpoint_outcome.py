@@ -6,7 +6,7 @@ from typing import Any
 
 from dlio_benchmark.checkpoint.manifest import Manifest
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.results import figures, strategy, symptoms
+from dlio_benchmark.results import figures, strategy, strategy_figures, symptoms
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.job import Job
@@ -24,13 +24,13 @@ def checkpoint_outcome(job: Job, plan: Plan, phases: dict[str, Any], stamp: Mani
         "size_bytes": plan.size_bytes,
         "files": len(stamp.file_names()) if stamp and stamp.link else plan.file_count,
         "payload": asdict(stamp.recipe) if stamp else None,
-        **strategy.sections(phases, incremental, job.settings.tiering),
+        **strategy_figures.sections(phases, incremental, job.settings.tiering),
         **phases,
     }
     # mlpstorage takes this size for what a checkpoint moves, so for increments it is not the logical one.
     moved_bytes = fmean(span["bytes"] for span in next(iter(phases.values()))["checkpoints"])
     outcome = Outcome({"checkpointing": section}, {"checkpoint_size_GB": moved_bytes / GIB})
-    outcome.notices += strategy.notices(section)
+    outcome.notices += strategy_figures.notices(section)
     rows = [["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 call", "peak RSS", ""]]
     for phase, found in phases.items():
         outcome.metric |= figures.checkpoint_metrics(phase, found)
@@ -56,7 +56,9 @@ def checkpoint_outcome(job: Job, plan: Plan, phases: dict[str, Any], stamp: Mani
 def _strategy_text(section: dict[str, Any]) -> str:
     lines = [strategy.label_of(section), format_table(strategy.cost_table({"mean": strategy.means_of(section)}))]
     if (fraction := section.get("incremental", {}).get("break_even_change_fraction")) is not None:
-        lines.append(f"By this run's estimate, increments stop paying when {fraction:.0%} of the chunks change.")
+        lines.append(
+            f"By this run's estimate, increments stop paying when {fraction:.0%} of the chunks have new content."
+        )
     if "drain_gib_per_second" in (tiering := section.get("tiering", {})):
         rate, backlog = format_rate(tiering["drain_gib_per_second"] * GIB), format_size(tiering["peak_backlog_bytes"])
         lines.append(f"The drain ran at {rate}. The largest backlog that a checkpoint met was {backlog}.")

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from dlio_benchmark.checkpoint.contents import RankWriter, Tier
+from dlio_benchmark.checkpoint.contents import RankWriter, Step, Tier
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.checkpoint.versions import Versions
-from dlio_benchmark.results import strategy
+from dlio_benchmark.results.strategy_figures import save_figures
 from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.workloads.checkpoint_record import Record
 from dlio_benchmark.workloads.checkpoint_shelf import Shelf
@@ -18,8 +17,8 @@ class Saver:
     def __init__(self, job: Job, tier: Tier, plan: Plan, names: list[str], first_tier: Tier | None = None) -> None:
         self.record = Record(job, "save", tier.streamer.tuning)
         self.plan, self.names = plan, names
-        self.versions = Versions(job.settings, len(names))
         self.shelf = Shelf(job, tier.storage, plan, names)
+        self.versions = self.shelf.versions
         self._job, self._saved = job, 0
         self._writer = RankWriter(first_tier or tier, job.group.rank, job.settings.checkpoint.fsync)
         self._threads = (first_tier or tier).streamer.tuning.threads
@@ -33,26 +32,19 @@ class Saver:
     def clear_earlier(self) -> None:
         self.shelf.clear_earlier()
 
-    def make_room(self) -> None:
-        """Before the next is written, so that a big model runs on a small disk."""
-        if not self._job.settings.has_strategy:
-            self.shelf.keep_from(self._saved + 1 - self.versions.keep)
-
     def pause(self, seconds: float) -> None:
         """The time between two checkpoints, in which a real job computes."""
+        self._make_room()
         self._job.pause(seconds)
 
     def save(self) -> None:
         number = self._saved
-        watch, tally = self._write(self.shelf)
+        self._make_room()
+        watch, tally = self._write(self.shelf, self._prepare())
         self.shelf.commit(number)
         self.record.add(self._label(number), self.names[number], watch, tally, self._details(number, tally))
         self.shelf.evict(number)
-        self.shelf.keep_from(number + 1 - self.versions.keep)
-
-    def catch_up(self) -> bool:
-        """Commit what has become durable in the background, and say whether anything had."""
-        return False
+        self.shelf.retire_before(number)
 
     def finish(self) -> None:
         """Return once every checkpoint is durable."""
@@ -60,13 +52,20 @@ class Saver:
     def _label(self, number: int) -> str:
         return f"save {number + 1} of {len(self.names)}"
 
-    def _write(self, shelf: Shelf) -> tuple[Stopwatch, Tally]:
+    def _make_room(self) -> None:
+        """A plain run removes the oldest before it writes the next, so that a big model runs on a small disk."""
+        if not self._job.settings.has_strategy:
+            self.shelf.retire_before(self._saved)
+
+    def _prepare(self) -> Step:
+        self._job.group.activity.enter(self._label(self._saved))
+        return self._job.group.run(lambda: self._writer.step(self.shelf.stamp(self._saved)))
+
+    def _write(self, shelf: Shelf, step: Step) -> tuple[Stopwatch, Tally]:
         job, number, total = self._job, self._saved, self.plan.size_bytes
-        stamp = shelf.stamp(number)
-        if stamp.link:  # progress counts what is hashed, and then what is written
+        if job.settings.incremental.is_on:  # progress counts what is hashed, and then what is written
             total += self.versions.expected_bytes(number, total)
         job.group.activity.enter(self._label(number))
-        step = job.group.run(lambda: self._writer.step(stamp))
         shelf.announce(number)
         self._saved += 1
         return job.timed(self._label(number), total, self._threads, step)
@@ -74,4 +73,4 @@ class Saver:
     def _details(self, number: int, written: Tally) -> dict[str, Any]:
         if not self._job.settings.has_strategy:
             return {}
-        return strategy.save_figures(written, self.plan.size_bytes, self.versions.chain_start(number) == number)
+        return save_figures(written, self.plan.size_bytes, self.versions.chain_start(number) == number)

@@ -1,24 +1,29 @@
 """A run's checkpoints in one folder: clearing the way for them, announcing, committing and removing them."""
 
 import contextlib
+import copy
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dlio_benchmark.checkpoint import manifest
 from dlio_benchmark.checkpoint.manifest import Link, Manifest
 from dlio_benchmark.checkpoint.plan import Plan
+from dlio_benchmark.checkpoint.verify import stored_names
 from dlio_benchmark.checkpoint.versions import Versions
-from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.errors import CorruptError, InputError, StorageError
+from dlio_benchmark.group.sideline import Team
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.job import Job
 
 
 class Shelf:
-    """Checkpoints go by their number in `names`. Every method but `stamp` is a collective."""
+    """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
 
-    def __init__(self, job: Job, storage: Storage, plan: Plan, names: list[str]) -> None:
+    def __init__(self, job: Job, storage: Storage, plan: Plan, names: list[str], drains_to: str | None = None) -> None:
+        self._team: Team = job.group
         self._job, self._storage, self._names = job, storage, names
-        self._versions = Versions(job.settings, len(names))
+        self.versions = Versions(job.settings, len(names))
         self._durable = job.settings.checkpoint.fsync
         self._claim = Claim(job, storage)
         self._oldest = 0
@@ -26,13 +31,26 @@ class Shelf:
         if self._claim.is_keeper and not self._claim.is_shared:
             local_ranks = self._claim.ranks
         self._template = Manifest(
-            "", plan, job.recipe, hosts, tuple(job.cluster.host_index), local_ranks, run_started_utc=job.started_utc
+            "",
+            plan,
+            job.recipe,
+            hosts,
+            tuple(job.cluster.host_index),
+            local_ranks,
+            run_started_utc=job.started_utc,
+            drains_to=drains_to,
         )
         with refusing():
             self._earlier = job.group.run(self._find_earlier)
 
+    def worked_by(self, team: Team) -> "Shelf":
+        """For other threads to take over, once the earlier checkpoints are cleared."""
+        other = copy.copy(self)
+        other._team = team
+        return other
+
     def stamp(self, number: int) -> Manifest:
-        settings, earlier = self._job.settings.incremental, self._names[self._versions.chain_start(number) : number]
+        settings, earlier = self._job.settings.incremental, self._names[self.versions.chain_start(number) : number]
         link = Link(settings, number, tuple(earlier)) if settings.is_on else None
         return replace(self._template, name=self._names[number], link=link)
 
@@ -49,15 +67,19 @@ class Shelf:
             self._storage.make_folder(self._names[number])
             manifest.store(self._storage, self._names[number], self.stamp(number), self._durable)
 
-        self._claim.as_keeper(step)
+        self._claim.as_keeper(step, self._team)
 
     def commit(self, number: int) -> None:
         whole = replace(self.stamp(number), complete=True)
-        self._claim.as_keeper(lambda: manifest.store(self._storage, whole.name, whole, self._durable))
+        self._claim.as_keeper(lambda: manifest.store(self._storage, whole.name, whole, self._durable), self._team)
+
+    def retire_before(self, newest: int) -> None:
+        """Apply `run.keep_checkpoints`."""
+        self.keep_from(newest + 1 - self.versions.keep)
 
     def keep_from(self, number: int) -> None:
         """Remove what neither this checkpoint nor any later one needs."""
-        if (start := self._versions.chain_start(number)) > self._oldest:
+        if (start := self.versions.chain_start(number)) > self._oldest:
             stamps = map(self.stamp, range(self._oldest, start))
             self._remove({stamp.name: list(stamp.file_names([self._job.group.rank])) for stamp in stamps})
             self._oldest = start
@@ -66,7 +88,7 @@ class Shelf:
         """By the writer too, so that a reader on another host leaves nothing for a later run here."""
         if number >= self._oldest:
             keys = self.stamp(number).own_keys(self._job.group.rank)
-            self._job.group.run(lambda: [self._storage.evict(key) for key in keys])
+            self._team.run(lambda: [self._storage.evict(key) for key in keys])
 
     def _find_earlier(self) -> dict[str, dict[str, int]]:
         """For each checkpoint to be replaced, the old files that fall to this rank, with their sizes.
@@ -89,37 +111,57 @@ class Shelf:
                     ):
                         shared = shared or plan.file_names(self._claim.ranks) | layout.file_names(self._claim.ranks)
                         own |= old.file_names(old.local_ranks) - shared
-            sizes = {file: storage.size(f"{name}/{file}") for file in own}
-            found[name] = {file: size for file, size in sizes.items() if size is not None}
+            found[name] = self._sizes(name, own)
             self._job.group.activity.advance()
+        if self._claim.is_keeper:
+            with contextlib.suppress(StorageError):  # a job that only writes need not have the right to list
+                found |= {old.name: self._sizes(old.name, old.file_names(old.local_ranks)) for old in self._orphans()}
         return found
+
+    def _orphans(self) -> Iterator[Manifest]:
+        """Ours under other names that go with those replaced: increments on them, and their copies in scratch."""
+        replaced, target = set(self._names), self._template.drains_to
+        for name in stored_names(self._storage):
+            with contextlib.suppress(CorruptError, InputError):
+                old = None if name in replaced else manifest.load(self._storage, name)
+                builds_on = old.link.earlier if old and old.link else ()
+                if (
+                    old
+                    and old.name == name
+                    and (replaced.intersection(builds_on) or (target and old.drains_to == target))
+                ):
+                    yield old
+            self._job.group.activity.advance()
+
+    def _sizes(self, name: str, files: set[str]) -> dict[str, int]:
+        return {file: size for file in files if (size := self._storage.size(f"{name}/{file}")) is not None}
 
     def _remove(self, files_by_name: dict[str, list[str]]) -> None:
         """The manifest is marked first and removed last, so a half-removed checkpoint is never taken for whole."""
-        group, storage = self._job.group, self._storage
+        team, storage = self._team, self._storage
 
         def mark() -> None:
             for name in reversed(files_by_name):  # an increment before what it builds on
                 with contextlib.suppress(CorruptError):
                     if (old := manifest.load(storage, name)) and old.complete:
                         manifest.store(storage, name, replace(old, complete=False), self._durable)
-                group.activity.advance()
+                team.activity.advance()
 
         def remove_own_files() -> None:
             for name, files in files_by_name.items():
                 for file in files:
-                    group.activity.file = storage.locate(f"{name}/{file}")
+                    team.activity.file = storage.locate(f"{name}/{file}")
                     storage.remove(f"{name}/{file}")
-                    group.activity.advance()
+                    team.activity.advance()
 
         def remove_folders() -> None:
             for name in files_by_name:
                 storage.remove(f"{name}/{manifest.FILE_NAME}")
                 storage.remove_folder(name)
-                group.activity.advance()
+                team.activity.advance()
 
-        group.activity.enter("removing old checkpoints")
-        self._claim.as_keeper(mark)
-        group.run(remove_own_files)
-        group.barrier()
-        self._claim.as_keeper(remove_folders)
+        team.activity.enter("removing old checkpoints")
+        self._claim.as_keeper(mark, team)
+        team.run(remove_own_files)
+        team.barrier()
+        self._claim.as_keeper(remove_folders, team)

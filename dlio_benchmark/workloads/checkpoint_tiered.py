@@ -1,16 +1,15 @@
-"""Saving checkpoints through scratch: the write that blocks training, the drain, and the commit in each tier."""
+"""Saving checkpoints through scratch: the write that blocks training, and the account of each drain."""
 
-from dataclasses import dataclass
 from functools import partial
 from operator import add
 
 from dlio_benchmark.checkpoint.contents import Tier
-from dlio_benchmark.checkpoint.drain import Drain
 from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.clock import clock
-from dlio_benchmark.results import strategy
-from dlio_benchmark.statscounter import Tally
+from dlio_benchmark.results.strategy_figures import Delay, drain_figures
+from dlio_benchmark.statscounter import Stopwatch, Tally
 from dlio_benchmark.units import format_seconds, format_size
+from dlio_benchmark.workloads.checkpoint_drain import Drain, Order
 from dlio_benchmark.workloads.checkpoint_save import Saver
 from dlio_benchmark.workloads.checkpoint_shelf import Shelf
 from dlio_benchmark.workloads.job import PAUSE, Job
@@ -18,117 +17,108 @@ from dlio_benchmark.workloads.job import PAUSE, Job
 _POLL_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class _Undrained:
-    """A checkpoint that is whole in scratch, as rank 0 saw it."""
-
-    written: Tally
-    delay: strategy.Delay
-
-
 class TieredSaver(Saver):
-    """The drains run by themselves. Ranks compare notes, and commit, whenever the main threads are together."""
-
     def __init__(self, job: Job, persistent: Tier, scratch: Tier, plan: Plan, names: list[str]) -> None:
         super().__init__(job, persistent, plan, names, scratch)
         self._settings = job.settings.tiering
-        self._scratch = Shelf(job, scratch.storage, plan, names)
+        self._scratch = Shelf(job, scratch.storage, plan, names, drains_to=persistent.storage.locate())
         self._scratch.require_space(
             self.versions.scratch_bytes(plan.bytes_by_rank[job.group.rank]),
             "Free some, or lower run.scale or tiering.scratch_versions.",
         )
-        self._drain = Drain(scratch.storage, persistent, job.group.activity, job.settings.checkpoint.fsync)
+        side, durable = job.group.open_sideline(), job.settings.checkpoint.fsync
+        self._drain = Drain(side, scratch.storage, persistent, self.shelf, durable)
         job.group.defer(self._drain.close)
-        self._backlog: list[_Undrained] = []
+        self._backlog: list[tuple[Tally, Delay]] = []  # whole in scratch, and not yet known to be drained
         self._submitted_bytes = 0  # by this rank
-        # On rank 0's clock: when the last save let training go on, and when the pause after it ended.
+        # When the last save let training go on, and when the pause after it ended. Rank 0's clock decides.
         self._released_at = 0.0
         self._due_at: float | None = None
 
     @property
-    def _committed(self) -> int:
+    def _drained(self) -> int:
         return self._saved - len(self._backlog)
 
     def clear_earlier(self) -> None:
         self._scratch.clear_earlier()
         super().clear_earlier()
 
-    def make_room(self) -> None:
-        """In scratch, for the next checkpoint. What is not yet drained stays."""
-        upcoming = min(self._saved, len(self.names) - 1)
-        self._scratch.keep_from(min(upcoming + 1 - self._settings.scratch_versions, self._committed))
-
     def pause(self, seconds: float) -> None:
-        """Commits and removals happen within the pause. Beyond it they block, as the drain gains by that time."""
+        """Scratch is cleared within the pause. Beyond it that blocks, as the drain gains by the time."""
         if self._settings.mode == "sync" or not self._saved:
             super().pause(seconds)
             return
         group, self._due_at = self._job.group, self._released_at + seconds
+        self._clear_scratch()
         while (left := group.broadcast(self._due_at - clock())) > 0:
             group.activity.enter(PAUSE)
             group.sleep(min(left, _POLL_SECONDS) if self._backlog else left)
-            self.catch_up()
+            self._catch_up()
 
     def save(self) -> None:
         job, number, blocks = self._job, self._saved, self._settings.mode == "sync"
-        asked_at, self._due_at = self._due_at or clock(), None
-        self.catch_up()
-        backlog = len(self._backlog), sum(each.written.size_bytes for each in self._backlog)
+        began = clock()
+        step = self._prepare()
+        asked_at, self._due_at = (self._due_at or began) + clock() - began, None  # a real state changes by itself
+        self._catch_up()
+        backlog = len(self._backlog), sum(written.size_bytes for written, _ in self._backlog)
         drain_wait_seconds = self._wait_until(number + 1 - self._settings.scratch_versions)
-        watch, written = self._write(self._scratch)
+        self._clear_scratch()
+        watch, written = self._write(self._scratch, step)
         wait_seconds = job.group.broadcast(0.0 if blocks else max(0.0, watch.started - asked_at))
-        self._released_at = watch.started + written.seconds
-        self._backlog.append(_Undrained(written, strategy.Delay(wait_seconds, drain_wait_seconds, *backlog)))
-        self._submitted_bytes += sum(meter.size_bytes for meter in watch.meters)
         self._scratch.commit(number)
-        self.shelf.announce(number)
-        keys = self.shelf.stamp(number).own_keys(job.group.rank)
-        self._drain.submit(self.names[number], keys, watch.started - wait_seconds)
+        self._submit(number, watch, watch.started - wait_seconds)
+        self._released_at = clock()
+        blocked_seconds = wait_seconds + max(written.seconds, self._released_at - watch.started)
+        self._backlog.append((written, Delay(blocked_seconds, wait_seconds, drain_wait_seconds, *backlog)))
         if blocks:
             self._wait_until(self._saved)
         else:
-            job.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(wait_seconds + written.seconds)}")
-
-    def catch_up(self) -> bool:
-        everywhere = self._job.group.combine(self._drain.finished_count, min) if self._backlog else 0
-        drained = range(self._committed, everywhere)
-        for _ in drained:
-            self._commit()
-        return bool(drained)
+            job.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(blocked_seconds)}")
 
     def finish(self) -> None:
         self._wait_until(self._saved)
-        for number in range(self._saved):
-            self.shelf.evict(number)
+
+    def _submit(self, number: int, watch: Stopwatch, asked_at: float) -> None:
+        stamp, rank = self.shelf.stamp(number), self._job.group.rank
+        size_bytes = watch.settled_bytes()
+        sizes = {f"{stamp.name}/{name}": size for name, size in self.plan.files_of(rank)}
+        self._drain.submit(
+            Order(number, dict.fromkeys(stamp.own_keys(rank), size_bytes) if stamp.link else sizes, asked_at)
+        )
+        self._submitted_bytes += size_bytes
+
+    def _clear_scratch(self) -> None:
+        """Make room for the next checkpoint. What is not yet drained stays."""
+        upcoming = min(self._saved, len(self.names) - 1)
+        self._scratch.keep_from(min(upcoming + 1 - self._settings.scratch_versions, self._drained))
+
+    def _catch_up(self) -> None:
+        everywhere = self._job.group.combine(self._drain.finished_count, min) if self._backlog else 0
+        while self._drained < everywhere:
+            self._note_drained()
 
     def _wait_until(self, count: int) -> float:
-        """Until that many checkpoints are durable. Returns the time that took."""
-        job, drain, began = self._job, self._drain, clock()
-        if self._committed >= count:
-            return 0.0
-        while self._committed < count:
-            job.group.activity.enter(phase := f"the drain of {self._label(self._committed)}")
-            left_bytes = job.group.combine(self._submitted_bytes - drain.activity.done, add)
-            job.start_progress(phase, left_bytes, format_size)
+        """Until that many checkpoints are drained. Returns the time spent waiting for that."""
+        job, drain, seconds = self._job, self._drain, 0.0
+        while self._drained < count:
+            began = clock()
+            job.group.activity.enter(phase := f"the drain of {self._label(self._drained)}")
+            job.start_progress(phase, job.group.combine(self._submitted_bytes - drain.activity.done, add), format_size)
             with drain.activity.awaited():
-                job.group.wait_for_own(partial(drain.wait_for, self._committed + 1))
+                job.group.wait_for_own(partial(drain.wait_for, self._drained + 1))
             job.group.barrier()
             job.progress.stop()
-            self._commit()
-        return clock() - began
+            seconds += clock() - began
+            self._note_drained()
+        return seconds
 
-    def _commit(self) -> None:
-        """The oldest of the backlog, which every rank has drained."""
-        job, number = self._job, self._committed
-        phase, drained = job.group.activity.phase, self._drain.finished.pop(number)
-        job.group.activity.enter(f"the drain of {self._label(number)}")
-        self.shelf.commit(number)
-        durable = job.tally(drained.watch)
+    def _note_drained(self) -> None:
+        """The oldest of the backlog, which every rank has finished."""
+        job, number = self._job, self._drained
+        drained, (written, delay) = self._drain.finished.pop(number), self._backlog.pop(0)
+        durable = job.tally(drained.watch).lasting(drained.committed_at - drained.watch.started)
         copied = job.tally(drained.watch.since(drained.copy_started))
-        undrained = self._backlog.pop(0)
-        details = self._details(number, undrained.written)
-        details |= strategy.drain_figures(undrained.written, copied, durable, undrained.delay, self._settings.mode)
+        details = self._details(number, written) | drain_figures(copied, durable, delay, self._settings.mode)
         self.record.add(f"{self._label(number)}, until durable", self.names[number], drained.watch, durable, details)
-        self.shelf.keep_from(number + 1 - self.versions.keep)
-        self.make_room()
-        job.group.activity.enter(phase)
+        self._clear_scratch()

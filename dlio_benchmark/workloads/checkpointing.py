@@ -14,7 +14,8 @@ from dlio_benchmark.results.summary import Outcome, local_stamp
 from dlio_benchmark.units import GIB, counted, format_size
 from dlio_benchmark.workloads.checkpoint_load import Loader
 from dlio_benchmark.workloads.checkpoint_outcome import checkpoint_outcome
-from dlio_benchmark.workloads.checkpoint_sources import Source, find_restarts, find_sources
+from dlio_benchmark.workloads.checkpoint_restarts import find_restarts
+from dlio_benchmark.workloads.checkpoint_sources import Source, find_sources
 from dlio_benchmark.workloads.checkpoint_tiers import Tiers
 from dlio_benchmark.workloads.cold import at_risk, small_data
 from dlio_benchmark.workloads.job import Job
@@ -44,7 +45,6 @@ class Checkpointing:
         if saver := self._saver:
             saver.clear_earlier()
             for _ in self._names:
-                saver.make_room()
                 saver.pause(pause_seconds)
                 saver.save()
                 pause_seconds = options.time_between_checkpoints

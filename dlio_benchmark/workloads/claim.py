@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from operator import add, or_
 
 from dlio_benchmark.errors import InputError, StorageError
+from dlio_benchmark.group.sideline import Team
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.units import format_size
 from dlio_benchmark.workloads.job import Job
@@ -65,12 +66,13 @@ class Claim:
                 self._storage.locate(),
             )
 
-    def as_keeper(self, step: Callable[[], object]) -> None:
+    def as_keeper(self, step: Callable[[], object], team: Team | None = None) -> None:
         """Run a step once for each folder, while all ranks wait."""
+        team = team or self._job.group
         if self.is_keeper:
-            self._job.group.run(self._confirm)
-            self._job.group.run(step)
-        self._job.group.barrier()
+            team.run(self._confirm)
+            team.run(step)
+        team.barrier()
 
     def _confirm(self) -> None:
         """Where the storage has no locks, a second job can still take the folder. Then this one must fail."""

@@ -175,13 +175,10 @@ class Training:
         return Tiers(job, plan).new_saver(list(self._names.values()))
 
     def _checkpoint(self, epoch: int, step: int) -> bool:
-        if not self._saver:
-            return False
-        if (epoch, step) not in self._names:
-            return self._saver.catch_up()
-        self._saver.make_room()
-        self._saver.save()
-        return True
+        if self._saver and (epoch, step) in self._names:
+            self._saver.save()
+            return True
+        return False
 
     def _remove_data(self, claim: Claim, found: dict[str, tuple[Split, Dataset]]) -> None:
         for split, dataset in found.values():

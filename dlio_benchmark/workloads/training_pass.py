@@ -81,7 +81,7 @@ def run_pass(
     buffers: list[Buffer],
     after_step: Callable[[int], bool],
 ) -> tuple[PassTally, OwnSteps]:
-    """`after_step` may take or commit a checkpoint, whose time is then left out, and says whether it did."""
+    """`after_step` may take a checkpoint, whose time is then left out, and says whether it did."""
     group, activity = job.group, job.group.activity
     activity.enter(f"eviction before {label}")
     first_keys = (share.split.key(index) for index, _ in itertools.islice(share.files(), _EVICTED_FILES))

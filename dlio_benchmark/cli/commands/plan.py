@@ -104,16 +104,12 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         else ", whatever the model"
     )
     flush = {True: "required", False: "not required", None: "give --hosts and --host-memory to tell"}
+    rank_sizes = f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}"
+    host_files = f"up to {counted(host['most_files'], 'file')}"
     facts = [
         ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
-        [
-            "per rank",
-            f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}, {counted(rank['most_files'], 'file')}",
-        ],
-        [
-            "per host",
-            f"{counted(host['ranks'], 'rank')}, {format_size(host['most_bytes'])}, up to {counted(host['most_files'], 'file')}",
-        ],
+        ["per rank", f"{rank_sizes}, {counted(rank['most_files'], 'file')}"],
+        ["per host", f"{counted(host['ranks'], 'rank')}, {format_size(host['most_bytes'])}, {host_files}"],
         ["space needed", format_size(answer["space_needed_bytes"])],
         *[["scratch per host", format_size(host["scratch_bytes"])]] * bool(host["scratch_bytes"]),
         ["RAM per host", f"{format_size(host['memory_bytes'])} at most{digests}{fit}"],

@@ -1,0 +1,62 @@
+"""Barriers for one background thread on each rank. It may not call MPI, so the main thread carries its messages."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from dlio_benchmark.activity import Activity, SideActivity
+from dlio_benchmark.group.tree import Tree
+
+T = TypeVar("T")
+
+_WAKE_SECONDS = 0.05
+
+
+class Team(Protocol):
+    """One thread on each rank, working in step: a Group's main threads, or a Sideline's."""
+
+    @property
+    def activity(self) -> Activity: ...
+
+    def run(self, step: Callable[[], T]) -> T: ...
+
+    def barrier(self) -> None: ...
+
+
+class Sideline:
+    def __init__(self, tree: Tree, main: Activity) -> None:
+        self.activity = SideActivity(main)
+        self.is_busy = False  # while it is, the main thread relays often
+        self._tree = tree
+        self._arrived = self._reported = False
+        self._released = threading.Semaphore(0)
+
+    def run(self, step: Callable[[], T]) -> T:
+        return step()
+
+    def barrier(self) -> None:
+        """On the background thread. Waiting is a sign of life, so that only the rank at fault is called stuck."""
+        self._arrived = True
+        while not self._released.acquire(timeout=_WAKE_SECONDS):
+            self.activity.advance()
+
+    def relay(self) -> None:
+        """On the main thread. Arrivals go up the tree, and the release comes down."""
+        tree = self._tree
+        if self._arrived and not self._reported and all(tree.has(child, "side up") for child in tree.children):
+            self._reported = True
+            for child in tree.children:
+                tree.take(child, "side up")
+            if tree.parent is None:
+                self._release()
+            else:
+                tree.send(tree.parent, "side up")
+        if tree.parent is not None and tree.has(tree.parent, "side down"):
+            tree.take(tree.parent, "side down")
+            self._release()
+
+    def _release(self) -> None:
+        for child in self._tree.children:
+            self._tree.send(child, "side down")
+        self._arrived = self._reported = False
+        self._released.release()

@@ -1,0 +1,100 @@
+"""The background copy from scratch to the checkpoint folder: one checkpoint at a time, with all ranks in step.
+
+It does all of the work in that folder, manifests and removals too, so training never waits on the slow tier.
+"""
+
+import queue
+import threading
+from contextlib import closing
+from dataclasses import dataclass
+
+from dlio_benchmark.checkpoint.contents import Tier
+from dlio_benchmark.clock import clock
+from dlio_benchmark.errors import BenchmarkError, Cancelled
+from dlio_benchmark.group.sideline import Sideline
+from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.workloads.checkpoint_shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Order:
+    number: int
+    sizes: dict[str, int]  # of this rank's files, by key
+    asked_at: float
+
+
+@dataclass(frozen=True)
+class Drained:
+    watch: Stopwatch  # from when the checkpoint was asked for, until this rank's copy was durable
+    copy_started: float
+    committed_at: float
+
+
+class Drain:
+    """Its failure is raised on the main thread."""
+
+    def __init__(self, side: Sideline, scratch: Storage, persistent: Tier, shelf: Shelf, durable: bool) -> None:
+        self.activity = side.activity
+        self.finished: dict[int, Drained] = {}  # by number, until the caller takes them
+        self.finished_count = self._submitted_count = 0
+        self._side, self._scratch, self._shelf, self._durable = side, scratch, shelf.worked_by(side), durable
+        self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(side.activity)
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._progress = threading.Condition()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, order: Order) -> None:
+        with self._progress:
+            self._submitted_count += 1
+            self._side.is_busy = True
+        self._orders.put(order)
+
+    def wait_for(self, count: int, timeout: float) -> bool:
+        with self._progress:
+            return self._progress.wait_for(lambda: self.finished_count >= count, timeout)
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+    def _work(self) -> None:
+        while order := self._orders.get():
+            try:
+                self.finished[order.number] = self._drain(order)
+            except Cancelled:
+                return
+            except Exception as error:
+                self.activity.fail(self._explained(error, order))
+                return
+            with self._progress:
+                self.finished_count += 1
+                self._side.is_busy = self.finished_count < self._submitted_count
+                self._progress.notify()
+
+    def _drain(self, order: Order) -> Drained:
+        self._shelf.announce(order.number)
+        watch, copy_started = Stopwatch(self._streamer.tuning.threads, order.asked_at), clock()
+        for key, size_bytes in order.sizes.items():
+            self._copy(key, size_bytes, watch)
+        watch.stop()
+        self._side.barrier()
+        self._shelf.commit(order.number)
+        drained = Drained(watch, copy_started, clock())
+        self._shelf.retire_before(order.number)
+        if order.number == self._shelf.versions.count - 1:  # no sooner, or it would hold up the next drain
+            for number in range(self._shelf.versions.count):
+                self._shelf.evict(number)
+        return drained
+
+    def _copy(self, key: str, size_bytes: int, watch: Stopwatch) -> None:
+        with closing(self._scratch.open(key, size_bytes)) as reader:
+            self._streamer.write(
+                self._storage, key, size_bytes, lambda out, at: reader.read_into(at, out), self._durable, watch
+            )
+
+    def _explained(self, error: Exception, order: Order) -> Exception:
+        if not isinstance(error, BenchmarkError):
+            return error
+        return BenchmarkError(
+            f"the drain of {self._shelf.stamp(order.number).name} failed: {error.message}", error.file
+        )
