@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES
 
-from dlio_benchmark.analysis.verdict import judge
+from dlio_benchmark.analysis.verdict import judge, without_pattern
 
 STEADY = [10.0, 10.1, 9.9, 10.05, 9.95] * 2
 NOISY = [10.0, 13.0, 7.5, 11.0]
@@ -149,3 +150,18 @@ def test_a_baseline_of_dlios_run_holds_no_secret(dlio, tmp_path):
 def test_a_version_1_baseline_still_opens(dlio):
     judged = dlio("compare", "v1", SAMPLES / "result-v1", "--baselines", SAMPLES, "--json").json
     assert [metric["change_percent"] for metric in judged["metrics"]] == [0, 0] and not judged["changes"]
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_a_chains_own_pattern_is_not_taken_for_noise(runs):
+    chance = random.Random(runs)
+
+    def verdict(factor):
+        base, new = (
+            [[scale * rate * chance.lognormvariate(0, 0.05) for rate in [1] + [10] * 9] for _ in range(runs)]
+            for scale in (1, factor)
+        )
+        return judge(*without_pattern(base, new), 0.05).verdict
+
+    assert sum(verdict(0.85) == "regressed" for _ in range(200)) >= 190
+    assert sum(verdict(1) in ("regressed", "improved") for _ in range(200)) <= 10

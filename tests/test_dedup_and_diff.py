@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 import tracemalloc
 
@@ -66,6 +67,7 @@ def test_odd_counts_short_tails_and_refusals(dlio, tmp_path):
     with open(tmp_path / "huge", "wb") as file:
         file.truncate(2**40)
     dlio("dedup", "huge", "--chunk-size", 8).error(2, "Raise --chunk-size")
+    dlio("diff", "huge", "huge", "--chunk-size", 8).error(2, "Raise --chunk-size")
     (tmp_path / "huge").unlink()
 
 
@@ -156,16 +158,86 @@ def test_files_stream_and_kept_trees_spare_the_reading(dlio, tmp_path):
     ) and peak_bytes < 2**23
 
 
+def test_bytes_that_no_tensor_covers_are_compared_and_a_short_file_is_refused(dlio, tmp_path):
+    for name, last in (("a.npy", 1), ("b.npy", 2)):
+        with open(tmp_path / name, "wb") as file:
+            np.save(file, np.zeros(3))
+            np.save(file, np.uint8([last]))
+    (row,) = dlio("diff", "a.npy", "b.npy", "--json").json["differences"]
+    assert (row["differing_elements"], row["as_bytes"], row["largest_error"]) == (1, True, 0)
+    os.truncate(tmp_path / "a.npy", 140)
+    dlio("diff", "a.npy", "b.npy").error(2, "a.npy", "shorter than its header says")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count", "error"),
+    [
+        (np.array([1, 2], ">f4"), np.array([1, 2], "<f4"), 0, 0),
+        (np.array([1], ">i2"), np.array([256], "<i2"), 1, 255),  # the same bytes
+        (np.int64([2**60]), np.int64([2**60 + 1]), 1, 1),
+        (np.int8([-128]), np.int8([127]), 1, 255),
+        (np.array([True]), np.array([False]), 1, 1),
+        (np.array([1.7e308]), np.array([-1.7e308]), 1, np.finfo(float).max),
+    ],
+)
+def test_byte_orders_and_exact_errors(dlio, tmp_path, first, second, count, error):
+    np.save(tmp_path / "a.npy", first)
+    np.save(tmp_path / "b.npy", second)
+    told = dlio("diff", "a.npy", "b.npy", "--json").json
+    assert (told["differing_elements"], told["largest_error"]) == (count, error)
+    assert not any(row["non_finite"] for row in told["differences"])
+
+
+def test_links_and_side_files_in_folders(dlio, tmp_path):
+    for run, latest in (("a", "step10"), ("b", "step2")):
+        for step in ("step2", "step10"):
+            (tmp_path / run / step).mkdir(parents=True)
+            np.float32([1, 2 + (run == "b")]).tofile(tmp_path / run / step / "w.bin")
+        (tmp_path / run / "latest").symlink_to(latest)
+        (tmp_path / run / "up").symlink_to("..")
+        (tmp_path / run / "step10/notes").write_text("seven b")
+        (tmp_path / run / "step10/x.json").write_text(f"{run}   ")
+        np.save(tmp_path / run / "rng.npy", np.array([{}], object))
+    told = dlio("diff", "a", "b", "--dtype", "fp32", "--tolerance", 0.5, "--json").json
+    assert [row["file"] for row in told["differences"]] == ["step2/w.bin", "step10/w.bin", "step10/x.json"]
+    dlio("diff", "a", "b", "--trees", "a").error(2, "--trees")
+    (tmp_path / "a/rng.npy").unlink()
+    (tmp_path / "a/rng.npy").symlink_to("gone")
+    dlio("diff", "a", "b").error(2, "rng.npy")
+
+
+def test_dedup_warns_when_headers_move_the_data(dlio, tmp_path):
+    for step in ("9", "1" * 20):
+        safetensors.numpy.save_file({"w": np.arange(99)}, tmp_path / f"{len(step)}.safetensors", {"step": step})
+    assert "headers differ in length" in dlio("dedup", "1.safetensors", "20.safetensors").err
+    assert not dlio("dedup", "1.safetensors", "1.safetensors").err
+
+
+def safetensors_with(fields):
+    header = f'{{"w":{{"dtype":"F32","data_offsets":[0,4],{fields}}}}}'.encode()
+    return struct.pack("<Q", len(header)) + header
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("x.safetensors", b"\xff" * 20),
         ("x.safetensors", struct.pack("<Q", 2) + b"[]"),
-        ("x.safetensors", struct.pack("<Q", 60) + b'{"w":{"dtype":"F32","shape":[9],"data_offsets":[0,36]}}'.ljust(60)),
+        ("x.safetensors", safetensors_with('"shape":[9]')),
         ("x.npy", b"\x93NUMPY\x01\x00\x05\x00{'a( "),
         ("x.npy", b""),
+        ("x.npy", b"\x93NUMPY\x02\x00\xff\xff\xff\xff{"),
+        ("x.safetensors", safetensors_with('"shape":[1e999]')),
+        ("x.safetensors", safetensors_with(f'"shape":{[10**18] * 300_000}')),
+        ("x.safetensors", safetensors_with('"shape":[1]},"v":{"dtype":"F32","data_offsets":[0,4],"shape":[1]')),
     ],
+    ids=lambda value: str(value[:20]),
 )
 def test_a_damaged_header_is_named(dlio, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
+    os.truncate(tmp_path / name, len(content) and 2**33)
+    tracemalloc.start()
     dlio("diff", name, name).error(2, name, "header is damaged")
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 2**26

@@ -146,6 +146,7 @@ def test_score_accept_compare_and_report(runner, dlio, tmpfs):
     }  # fmt: skip
     (runner.folder / "spec.yaml").write_text("- read at least 1 KiB/s\n")
     assert [dlio("accept", runs / name, "--spec", "spec.yaml").status == 0 for name in tried] == [True, False, False]
+    assert "Left out: 2 runs" in dlio("accept", runs, "--spec", "spec.yaml").out
     dlio("compare", runs / "full", runs / "tree").error(2, "strategy is full against incremental tree")
     assert "checkpoint.effective" in dlio("compare", runs / "tree", runs / "tree").out
 
@@ -156,9 +157,18 @@ def test_score_accept_compare_and_report(runner, dlio, tmpfs):
     for name in ("full", "tree"):
         (runs / name / "summary.json").write_text(json.dumps(summaries[name]))
     assert dlio("report", runs / "tree").status == 0
-    assert "stops paying when 75% of the chunks change" in (runner.folder / "report.html").read_text()
+    assert "stops paying when 75% of the chunks have new content" in (runner.folder / "report.html").read_text()
+    for name in ("unsynced", "damaged"):  # later runs, which must not count
+        other = json.loads(json.dumps(summaries["full" if name == "unsynced" else "tree"])) | {
+            "started_utc": "2100-01-01"
+        }
+        other["checkpointing"]["save"]["durations_seconds"] = [0.1] * 3
+        other["settings"]["checkpoint.fsync"] = name != "unsynced"
+        other["checkpointing"].get("totals", {}).pop("stored_bytes", None)
+        (runs / name).mkdir()
+        (runs / name / "summary.json").write_text(json.dumps(other))
     assert dlio("report", runs).status == 0
     seen = seen_in_browser(runner.folder / "report.html")
-    assert "stops paying when 50% of the chunks change. A full save takes 3 s (measured)" in seen["text"]
+    assert "stops paying when 50% of the chunks have new content. A full save takes 3 s (measured)" in seen["text"]
     assert {"Time for one checkpoint", "Where increments stop paying"} <= {title for title, _ in seen["charts"]}
-    assert "tiered async" in seen["text"] and not seen["overflow"]
+    assert "tiered async" in seen["text"] and "damaged/summary.json" in seen["text"] and not seen["overflow"]

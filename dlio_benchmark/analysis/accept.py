@@ -7,7 +7,6 @@ from dlio_benchmark.analysis.text import number
 from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.series import Series
-from dlio_benchmark.results.strategy import PLAIN
 from dlio_benchmark.units import GIB, MIB
 
 
@@ -71,7 +70,7 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
     default_kind = "file" if kind and (operation not in ("read", "write") or "calls" not in words) else ""
     order = "random" if series.workload.get("random") else "sequential"
     facts = {"probe": probe, "operation": operation, "order": order}
-    measures_storage = series.workload["stores_data"] and series.workload.get("strategy", PLAIN) == PLAIN
+    measures_storage = series.workload["stores_data"] and series.is_plain
     if not measures_storage or any(words.get(role, fact) != fact for role, fact in facts.items()):
         return None
     if words.get("kind", default_kind) != kind:

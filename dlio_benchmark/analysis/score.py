@@ -10,7 +10,7 @@ from dlio_benchmark.checkpoint.rules import RULE_COUNT, Rule
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import Json, blaming, positive
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.strategy import PLAIN
+from dlio_benchmark.results.strategy import PLAIN, label_of
 
 MAX_GAP_SECONDS = 30
 
@@ -127,11 +127,11 @@ def _row(writer: _Half, reader: _Half) -> Json:
             Rule("4.7.1", None if skew else gap_seconds <= MAX_GAP_SECONDS, message),
         ]
     # A mode that is not MLPerf's keeps the row out of MLPerf's columns.
-    strategies = [name for run in runs if (name := run.summary["checkpointing"].get("strategy", PLAIN)) != PLAIN]
-    if strategies:
-        rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {strategies[0]}."))
+    other = next((found for run in runs if label_of(found := run.summary["checkpointing"]) != PLAIN), None)
+    if other:
+        rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {label_of(other)}."))
     return {
-        **_identity(runs, section["model"], strategies[0] if strategies else section["mode"]),
+        **_identity(runs, section["model"], other["strategy"] if other else section["mode"]),
         "size_bytes": section["size_bytes"],
         "write": writer.write,
         "read": reader.read,

@@ -59,6 +59,23 @@ def _estimate(side: Side, between_runs: bool) -> _Estimate:
     return _Estimate(fmean(means), max(variance(means), floor) if len(runs) > 1 else None, len(runs))
 
 
+def without_pattern(base: Side, new: Side) -> tuple[Side, Side]:
+    """For runs whose samples differ by design, such as a chain's: take out what they share at each position.
+
+    Each run keeps its geometric mean. What is left is scaled up, as the shared part was fitted to these same runs.
+    """
+    runs = [[math.log(sample) for sample in run] for run in (*base, *new)]
+    if len(set(map(len, runs))) > 1:
+        return base, new
+    centred = [[sample - mean for sample in run] for run, mean in zip(runs, map(fmean, runs), strict=True)]
+    pattern, scale = list(map(fmean, zip(*centred, strict=True))), math.sqrt(len(runs) / (len(runs) - 1))
+    levelled = [
+        [math.exp(mean + scale * (own - shared)) for own, shared in zip(run, pattern, strict=True)]
+        for run, mean in zip(centred, map(fmean, runs), strict=True)
+    ]
+    return levelled[: len(base)], levelled[len(base) :]
+
+
 def judge(base: Side, new: Side, threshold: float, metrics: int = 1) -> Judgement:
     """`threshold` is a fraction. The interval is widened for the number of `metrics` judged together."""
     require("compare", "comparing runs", "scipy")

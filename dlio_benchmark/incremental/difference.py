@@ -1,5 +1,6 @@
 """Where two files differ. Their trees point to chunks; only those are read, and judged value by value."""
 
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ class Difference:
     """In one tensor, or in one raw file."""
 
     tensor: str
+    as_bytes: bool = False  # then its elements are bytes, and it has no error
     differing_elements: int = 0
     first_element: int | None = None
     first_offset: int | None = None  # in the first file
@@ -34,6 +36,7 @@ def compare_files(first: Path, second: Path, method: Method, kept_in: Path | Non
         trees, differences = (ours.trees(kept_in), theirs.trees(kept_in)), []
         for name in ours.tensors | theirs.tensors:
             own, other, found = ours.tensors.get(name), theirs.tensors.get(name), Difference(name)
+            found.as_bytes = not any(tensor and tensor.dtype for tensor in (own, other))
             if not own or not other or own.layout != other.layout:
                 found.mismatch = " against ".join(
                     (tensor.layout or "raw") if tensor else "absent" for tensor in (own, other)
@@ -58,12 +61,18 @@ def _judge(found: Difference, tensor: Tensor, start: int, ours: bytes, theirs: b
     shared = min(len(ours), len(theirs))
     own, other = tensor.values(ours[:shared]), tensor.values(theirs[:shared])
     with np.errstate(all="ignore"):
-        errors, differs = np.abs(own.astype(np.float64) - other), own != other
+        differs = own != other
         if tensor.is_float:
+            errors = np.abs(own - other)
             differs &= ~(errors <= tolerance) & ~(np.isnan(own) & np.isnan(other))
+        else:  # exact, where float64 would round
+            errors = np.maximum(own, other).astype(np.uint64) - np.minimum(own, other).astype(np.uint64)
     if differs.any():
-        finite = np.isfinite(errors[differs])
+        finite = differs & np.isfinite(own) & np.isfinite(other)
         found.differing_elements += int(differs.sum())
-        found.non_finite += int((~finite).sum())
-        found.largest_error = max(found.largest_error, float(errors[differs][finite].max(initial=0)))
+        found.non_finite += int(differs.sum() - finite.sum())
+        if tensor.dtype:
+            found.largest_error = max(
+                found.largest_error, min(float(errors[finite].max(initial=0)), sys.float_info.max)
+            )
         found.note_first(tensor, start + int(differs.argmax()))

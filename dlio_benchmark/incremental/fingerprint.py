@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.incremental.merkle import DIGEST, Digests, digests_of_each, levels_of
 from dlio_benchmark.incremental.tensors import Tensor, tensors_in
 
 _FORMAT = "dlio_benchmark tree"
 _VERSION = 1
+_MEMORY_BYTES_PER_CHUNK = 80  # for one side, with the descent's working space
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,14 @@ class HashedFile:
         if len(data := self._file.read(wanted_bytes)) < wanted_bytes:
             raise InputError("it shrank while it was being read. Compare it once it is at rest.", str(self.path))
         self.bytes_read += wanted_bytes
-        return data
+        return np.frombuffer(data, tensor.dtype).byteswap().tobytes() if tensor.big_endian else data
 
     def trees(self, kept_in: Path | None) -> dict[str, list[Digests]]:
         counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
+        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_bytes():
+            raise InputError(
+                "its digests could take more memory than this host has. Raise --chunk-size.", str(self.path)
+            )
         kept = kept_in and kept_in / f"{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:32]}.tree"
         leaves = self._load(kept, sum(counts)) if kept else None
         if leaves is None:

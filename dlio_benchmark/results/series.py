@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from dlio_benchmark.results.jsonfile import Json, positive
-from dlio_benchmark.results.strategy import PLAIN, label_of
+from dlio_benchmark.results.strategy import PLAIN, check_figures, label_of
 from dlio_benchmark.stall import StallModel
 from dlio_benchmark.units import GIB
 
@@ -36,6 +36,11 @@ class Series:
         return self.name.rpartition(".")[2]
 
     @property
+    def is_plain(self) -> bool:
+        """If not, it is of increments or tiers, whose rates are not the storage's."""
+        return bool(self.workload.get("strategy", PLAIN) == PLAIN)
+
+    @property
     def mean(self) -> float:
         return fmean(self.samples)
 
@@ -47,6 +52,8 @@ class Series:
 
 
 def _checkpointing(summary: Json, section: Json) -> Iterator[Series]:
+    if "totals" in section:
+        check_figures(section)
     for phase, label in (("save", "write"), ("load", "read")):
         if figures := section.get(phase):
             workload = {name: section[name] for name in ("model", "mode", "size_bytes")}

@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.payoff import curves_of
 from dlio_benchmark.units import format_seconds, format_size
 
 PLAIN = "full"
@@ -21,6 +22,8 @@ def means_of(section: Json) -> Json:
     """For one checkpoint of any `checkpointing` section, a plain one too."""
     saves, loads = (section.get(phase, {}).get("durations_seconds") for phase in ("save", "load"))
     means: Json = {"logical_bytes": section["size_bytes"]} | ({"restart_seconds": fmean(loads)} if loads else {})
+    if loads:
+        means["restart_sources"] = list(section.get("tiering", {}).get("restart_mean_seconds", ()))
     if saves and (totals := section.get("totals")):
         means |= {name: totals[name] / len(saves) for name in ("stored_bytes", "metadata_bytes")}
         means |= {f"{name}_seconds": totals[f"{name}_mean_seconds"] for name in ("hash", "write", "blocked", "durable")}
@@ -46,4 +49,14 @@ def cost_table(means_by_label: dict[str, Json]) -> list[list[str]]:
                 *(format_seconds(seconds) if seconds else "-" for seconds in times),
             ]
         )
+        rows[-1][-1] += f" ({', '.join(sources)})" if (sources := means.get("restart_sources")) else ""
     return rows
+
+
+def check_figures(section: Json) -> None:
+    """Raise now whatever a damaged section would raise in a report, while it is known whose it is."""
+    if section["strategy"] == PLAIN:
+        raise ValueError("its strategy and its figures disagree")
+    cost_table({"": means_of(section)})
+    for curve in curves_of([section]) if "save" in section else ():
+        _ = curve.break_even

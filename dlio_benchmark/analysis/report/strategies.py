@@ -10,12 +10,19 @@ from matplotlib.axes import Axes
 from dlio_benchmark.analysis.report.canvas import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.results import payoff, strategy
-from dlio_benchmark.results.jsonfile import Json, blaming
+from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_CHARTED = 8
 _STORAGE_FACTS = ("storage.mount_point", "storage.endpoint", "storage.io_mode")
+_WRITE_SETTINGS = (
+    "checkpoint.fsync",
+    "streaming.threads",
+    "streaming.chunk_size",
+    "payload.compress_ratio",
+    "payload.dedup_ratio",
+)
 
 
 @dataclass(frozen=True)
@@ -31,36 +38,51 @@ def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
     for run in runs:
         if section := run.summary.get("checkpointing"):
             facts = [section["model"], section["size_bytes"], run.ranks, *map(run.environment.get, _STORAGE_FACTS)]
-            groups.setdefault(repr(facts), []).append(run)
+            groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append(run)
     for alike in groups.values():
-        if tried := [run for run in alike if "totals" in run.summary["checkpointing"]]:
-            with blaming(tried[-1].source):
-                yield _compare(alike)
+        if any("totals" in run.summary["checkpointing"] for run in alike):
+            yield _compare(alike)
+
+
+def _label(run: Run) -> str:
+    label = strategy.label_of(section := run.summary["checkpointing"])
+    if "tiering" not in section:
+        return label
+    held, pause = (run.settings.get(key) for key in ("tiering.scratch_versions", "checkpoint.time_between_checkpoints"))
+    details = f"{held} in scratch, pause {pause} s"
+    return f"{label[:-1]}; {details})" if label.endswith(")") else f"{label} ({details})"
 
 
 def _compare(runs: list[Run]) -> SideBySide:
-    sections = [run.summary["checkpointing"] for run in runs]
-    means: dict[str, Json] = {}  # the newest of each; a read-only run adds its restart to the write before it
-    for section in sections:
-        means.setdefault(strategy.label_of(section), {}).update(strategy.means_of(section))
-    charts, verdicts = [_times(dict(list(means.items())[-_MOST_CHARTED:]))], []
+    """The newest run of each strategy counts. A read-only run adds its restart to the write before it."""
+    means: dict[str, Json] = {}
+    saved: dict[str, Json] = {}
+    for run in runs:
+        section, label = run.summary["checkpointing"], _label(run)
+        means.setdefault(label, {}).update(strategy.means_of(section))
+        saved |= {label: section} if "save" in section else {}
     by_tiering: dict[str, list[Json]] = {}
-    for section in filter(lambda section: "save" in section, sections):
-        by_tiering.setdefault(", tiered" if "tiering" in section else "", []).append(section)
-    for mark, saved in by_tiering.items():
-        if curves := payoff.curves_of(saved):
+    for section in saved.values():
+        mark = f", tiered {section['tiering'].get('mode')}" if "tiering" in section else ""
+        by_tiering.setdefault(mark, []).append(section)
+    charts, verdicts = [_times(dict(list(means.items())[-_MOST_CHARTED:]))], []
+    for mark, sections in by_tiering.items():
+        if curves := payoff.curves_of(sections):
             charts.append(_payoff(f"Where increments stop paying{mark}", curves))
             verdicts += [_verdict(f"{curve.name}{mark}", curve) for curve in curves]
-    size = f"{format_size(sections[0]['size_bytes'])} a checkpoint, {counted(runs[0].ranks, 'rank')}"
-    return SideBySide(f"{sections[0]['model']}, {size}", strategy.cost_table(means), charts, verdicts)
+    section = runs[0].summary["checkpointing"]
+    title = f"{section['model']}, {format_size(section['size_bytes'])} a checkpoint, {counted(runs[0].ranks, 'rank')}"
+    where = runs[0].environment.get("storage.endpoint") or runs[0].environment.get("storage.mount_point") or "discard"
+    synced = "" if runs[0].settings.get("checkpoint.fsync") else ", no fsync"
+    return SideBySide(f"{title}, on {where}{synced}", strategy.cost_table(means), charts, verdicts)
 
 
 def _verdict(name: str, curve: payoff.Curve) -> str:
     if curve.break_even is None:
-        return f"{name}: no break-even point can be told. Write two or more checkpoints, with a lower change fraction."
+        return f"{name}: no break-even point can be told. It needs increments that store less, and take less time."
     basis = "measured" if curve.full_is_measured else "estimated; add a run with incremental.method=full"
     point = {0.0: "never pays on this storage", 1.0: "pays at any change fraction"}.get(
-        curve.break_even, f"stops paying when {curve.break_even:.0%} of the chunks change"
+        curve.break_even, f"stops paying when {curve.break_even:.0%} of the chunks have new content"
     )
     return f"{name}: {point}. A full save takes {format_seconds(curve.full_seconds)} ({basis})."
 

@@ -10,7 +10,7 @@ from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK
-from dlio_benchmark.units import format_table
+from dlio_benchmark.units import counted, format_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +24,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     results = find_runs(arguments.folders, arguments.baselines)
-    runs = results.runs
-    probes = {name.rpartition(".")[0] for run in runs for name in run.series}
+    runs = [run for run in results.runs if any(series.is_plain for series in run.series.values())]
+    probes = {name.rpartition(".")[0] for run in results.runs for name in run.series}
     checks = hold(read_spec(arguments.spec, probes), runs)
     findings, passed = diagnose(runs, checks), all(check.passed for check in checks) and not results.skipped
     diagnosed = {finding.code for finding in findings}
     warnings = {code: message for run in runs for code, message in run.warnings if code not in diagnosed}
+    if left_out := len(results.runs) - len(runs):
+        warnings["not_plain"] = (
+            f"Left out: {counted(left_out, 'run')} of incremental or tiered checkpoints, whose rates are not the "
+            "storage's. Accept it on full checkpoints."
+        )
     if arguments.json:
         diagnosis = [{"code": found.code, "evidence": found.evidence, "advice": found.advice} for found in findings]
         cautions = [{"code": code, "message": message} for code, message in warnings.items()]

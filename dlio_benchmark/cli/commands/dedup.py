@@ -1,6 +1,7 @@
 """What each incremental method would have stored for a series of real checkpoints, beside zstd."""
 
 import argparse
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ from dlio_benchmark.units import KIB, MIB, format_size, format_table
 _METHODS = ("basic", "list", "tree", "zstd")
 _MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space
 _READ_BYTES = 4 * MIB
+_SHIFTED_DATA = (
+    "the files' headers differ in length, so equal tensors fall into other chunks and are stored again. "
+    "Pad the metadata to one length to see what the tensors alone would take."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     require("dedup", "dlio dedup", "zstandard")
     with reading_files():
         answer = _measure(arguments.files, arguments.chunk_size)
+        if len({_header_length(path) for path in arguments.files if path.suffix == ".safetensors"}) > 1:
+            print(f"warning: {_SHIFTED_DATA}", file=sys.stderr)
     if arguments.json:
         print_json(answer)
         return EXIT_OK
@@ -45,6 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append(["ratio after the first", *(f"{later[0] / size:.3g}" if size else "-" for size in later)])
     print(format_table([["stored, with metadata", "full", *_METHODS], *rows]))
     return EXIT_OK
+
+
+def _header_length(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(8)
 
 
 def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import argparse
 import os
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.program import flag_type, print_json, reading_files
@@ -14,9 +14,11 @@ from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
 from dlio_benchmark.incremental.difference import Difference, compare_files
 from dlio_benchmark.incremental.fingerprint import Method
+from dlio_benchmark.incremental.tensors import Tensor
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SIDE_FILES = (".json", ".yaml", ".yml", ".toml", ".txt", ".md", ".log", ".csv", ".py", ".npz", ".zip", ".pkl")
 _MOST_ROWS = 40
 
 
@@ -68,29 +70,44 @@ def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[Pat
 
 
 def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
-    def refuse(error: OSError) -> NoReturn:
-        raise error
+    """Links are followed, but not one such as `latest`, which is only another name for something listed here."""
+    root, found = folder.resolve(), dict[str, Path]()
+    if trees and trees.resolve() == root:
+        raise InputError("--trees is a folder that is being compared. Choose another.", str(trees))
 
-    found: dict[str, Path] = {}
-    seen = {trees.resolve()} if trees else set()
-    for parent, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
-        found |= {str(path.relative_to(folder)): path for path in paths if path.is_file()}
+    def is_alias(path: Path, real: Path) -> bool:
+        visible = real.is_relative_to(root) and not any(part[0] == "." for part in real.relative_to(root).parts)
+        return path.is_symlink() and visible and real.exists()
+
+    def walk(parent: Path, entered: frozenset[Path]) -> None:
+        for path in parent.iterdir():
+            real = Path(os.path.realpath(path))
+            if path.name.startswith(".") or real in entered or is_alias(path, real):
+                continue
+            if path.is_dir():
+                walk(path, entered | {real})
+            elif path.is_file() or not path.exists():  # a dangling link is an error, when it is opened
+                found[str(path.relative_to(folder))] = path
+
+    walk(folder, frozenset([root, *root.parents, *([trees.resolve()] if trees else [])]))
     return found
 
 
+def _method_for(arguments: argparse.Namespace, paths: tuple[Path, Path]) -> Method:
+    """In folders, --dtype does not apply to the settings and notes that lie beside the tensors."""
+    method = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype)
+    item_bytes = Tensor("", method.raw_dtype, "", 0, 0).item_bytes
+    is_side_file = any(path.suffix.lower() in _SIDE_FILES or path.stat().st_size % item_bytes for path in paths)
+    return replace(method, raw_dtype=None) if arguments.first.is_dir() and is_side_file else method
+
+
 def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
-    method, rows, bytes_read = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype), [], 0
+    rows, bytes_read = [], 0
     pairs = _pairs(arguments.first, arguments.second, arguments.trees)
     for name, (first, second) in pairs.items():
         differences = [Difference("", mismatch=f"only in {arguments.first if first else arguments.second}")]
         if first and second:
-            differences, count = compare_files(first, second, method, arguments.trees)
+            differences, count = compare_files(first, second, _method_for(arguments, (first, second)), arguments.trees)
             bytes_read += count
         rows += [{"file": name, **asdict(difference)} for difference in differences]
     return {
@@ -110,20 +127,20 @@ def _as_text(answer: dict[str, Any]) -> str:
     table = [["file", "tensor", "elements", "first offset", "largest error", ""]]
     for row in answer["differences"][:_MOST_ROWS]:
         note = row["mismatch"] or (f"{row['non_finite']:,} with NaN or infinity" if row["non_finite"] else "")
+        note = note or "compared as bytes, with no tolerance" * row["as_bytes"]
         offset = "-" if row["first_offset"] is None else row["first_offset"]
         cells = [
             row["file"],
             row["tensor"] or "-",
             f"{row['differing_elements']:,}",
             offset,
-            f"{row['largest_error']:.6g}",
+            f"{row['largest_error']:.6g}" if row["largest_error"] else "-",
             note,
         ]
         table.append(list(map(printable, cells)))
     more = f"\n... and {len(answer['differences']) - _MOST_ROWS:,} more; see --json" * (
         len(answer["differences"]) > _MOST_ROWS
     )
-    verdict = (
-        f"{counted(answer['differing_elements'], 'element')} differ, first in {printable(answer['first_diverging'])}"
-    )
+    count, first = answer["differing_elements"], printable(answer["first_diverging"])
+    verdict = f"They differ in {counted(count, 'element') if count else 'their files'}, first in {first}"
     return f"{format_table(table)}{more}\n\n{verdict} ({effort})."
