@@ -58,8 +58,10 @@ def checkpointing(
 
 
 def _rates(section: dict[str, Any]) -> Figures:
-    phases = {"write": section["save"], "read": section["load"]}
-    return {name: section["size_bytes"] / GIB / median(phase["durations_seconds"]) for name, phase in phases.items()}
+    """The kernel serves a page faster the second time. The peers read each file once, so only a first read counts."""
+    writes, (read, *rereads) = (section[phase]["durations_seconds"] for phase in ("save", "load"))
+    seconds = {"write": median(writes), "read": read} | ({"reread": median(rereads)} if rereads else {})
+    return {name: section["size_bytes"] / GIB / taken for name, taken in seconds.items()}
 
 
 def ior_rates(folder: Path, flags: Sequence[object]) -> Figures:
@@ -115,6 +117,7 @@ def tmpfs(bench: Bench) -> None:
         bench.ratio("tmpfs write", results, "write", other, least)
     for other, least in (("IOR", 0.95), ("DLIO", 4), ("unverified", 0.9)):
         bench.ratio("tmpfs read", results, "read", other, least)
+    bench.ratio("tmpfs read again", results, "reread", "unverified", 0.9)  # where checking weighs the most
 
 
 def direct(bench: Bench) -> None:

@@ -189,7 +189,10 @@ class Group:
 
     @property
     def _watch_seconds(self) -> float:
-        return _RELAY_SECONDS if self._sideline and self._sideline.is_busy else _WATCH_SECONDS
+        """Short for a busy sideline, but not at the cost of a step that is being timed, until it is needed."""
+        side = self._sideline
+        urgent = side and side.is_busy and (side.is_meeting or not self._step_lock.locked())
+        return _RELAY_SECONDS if urgent else _WATCH_SECONDS
 
     def _stop(self, kind: str, message: str) -> NoReturn:
         raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.file))

@@ -1,6 +1,7 @@
 """Barriers for one background thread on each rank. It may not call MPI, so the main thread carries its messages."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -26,10 +27,16 @@ class Team(Protocol):
 class Sideline:
     def __init__(self, tree: Tree, main: Activity) -> None:
         self.activity = SideActivity(main)
-        self.is_busy = False  # while it is, the main thread relays often
+        self.is_busy = False
+        self._released_at = 0.0
         self._tree = tree
         self._arrived = self._reported = False
         self._released = threading.Semaphore(0)
+
+    @property
+    def is_meeting(self) -> bool:
+        """At a barrier, or just past one: they come in runs."""
+        return self._arrived or time.monotonic() < self._released_at + _WAKE_SECONDS
 
     def run(self, step: Callable[[], T]) -> T:
         return step()
@@ -59,4 +66,5 @@ class Sideline:
         for child in self._tree.children:
             self._tree.send(child, "side down")
         self._arrived = self._reported = False
+        self._released_at = time.monotonic()
         self._released.release()

@@ -81,9 +81,10 @@ def _verdict(name: str, curve: payoff.Curve) -> str:
     if curve.break_even is None:
         return f"{name}: no break-even point can be told. It needs increments that store less, and take less time."
     basis = "measured" if curve.full_is_measured else "estimated; add a run with incremental.method=full"
-    point = {0.0: "never pays on this storage", 1.0: "pays at any change fraction"}.get(
-        curve.break_even, f"stops paying when {curve.break_even:.0%} of the chunks have new content"
-    )
+    point = {
+        0.0: "never pays on this storage",
+        1.0: "paid even when all changed, so the scan's cost is within the noise",
+    }.get(curve.break_even, f"stops paying when {curve.break_even:.0%} of the chunks have new content")
     return f"{name}: {point}. A full save takes {format_seconds(curve.full_seconds)} ({basis})."
 
 
@@ -99,7 +100,9 @@ def _times(means: dict[str, Json]) -> Chart:
         for shift, (name, label, colour) in enumerate(kinds, start=-1):
             seconds = [each.get(f"{name}_seconds", 0) for each in means.values()]
             axes.barh(rows + 0.27 * shift, seconds, 0.27, color=colour, label=label)
-        axes.set_yticks(rows, [printable(label)[:90].replace(" (", "\n(") for label in means], fontsize=7)
+        axes.set_yticks(
+            rows, [printable(label)[:110].replace(" (", "\n(").replace("; ", ";\n") for label in means], fontsize=6.5
+        )
         axes.invert_yaxis()
 
     return draw("Time for one checkpoint", "mean seconds", "", plot)
