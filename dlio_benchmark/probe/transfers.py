@@ -1,7 +1,11 @@
-"""The bandwidth probe's I/O loop. Small transfers go in batches, so that Python's own cost is shared."""
+"""The bandwidth probe's I/O loop. Small transfers go in batches, so that Python's own cost is shared.
+
+A large one goes alone, without the batches' bookkeeping.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,8 +44,7 @@ class Course:
     every_byte: bool = False
 
 
-@dataclass(frozen=True)
-class _Batch:
+class _Batch(NamedTuple):
     offsets: list[int]
     stream_start: int | None  # if the batch's content is one run of the payload
     stream_offsets: Indices | None = None
@@ -65,10 +68,14 @@ class Transferrer:
                 size_bytes, began = len(batch.offsets) * self._transfer_bytes, clock()
                 fill(slots.buffer[:size_bytes], batch.stream_start or 0)
                 filled = clock()
-                ends = writer.write_each(batch.offsets, slots)
-                meter.record_each(filled, ends, self._transfer_bytes)
+                if len(slots.views) == 1:
+                    writer.write_at(batch.offsets[0], slots.buffer)
+                    meter.record(filled, clock(), size_bytes)
+                else:
+                    ends = writer.write_each(batch.offsets, slots)
+                    meter.record_each(filled, ends, self._transfer_bytes)
+                    size.took(ends[-1] - began)
                 meter.fill_seconds += filled - began
-                size.took(ends[-1] - began)
                 self._activity.advance(size_bytes)
 
         self._crew.run(fill_and_write)
@@ -82,13 +89,17 @@ class Transferrer:
             slots.pieces[:, ::BLOCK_BYTES] ^= 0xFF  # so that what was left here cannot pass for what is read
             for batch in batches():
                 began = clock()
-                ends = reader.read_each(batch.offsets, slots)
-                meter.record_each(began, ends, self._transfer_bytes)
+                if len(slots.views) == 1:
+                    reader.read_into(batch.offsets[0], slots.buffer)
+                    meter.record(began, arrived := clock(), self._transfer_bytes)
+                else:
+                    ends = reader.read_each(batch.offsets, slots)
+                    meter.record_each(began, ends, self._transfer_bytes)
+                    size.took((arrived := ends[-1]) - began)
                 if course.payload:
                     self._check(course, course.payload, batch, slots, path)
-                    meter.fill_seconds += clock() - ends[-1]
-                size.took(ends[-1] - began)
-                self._activity.advance(len(ends) * self._transfer_bytes)
+                    meter.fill_seconds += clock() - arrived
+                self._activity.advance(len(batch.offsets) * self._transfer_bytes)
 
         self._crew.run(read_and_check)
 
