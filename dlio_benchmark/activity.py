@@ -33,25 +33,24 @@ class Activity:
 
 
 class SideActivity(Activity):
-    """Of threads in the background. Their file and signs of life are the rank's own only while it waits for them."""
+    """Of threads in the background. Their progress counts as the rank's own only while it waits for them."""
 
     def __init__(self, main: Activity) -> None:
         super().__init__()
-        self._main, self._is_awaited = main, False
+        self.on_cancel = main.on_cancel
+        self._main, self.is_awaited = main, False
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
-        self._main.file, self._is_awaited = self.file, True
+        self.is_awaited = True
         yield
-        self._main.file, self._is_awaited = None, False
+        self.is_awaited = False
 
     def advance(self, amount: int = 0) -> None:
-        self.done += amount
-        if self._is_awaited:
-            self._main.file = self.file
+        self.cancelled = self._main.cancelled
+        super().advance(amount)
+        if self.is_awaited:
             self._main.advance(amount)
-        elif self._main.cancelled:
-            raise Cancelled
 
     def fail(self, error: Exception) -> None:
         self._main.error = error

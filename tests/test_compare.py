@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES
 
-from dlio_benchmark.analysis.verdict import judge, without_pattern
+from dlio_benchmark.analysis.verdict import judge
 
 STEADY = [10.0, 10.1, 9.9, 10.05, 9.95] * 2
 NOISY = [10.0, 13.0, 7.5, 11.0]
@@ -156,12 +156,13 @@ def test_a_version_1_baseline_still_opens(dlio):
 def test_a_chains_own_pattern_is_not_taken_for_noise(runs):
     chance = random.Random(runs)
 
-    def verdict(factor):
+    def judged(factor, increments):
         base, new = (
-            [[scale * rate * chance.lognormvariate(0, 0.05) for rate in [1] + [10] * 9] for _ in range(runs)]
+            [[scale * rate * chance.lognormvariate(0, 0.05) for rate in [1] + [10] * increments] for _ in range(runs)]
             for scale in (1, factor)
         )
-        return judge(*without_pattern(base, new), 0.05).verdict
+        return judge(base, new, 0.05, patterned=True)
 
-    assert sum(verdict(0.85) == "regressed" for _ in range(200)) >= 190
-    assert sum(verdict(1) in ("regressed", "improved") for _ in range(200)) <= 10
+    assert sum(judged(0.85, 9).verdict == "regressed" for _ in range(200)) >= 190
+    intervals = [judged(1, 2).interval_percent for _ in range(2000)]
+    assert sum(not low < 0 < high for low, high in intervals) <= 130  # 5%, and the draw's own noise

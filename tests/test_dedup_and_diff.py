@@ -196,10 +196,10 @@ def test_links_and_side_files_in_folders(dlio, tmp_path):
         (tmp_path / run / "latest").symlink_to(latest)
         (tmp_path / run / "up").symlink_to("..")
         (tmp_path / run / "step10/notes").write_text("seven b")
-        (tmp_path / run / "step10/x.json").write_text(f"{run}   ")
+        (tmp_path / run / "step10/x").write_text(f"{run}   ")
         np.save(tmp_path / run / "rng.npy", np.array([{}], object))
     told = dlio("diff", "a", "b", "--dtype", "fp32", "--tolerance", 0.5, "--json").json
-    assert [row["file"] for row in told["differences"]] == ["step2/w.bin", "step10/w.bin", "step10/x.json"]
+    assert [row["file"] for row in told["differences"]] == ["step2/w.bin", "step10/w.bin", "step10/x"]
     dlio("diff", "a", "b", "--trees", "a").error(2, "--trees")
     (tmp_path / "a/rng.npy").unlink()
     (tmp_path / "a/rng.npy").symlink_to("gone")

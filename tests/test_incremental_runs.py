@@ -112,6 +112,12 @@ def test_plan_sizes_chains_scratch_and_digests(dlio):
     assert told["space_needed_bytes"] == pytest.approx(1.45 * told["size_bytes"], rel=1e-3)
     assert told["per_host"]["scratch_bytes"] == told["space_needed_bytes"] / 2 and told["files"] == 8
     assert told["per_rank"]["digest_bytes"] == pytest.approx(296 * told["size_bytes"] / 8 / 65536, rel=1e-3)
+    tiers = {"tiering.scratch_folder": "/scratch", "tiering.scratch_versions": 4, "run.keep_checkpoints": 1}
+    told = dlio("plan", "workload=llama3_8b", *overrides(tiers), "--json").json
+    assert (told["space_needed_bytes"], told["per_host"]["scratch_bytes"]) == (
+        2 * told["size_bytes"],
+        4 * told["size_bytes"],
+    )
     tiny_chunks = overrides(incremental(chunk_size=64))
     dlio("plan", "workload=llama3_8b", *tiny_chunks, "--host-memory", "64GiB").error(2, "bytes a chunk")
 

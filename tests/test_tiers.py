@@ -66,6 +66,7 @@ def test_a_drain_is_committed_while_the_next_save_is_held_up(runner, tmpfs):
     assert job.process.poll() is None
 
 
+@pytest.mark.slow
 def test_one_slow_ranks_backlog_is_not_counted_twice_in_the_drains_rate(runner, tmpfs):
     settings = tiered(tmpfs, tiering__scratch_versions=4, model__parallelism__zero_stage=0)
     saves = runner.checkpoints(4, 0, settings, ranks=2, faults=SLOW_TIER).summary["checkpointing"]["save"][
@@ -77,6 +78,7 @@ def test_one_slow_ranks_backlog_is_not_counted_twice_in_the_drains_rate(runner, 
     )
 
 
+@pytest.mark.slow
 def test_training_never_waits_for_the_slow_tiers_manifests(runner, tmpfs):
     settings = tiered(tmpfs, workflow__checkpoint=True, checkpoint__fsync=True, checkpoint__steps_between_checkpoints=2)
     settings |= {"checkpoint.checkpoint_folder": runner.folder / "saved", "tiering.scratch_versions": 3}
@@ -85,6 +87,14 @@ def test_training_never_waits_for_the_slow_tiers_manifests(runner, tmpfs):
     wait_until(lambda: whole_steps(tmpfs) == [2, 4, 6])
 
 
+@pytest.mark.slow
+def test_a_slow_removal_does_not_keep_a_durable_checkpoint_in_the_backlog(runner, tmpfs):
+    settings = tiered(tmpfs, run__keep_checkpoints=1, tiering__scratch_versions=1)
+    runner.start_checkpoints(3, 0, settings, faults=[{"call": "unlink", "path": "/data/.*pt$", "sleep": 600}])
+    wait_until(lambda: (tmpfs / "global_epoch1_step3").exists())
+
+
+@pytest.mark.slow
 def test_a_file_cut_short_in_scratch_is_not_drained_as_whole(runner, tmpfs):
     job = runner.start_checkpoints(2, 0, tiered(tmpfs), faults=[SLOW_TIER[0] | {"sleep": 4, "times": 1}])
     wait_until(lambda: whole_steps(tmpfs) == [1, 2])
@@ -93,6 +103,7 @@ def test_a_file_cut_short_in_scratch_is_not_drained_as_whole(runner, tmpfs):
     assert whole_steps(runner.data) == [1]
 
 
+@pytest.mark.slow
 def test_scratch_counts_only_if_it_is_sound_and_this_folders(runner, tmpfs):
     assert runner.checkpoints(4, 0, tiered(tmpfs)).status == runner.checkpoints(2, 0, tiered(tmpfs)).status == 0
     assert whole_steps(tmpfs) == [1, 2]
@@ -100,10 +111,14 @@ def test_scratch_counts_only_if_it_is_sound_and_this_folders(runner, tmpfs):
     done = runner.checkpoints(0, 2, tiered(tmpfs))
     assert restarted(done) == [(2, "persistent"), (1, "scratch")] and "damaged" in done.warnings["restart_skipped"]
     assert runner.checkpoints(1, 0, tiered(tmpfs, checkpoint__checkpoint_folder=runner.data / "other")).status == 0
-    assert restarted(runner.checkpoints(0, 1, tiered(tmpfs))) == [(2, "persistent")]
+    done = runner.checkpoints(0, 1, tiered(tmpfs))
+    assert restarted(done) == [(2, "persistent")] and "written for" in done.warnings["restart_skipped"]
+    (link := runner.folder / "link").symlink_to(runner.data / "other")
+    assert restarted(runner.checkpoints(0, 1, tiered(tmpfs, checkpoint__checkpoint_folder=link))) == [(1, "scratch")]
 
 
 @pytest.mark.parametrize("method", ["full", "list"])
+@pytest.mark.slow
 def test_a_job_killed_in_a_drain_restarts_from_scratch_or_else_from_the_last_drained(runner, tmpfs, method):
     settings = tiered(tmpfs, incremental__method=method, run__keep_checkpoints=1, tiering__scratch_versions=1)
     faults = [{"call": "pwrite", "path": "/data/.*step3/", "rank": 1, "after": 1, "signal": "SIGKILL"}]
@@ -131,12 +146,26 @@ def test_a_failed_drain_fails_the_run_without_waiting_for_the_pause(runner, tmpf
     assert whole_steps(runner.data) == []
 
 
-def test_a_stuck_drain_is_named_and_nothing_whole_is_claimed(runner, tmpfs):
-    faults = [{"call": "fsync", "path": "/data/.*optim", "sleep": 600}]
-    settings = tiered(tmpfs, run__stall_timeout=3)
-    runner.checkpoints(1, 0, settings, faults=faults).error(1, "the drain of save 1", runner.data, "optim", "stuck")
+@pytest.mark.slow
+def test_slow_manifests_are_not_called_stuck(runner, tmpfs):
+    faults = [{"call": "fsync", "path": "/data/.*manifest", "after": 3, "sleep": 2}]
+    settings = tiered(tmpfs, "sync", run__stall_timeout=3, run__keep_checkpoints=1)
+    assert runner.checkpoints(2, 0, settings, faults=faults).status == 0 and whole_steps(runner.data) == [2]
+
+
+@pytest.mark.parametrize(
+    ("writes", "call", "path"),
+    [(1, "fsync", "/data/.*optim"), (2, "fsync", "/data/.*manifest"), (2, "preadv", "/dev/shm/")],
+)
+@pytest.mark.slow
+def test_a_stuck_drain_is_named_even_in_a_pause(runner, tmpfs, writes, call, path):
+    settings = tiered(tmpfs, run__stall_timeout=3, checkpoint__time_between_checkpoints=600)
+    done = runner.checkpoints(
+        writes, 0, settings, ranks=2, faults=[{"call": call, "path": path, "rank": 0, "sleep": 600}]
+    )
+    assert re.search(path, done.error(1, "rank 0", "the drain of global_epoch1_step1", "stuck"))
     shutil.rmtree(tmpfs / "global_epoch1_step1")
-    runner.checkpoints(0, 1, tiered(tmpfs)).error(1, "no checkpoint is whole")
+    runner.checkpoints(0, 1, tiered(tmpfs), ranks=2).error(0, "no checkpoint")
 
 
 def test_refusals_and_warnings(runner, tmpfs):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dlio_benchmark.analysis.verdict import Judgement, judge, without_pattern
+from dlio_benchmark.analysis.verdict import Judgement, judge
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.run import Run
@@ -72,8 +72,7 @@ def compare(base: list[Run], new: list[Run], threshold_percent: float) -> Compar
     for name in shared:
         _require_alike(before[name] + after[name])
         earlier, later = ([series.samples for _, series in side[name]] for side in (before, after))
-        sides = (earlier, later) if before[name][0][1].is_plain else without_pattern(earlier, later)
-        judgement = judge(*sides, threshold_percent / 100, len(shared))
+        judgement = judge(earlier, later, threshold_percent / 100, len(shared), not before[name][0][1].is_plain)
         metrics.append(Metric(name, before[name][0][1].unit, judgement))
     missing = [name for name in before if name not in after]
     verdicts = {metric.judgement.verdict for metric in metrics} | ({"inconclusive"} if missing else set())

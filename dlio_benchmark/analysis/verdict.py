@@ -59,14 +59,12 @@ def _estimate(side: Side, between_runs: bool) -> _Estimate:
     return _Estimate(fmean(means), max(variance(means), floor) if len(runs) > 1 else None, len(runs))
 
 
-def without_pattern(base: Side, new: Side) -> tuple[Side, Side]:
+def _without_pattern(base: Side, new: Side) -> tuple[Side, Side]:
     """For runs whose samples differ by design, such as a chain's: take out what they share at each position.
 
     Each run keeps its geometric mean. What is left is scaled up, as the shared part was fitted to these same runs.
     """
     runs = [[math.log(sample) for sample in run] for run in (*base, *new)]
-    if len(set(map(len, runs))) > 1:
-        return base, new
     centred = [[sample - mean for sample in run] for run, mean in zip(runs, map(fmean, runs), strict=True)]
     pattern, scale = list(map(fmean, zip(*centred, strict=True))), math.sqrt(len(runs) / (len(runs) - 1))
     levelled = [
@@ -76,10 +74,12 @@ def without_pattern(base: Side, new: Side) -> tuple[Side, Side]:
     return levelled[: len(base)], levelled[len(base) :]
 
 
-def judge(base: Side, new: Side, threshold: float, metrics: int = 1) -> Judgement:
+def judge(base: Side, new: Side, threshold: float, metrics: int = 1, patterned: bool = False) -> Judgement:
     """`threshold` is a fraction. The interval is widened for the number of `metrics` judged together."""
     require("compare", "comparing runs", "scipy")
     between_runs = max(len(base), len(new)) > 1
+    if paired := patterned and len({len(run) for run in (*base, *new)}) == 1:
+        base, new = _without_pattern(base, new)
     before, after = _estimate(base, between_runs), _estimate(new, between_runs)
     noise, observation = ("between runs", "run") if between_runs else ("within runs", "sample")
     shift, fewest = after.mean - before.mean, min(before.count, after.count)
@@ -100,6 +100,8 @@ def judge(base: Side, new: Side, threshold: float, metrics: int = 1) -> Judgemen
         parts = [(max(spread, 1e-24) / count, count) for spread, count in known]
         error = math.sqrt(sum(part for part, _ in parts))
         degrees = error**4 / sum(part**2 / (count - 1) for part, count in parts)
+    if paired and not between_runs:  # each side's residuals mirror the other's
+        degrees = before.count - 1.0
 
     half_width = error * _t(1 - ALPHA / 2 / metrics, degrees)
     large = abs(_percent(shift)) >= 100 * threshold

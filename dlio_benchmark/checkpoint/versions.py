@@ -24,10 +24,7 @@ class Versions:
 
         With increments or tiers an old version goes only once a new one is whole, so a crash always leaves one.
         """
-        in_flight = int(self._incremental.is_on or self._tiering.is_on)
-        if self._tiering.is_on and self._tiering.mode == "async":
-            in_flight = self._tiering.scratch_versions
-        return self._peak_bytes(state_bytes, self.keep + in_flight)
+        return self._peak_bytes(state_bytes, self.keep + (self._incremental.is_on or self._tiering.is_on))
 
     def kept_bytes(self, state_bytes: int) -> int:
         """What is left when the run ends."""

@@ -104,11 +104,8 @@ class Group:
             if self.activity.beats != beats:
                 self._moved = self.activity.beats, self._watched_at
             elif self._watched_at - since > self.stall_timeout:
-                self._stop(
-                    "stalled",
-                    f"stuck, with no progress for {format_seconds(self.stall_timeout)}. Check the storage from "
-                    "that host, or raise run.stall_timeout if one call can really take that long.",
-                )
+                side = self._sideline
+                self._stall(side.activity if side and side.activity.is_awaited else self.activity)
 
     def from_root(self, step: Callable[[], T]) -> T:
         """Run a step on rank 0 alone, and give every rank its result."""
@@ -165,13 +162,16 @@ class Group:
         tree.pump()
         if self._signal is not None:
             self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
-        if self._sideline:
-            self._sideline.relay()
         if activity.error:
             raise activity.error
         if tree.alarmed:
             raise Stop
-        if now - self._watched_at > _SUSPENDED_SECONDS:  # the whole job may have been suspended: start afresh
+        suspended = now - self._watched_at > _SUSPENDED_SECONDS  # the whole job may have been: start afresh
+        if side := self._sideline:
+            side.relay()
+            if side.silent_seconds(suspended) > self.stall_timeout:
+                self._stall(side.activity)
+        if suspended:
             self._moved = activity.beats, now
             for peer in tree.peers.values():
                 peer.heard_at = now
@@ -193,6 +193,13 @@ class Group:
         side = self._sideline
         urgent = side and side.is_busy and (side.is_meeting or not self._step_lock.locked())
         return _RELAY_SECONDS if urgent else _WATCH_SECONDS
+
+    def _stall(self, activity: Activity) -> NoReturn:
+        message = (
+            f"stuck, with no progress for {format_seconds(self.stall_timeout)}. Check the storage from "
+            "that host, or raise run.stall_timeout if one call can really take that long."
+        )
+        raise Stop(Fault("stalled", message, self.rank, self.host, activity.phase, activity.file))
 
     def _stop(self, kind: str, message: str) -> NoReturn:
         raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.file))

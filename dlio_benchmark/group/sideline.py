@@ -29,6 +29,7 @@ class Sideline:
         self.activity = SideActivity(main)
         self.is_busy = False
         self._released_at = 0.0
+        self._moved = 0, time.monotonic()
         self._tree = tree
         self._arrived = self._reported = False
         self._released = threading.Semaphore(0)
@@ -39,13 +40,21 @@ class Sideline:
         return self._arrived or time.monotonic() < self._released_at + _WAKE_SECONDS
 
     def run(self, step: Callable[[], T]) -> T:
+        self.activity.advance()
         return step()
 
     def barrier(self) -> None:
         """On the background thread. Waiting is a sign of life, so that only the rank at fault is called stuck."""
+        self.activity.advance()
         self._arrived = True
         while not self._released.acquire(timeout=_WAKE_SECONDS):
             self.activity.advance()
+
+    def silent_seconds(self, afresh: bool) -> float:
+        """On the main thread: for how long the busy thread has given no sign of life."""
+        if afresh or not self.is_busy or self.activity.beats != self._moved[0]:
+            self._moved = self.activity.beats, time.monotonic()
+        return time.monotonic() - self._moved[1]
 
     def relay(self) -> None:
         """On the main thread. Arrivals go up the tree, and the release comes down."""

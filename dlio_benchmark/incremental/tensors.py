@@ -108,7 +108,7 @@ def _npy(file: BinaryIO, size_bytes: int) -> list[Tensor]:
     is_first_version = npy_format.read_magic(file) == (1, 0)
     read_header = npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0
     start, head = file.tell(), io.BytesIO(file.read(MIB))  # numpy would read as much as the header claims
-    shape, by_columns, dtype = read_header(head)
+    shape, by_columns, dtype = read_header(head, max_header_size=MIB // 8)
     file.seek(start := start + head.tell())
     is_number = dtype.kind in "biuf" and dtype.itemsize <= 8
     little = dtype.newbyteorder("<") if is_number else dtype

@@ -1,5 +1,6 @@
 """The storage interface. Workloads know only this; each back end is one file behind it."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -114,3 +115,8 @@ class Storage(Protocol):
 
     def describe(self) -> dict[str, str | None]:
         """Facts for the result's environment."""
+
+
+def true_location(storage: Storage) -> str:
+    """The same however the folder was spelt."""
+    return os.path.realpath(where) if os.path.isabs(where := storage.locate()) else where

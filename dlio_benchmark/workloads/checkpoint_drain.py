@@ -8,6 +8,7 @@ import threading
 from contextlib import closing
 from dataclasses import dataclass
 
+from dlio_benchmark.buffers import Buffer
 from dlio_benchmark.checkpoint.contents import Tier
 from dlio_benchmark.clock import clock
 from dlio_benchmark.errors import BenchmarkError, Cancelled
@@ -38,7 +39,12 @@ class Drain:
         self.activity = side.activity
         self.finished: dict[int, Drained] = {}  # by number, until the caller takes them
         self.finished_count = self._submitted_count = 0
-        self._side, self._scratch, self._shelf, self._durable = side, scratch, shelf.worked_by(side), durable
+        self._side, self._scratch, self._shelf, self._durable = (
+            side,
+            scratch,
+            shelf.worked_by(side, persistent.storage),
+            durable,
+        )
         self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(side.activity)
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
@@ -54,24 +60,26 @@ class Drain:
         with self._progress:
             return self._progress.wait_for(lambda: self.finished_count >= count, timeout)
 
+    def wait_until_idle(self, timeout: float) -> bool:
+        with self._progress:
+            return self._progress.wait_for(lambda: not self._side.is_busy, timeout)
+
     def close(self) -> None:
         self._orders.put(None)
 
     def _work(self) -> None:
         while order := self._orders.get():
             try:
-                self.finished[order.number] = self._drain(order)
+                self._drain(order)
+                self._settle(order.number)
             except Cancelled:
                 return
             except Exception as error:
                 self.activity.fail(self._explained(error, order))
                 return
-            with self._progress:
-                self.finished_count += 1
-                self._side.is_busy = self.finished_count < self._submitted_count
-                self._progress.notify()
 
-    def _drain(self, order: Order) -> Drained:
+    def _drain(self, order: Order) -> None:
+        self.activity.enter(f"the drain of {self._shelf.stamp(order.number).name}")
         self._shelf.announce(order.number)
         watch, copy_started = Stopwatch(self._streamer.tuning.threads, order.asked_at), clock()
         for key, size_bytes in order.sizes.items():
@@ -79,18 +87,29 @@ class Drain:
         watch.stop()
         self._side.barrier()
         self._shelf.commit(order.number)
-        drained = Drained(watch, copy_started, clock())
-        self._shelf.retire_before(order.number)
-        if order.number == self._shelf.versions.count - 1:  # no sooner, or it would hold up the next drain
-            for number in range(self._shelf.versions.count):
-                self._shelf.evict(number)
-        return drained
+        with self._progress:
+            self.finished[order.number] = Drained(watch, copy_started, clock())
+            self.finished_count += 1
+            self._progress.notify()
+
+    def _settle(self, number: int) -> None:
+        self._shelf.retire_before(number)
+        if number == self._shelf.versions.count - 1:  # no sooner, or it would hold up the next drain
+            for each in range(self._shelf.versions.count):
+                self._shelf.evict(each)
+        with self._progress:
+            self._side.is_busy = self.finished_count < self._submitted_count
+            self._progress.notify()
 
     def _copy(self, key: str, size_bytes: int, watch: Stopwatch) -> None:
+        def fill(out: Buffer, offset: int) -> None:
+            self.activity.file = self._scratch.locate(key)
+            reader.read_into(offset, out)
+            self.activity.file = self._storage.locate(key)
+
+        self.activity.file = self._scratch.locate(key)
         with closing(self._scratch.open(key, size_bytes)) as reader:
-            self._streamer.write(
-                self._storage, key, size_bytes, lambda out, at: reader.read_into(at, out), self._durable, watch
-            )
+            self._streamer.write(self._storage, key, size_bytes, fill, self._durable, watch)
 
     def _explained(self, error: Exception, order: Order) -> Exception:
         if not isinstance(error, BenchmarkError):

@@ -8,8 +8,8 @@ from dlio_benchmark.checkpoint import manifest
 from dlio_benchmark.checkpoint.manifest import Manifest
 from dlio_benchmark.checkpoint.plan import Plan, checkpoint_order
 from dlio_benchmark.checkpoint.verify import stored_names
-from dlio_benchmark.errors import CorruptError
-from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.storage.base import Storage, true_location
 from dlio_benchmark.workloads.checkpoint_sources import Source, reads_wanted, require_alike, too_few
 from dlio_benchmark.workloads.claim import refusing
 from dlio_benchmark.workloads.job import Job
@@ -20,7 +20,7 @@ class _Listing:
     """One tier, as one host sees it."""
 
     stamps: dict[str, Manifest] = field(default_factory=dict)
-    damaged: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # a message and a file
+    unusable: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # a message and a file
 
     @property
     def complete(self) -> set[str]:
@@ -36,7 +36,7 @@ def find_restarts(job: Job, plan: Plan, persistent: Storage, scratch: Storage | 
     stamps = group.combine({name: replace(each, local_ranks=None) for name, each in near.stamps.items()}, or_)
     stamps |= group.combine(far.stamps, or_)
     own = {host: (far.complete, near.complete)} if job.cluster.leads_host(group.rank) else {}
-    complete, damaged = group.combine(own, or_), group.combine(far.damaged, or_)
+    complete, damaged = group.combine(own, or_), group.combine(far.unusable, or_)
 
     def in_scratch(stamp: Manifest) -> bool:
         if not scratch or stamp.name not in complete[host][1]:
@@ -57,10 +57,12 @@ def find_restarts(job: Job, plan: Plan, persistent: Storage, scratch: Storage | 
             sources.append(Source(name, stamp, local, not shared))
         elif not sources:
             skipped.append(name)
-    if passed_over := group.combine(near.damaged, or_):
-        job.warn(
-            "restart_skipped", f"{min(passed_over.values())[1]} is damaged, so that copy in scratch was passed over."
-        )
+    if passed_over := group.combine(near.unusable, or_):
+        reason, file = min(passed_over.values())
+        job.warn("restart_skipped", f"{file} in scratch was passed over: {reason.partition('. ')[0]}.")
+    if not stamps:
+        message = "no checkpoint with a manifest is here. Write some first; read DLIO's without increments or tiers."
+        raise InputError(message, persistent.locate())
     if skipped and not sources:
         message = "no checkpoint is whole: each was cut off, or is lost with a host's scratch. Write them again."
         raise CorruptError(message, persistent.locate())
@@ -81,7 +83,10 @@ def _list_newest_run(
     for storage, listing in tiers if job.cluster.leads_host(job.group.rank) else ():
         with refusing():
             job.group.run(partial(_look, job, storage, names, listing))
-    near.stamps = {name: stamp for name, stamp in near.stamps.items() if stamp.drains_to == persistent.locate()}
+    target = job.group.run(partial(true_location, persistent))
+    for name, stamp in list(near.stamps.items()):
+        if stamp.drains_to != target:
+            near.unusable[name] = f"it was written for {near.stamps.pop(name).drains_to}, not {target}", name
     runs = [_run_of(stamp) for listing in (far, near) for stamp in listing.stamps.values()]
     newest = job.group.combine(max(runs, default=("", "")), max)
     for storage, listing in tiers:
@@ -100,7 +105,7 @@ def _look(job: Job, storage: Storage, names: list[str], listing: _Listing) -> No
                 message = "this increment's manifest is missing. Restore it, or write the checkpoints again."
                 raise CorruptError(message, storage.locate(f"{name}/{manifest.FILE_NAME}"))
         except CorruptError as error:
-            listing.damaged[name] = error.message, error.file
+            listing.unusable[name] = error.message, error.file
         job.group.activity.advance()
 
 

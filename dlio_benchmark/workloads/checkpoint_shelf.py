@@ -17,6 +17,11 @@ from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.job import Job
 
 
+def _layout_of(stamp: Manifest) -> tuple[object, ...]:
+    """Equal for checkpoints whose files have the same names."""
+    return stamp.plan, stamp.local_ranks, bool(stamp.link)
+
+
 class Shelf:
     """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
 
@@ -43,10 +48,10 @@ class Shelf:
         with refusing():
             self._earlier = job.group.run(self._find_earlier)
 
-    def worked_by(self, team: Team) -> "Shelf":
+    def worked_by(self, team: Team, storage: Storage) -> "Shelf":
         """For other threads to take over, once the earlier checkpoints are cleared."""
         other = copy.copy(self)
-        other._team = team
+        other._team, other._storage = team, storage
         return other
 
     def stamp(self, number: int) -> Manifest:
@@ -64,14 +69,15 @@ class Shelf:
 
     def announce(self, number: int) -> None:
         def step() -> None:
+            self._team.activity.file = self._storage.locate(self._names[number])
             self._storage.make_folder(self._names[number])
-            manifest.store(self._storage, self._names[number], self.stamp(number), self._durable)
+            self._store(self._names[number], self.stamp(number))
 
         self._claim.as_keeper(step, self._team)
 
     def commit(self, number: int) -> None:
         whole = replace(self.stamp(number), complete=True)
-        self._claim.as_keeper(lambda: manifest.store(self._storage, whole.name, whole, self._durable), self._team)
+        self._claim.as_keeper(lambda: self._store(whole.name, whole), self._team)
 
     def retire_before(self, newest: int) -> None:
         """Apply `run.keep_checkpoints`."""
@@ -104,11 +110,7 @@ class Shelf:
             if self._claim.is_keeper:
                 with contextlib.suppress(CorruptError):
                     old = manifest.load(storage, name)
-                    if old and (old.plan, old.local_ranks, bool(old.link)) != (
-                        plan,
-                        layout.local_ranks,
-                        bool(layout.link),
-                    ):
+                    if old and _layout_of(old) != _layout_of(layout):
                         shared = shared or plan.file_names(self._claim.ranks) | layout.file_names(self._claim.ranks)
                         own |= old.file_names(old.local_ranks) - shared
             found[name] = self._sizes(name, own)
@@ -133,6 +135,10 @@ class Shelf:
                     yield old
             self._job.group.activity.advance()
 
+    def _store(self, name: str, stamp: Manifest) -> None:
+        self._team.activity.file = self._storage.locate(f"{name}/{manifest.FILE_NAME}")
+        manifest.store(self._storage, name, stamp, self._durable)
+
     def _sizes(self, name: str, files: set[str]) -> dict[str, int]:
         return {file: size for file in files if (size := self._storage.size(f"{name}/{file}")) is not None}
 
@@ -144,7 +150,7 @@ class Shelf:
             for name in reversed(files_by_name):  # an increment before what it builds on
                 with contextlib.suppress(CorruptError):
                     if (old := manifest.load(storage, name)) and old.complete:
-                        manifest.store(storage, name, replace(old, complete=False), self._durable)
+                        self._store(name, replace(old, complete=False))
                 team.activity.advance()
 
         def remove_own_files() -> None:

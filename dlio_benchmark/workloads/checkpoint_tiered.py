@@ -8,6 +8,7 @@ from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.clock import clock
 from dlio_benchmark.results.strategy_figures import Delay, drain_figures
 from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.storage.base import true_location
 from dlio_benchmark.units import format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint_drain import Drain, Order
 from dlio_benchmark.workloads.checkpoint_save import Saver
@@ -21,13 +22,15 @@ class TieredSaver(Saver):
     def __init__(self, job: Job, persistent: Tier, scratch: Tier, plan: Plan, names: list[str]) -> None:
         super().__init__(job, persistent, plan, names, scratch)
         self._settings = job.settings.tiering
-        self._scratch = Shelf(job, scratch.storage, plan, names, drains_to=persistent.storage.locate())
+        self._scratch = Shelf(job, scratch.storage, plan, names, drains_to=true_location(persistent.storage))
         self._scratch.require_space(
             self.versions.scratch_bytes(plan.bytes_by_rank[job.group.rank]),
             "Free some, or lower run.scale or tiering.scratch_versions.",
         )
         side, durable = job.group.open_sideline(), job.settings.checkpoint.fsync
-        self._drain = Drain(side, scratch.storage, persistent, self.shelf, durable)
+        # Opened again, so that the signs of life within its calls go to the drain's account.
+        storage = job.open_storage(job.settings.checkpoint.checkpoint_folder, activity=side.activity)
+        self._drain = Drain(side, scratch.storage, Tier(storage, persistent.streamer), self.shelf, durable)
         job.group.defer(self._drain.close)
         self._backlog: list[tuple[Tally, Delay]] = []  # whole in scratch, and not yet known to be drained
         self._submitted_bytes = 0  # by this rank
@@ -72,12 +75,17 @@ class TieredSaver(Saver):
         blocked_seconds = wait_seconds + max(written.seconds, self._released_at - watch.started)
         self._backlog.append((written, Delay(blocked_seconds, wait_seconds, drain_wait_seconds, *backlog)))
         if blocks:
-            self._wait_until(self._saved)
+            self.finish()
         else:
             job.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(blocked_seconds)}")
 
     def finish(self) -> None:
         self._wait_until(self._saved)
+        group, side = self._job.group, self._drain.activity
+        with side.awaited():
+            group.wait_for_own(self._drain.wait_until_idle)
+        group.barrier()
+        group.activity.retries, side.retries = group.activity.retries + side.retries, 0
 
     def _submit(self, number: int, watch: Stopwatch, asked_at: float) -> None:
         stamp, rank = self.shelf.stamp(number), self._job.group.rank

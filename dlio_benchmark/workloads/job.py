@@ -13,6 +13,7 @@ from operator import add
 from typing import Any, Protocol
 
 from dlio_benchmark import machine
+from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
@@ -78,12 +79,14 @@ class Job:
         group.stall_timeout = self.settings.run.stall_timeout
         group.on_progress = self.progress.update if group.is_root else None
 
-    def open_storage(self, folder: str, direct: bool = False) -> Storage:
+    def open_storage(self, folder: str, direct: bool = False, activity: Activity | None = None) -> Storage:
         settings = self.settings.storage
         if direct and settings.storage_type in ("local_fs", "parallel_fs"):
             settings = dataclasses.replace(settings, storage_type="direct_fs")
         self.group.activity.enter("the checks before the run")
-        storage = self.group.run(lambda: open_storage(settings, folder, self.group.activity, self.group.rank))
+        storage = self.group.run(
+            lambda: open_storage(settings, folder, activity or self.group.activity, self.group.rank)
+        )
         self.group.barrier()
         if self.group.is_root and not self._storage_facts:
             self._storage_facts = redact(self.group.run(storage.describe))

@@ -1,6 +1,7 @@
 """Where two checkpoints, or two folders of them, differ: exactly, or past a bound. Exits 1 if they do."""
 
 import argparse
+import codecs
 import os
 import re
 from dataclasses import asdict, replace
@@ -18,7 +19,8 @@ from dlio_benchmark.incremental.tensors import Tensor
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_SIDE_FILES = (".json", ".yaml", ".yml", ".toml", ".txt", ".md", ".log", ".csv", ".py", ".npz", ".zip", ".pkl")
+_ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b\x08")  # zip, which torch.save writes, and gzip
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _MOST_ROWS = 40
 
 
@@ -97,8 +99,18 @@ def _method_for(arguments: argparse.Namespace, paths: tuple[Path, Path]) -> Meth
     """In folders, --dtype does not apply to the settings and notes that lie beside the tensors."""
     method = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype)
     item_bytes = Tensor("", method.raw_dtype, "", 0, 0).item_bytes
-    is_side_file = any(path.suffix.lower() in _SIDE_FILES or path.stat().st_size % item_bytes for path in paths)
-    return replace(method, raw_dtype=None) if arguments.first.is_dir() and is_side_file else method
+    fits = not any(path.stat().st_size % item_bytes for path in paths)
+    is_side_file = arguments.first.is_dir() and (not fits or all(map(_is_text_or_archive, paths)))
+    return replace(method, raw_dtype=None) if is_side_file else method
+
+
+def _is_text_or_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(4 * KIB)
+    try:
+        return head.startswith(_ARCHIVES) or not _CONTROL_BYTE.search(codecs.utf_8_decode(head)[0].encode())
+    except UnicodeDecodeError:
+        return False
 
 
 def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
