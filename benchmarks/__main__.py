@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks import checkpoints, objects, probes, strategies, training, verdicts
-from benchmarks.harness import Bench, steady_memory
+from benchmarks.harness import Bench
 
 SUITES = {
     name: suite
@@ -21,7 +21,6 @@ if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"no such suite: {', '.join(unknown)}")
 
 bench = Bench(arguments.rounds, arguments.tmpfs, arguments.disk)
-with steady_memory(arguments.tmpfs, 6 << 30):
-    for suite in arguments.suites or SUITES:
-        SUITES[suite](bench)
+for suite in arguments.suites or SUITES:
+    SUITES[suite](bench)
 raise SystemExit(f"missed: {'; '.join(bench.missed)}" if bench.missed else 0)

@@ -17,6 +17,8 @@ from typing import Any
 Figures = dict[str, float]
 Contender = Callable[[], Figures]
 
+_STEADY_BYTES = 7 << 30
+
 RANKS = 2
 MPIRUN = ["mpirun", "-n", str(RANKS), "--bind-to", "none"]
 OURS = str(Path(sys.executable).with_name("dlio_benchmark"))
@@ -59,7 +61,8 @@ def steady_memory(tmpfs: str, size_bytes: int) -> Iterator[None]:
     """Keep that much free memory touched, for every contender alike.
 
     A virtual machine hands whole free 2 MiB blocks back to its host, and the next touch is several times
-    slower, which would swamp what is being compared. Holding one page in every 128 keeps the blocks here.
+    slower, which would swamp what is being compared. Holding one page in every 128 keeps the blocks here,
+    though not for long, so each round does it anew.
     """
     with scratch(tmpfs) as folder, open(folder / "pins", "w+b", buffering=0) as file:
         for _ in range(size_bytes >> 20):
@@ -82,9 +85,10 @@ class Bench:
         present = [(name, contender) for name, contender in contenders.items() if contender]
         results: dict[str, list[Figures]] = {name: [] for name, _ in present}
         for number in range(self.rounds):
-            for name, contender in present[:: -1 if number % 2 else 1]:
-                results[name].append(figures := contender())
-                print(f"    {name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), file=sys.stderr)
+            with steady_memory(self.tmpfs, _STEADY_BYTES):
+                for name, contender in present[:: -1 if number % 2 else 1]:
+                    results[name].append(figures := contender())
+                    print(f"    {name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), file=sys.stderr)
         return results
 
     def ratio(
