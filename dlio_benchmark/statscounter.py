@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -187,3 +187,6 @@ class Stopwatch:
             totals,
             {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},
         )
+
+
+Step = Callable[[Stopwatch], None]  # one rank's work within a timed span

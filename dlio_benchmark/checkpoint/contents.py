@@ -3,7 +3,6 @@
 Making a step is not timed. Running it is.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +10,9 @@ from dlio_benchmark.checkpoint.manifest import Manifest
 from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.incremental.restart import restart
 from dlio_benchmark.incremental.save import Increments, identity_of
-from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.statscounter import Step, Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.streaming import Streamer, checker
-
-Step = Callable[[Stopwatch], None]
 
 
 @dataclass(frozen=True)

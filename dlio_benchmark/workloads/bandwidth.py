@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from dlio_benchmark.probe.pattern import Pattern, Written
 from dlio_benchmark.probe.transfers import Course, Transferrer, batch_bytes
 from dlio_benchmark.results import figures, probes
 from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.storage.base import Reader, Writer
 from dlio_benchmark.streaming import Tuning, least_chunk_bytes
 from dlio_benchmark.units import MIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
@@ -20,8 +19,6 @@ from dlio_benchmark.workloads.bandwidth_files import BandwidthFiles
 from dlio_benchmark.workloads.cold import make_cold, small_data
 from dlio_benchmark.workloads.job import Job
 from dlio_benchmark.workloads.shift import readers_for
-
-_Step = Callable[[Stopwatch], None]
 
 
 def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Pattern:
@@ -141,7 +138,7 @@ class Bandwidth:
         )
         mover.close()
 
-    def _timed(self, label: str, steps: list[_Step]) -> tuple[Stopwatch, Tally]:
+    def _timed(self, label: str, steps: list[Step]) -> tuple[Stopwatch, Tally]:
         def unbroken(watch: Stopwatch) -> None:
             for step in steps:
                 step(watch)
@@ -179,7 +176,7 @@ class Bandwidth:
         self._files.announce(written, durable)
         job.group.defer(lambda: opened[0].abort() if opened else None)
         watch, tally = self._timed(label, [open_file, transfer, close])
-        self._files.commit(sum(meter.size_bytes for meter in watch.meters) // pattern.transfer_bytes, durable)
+        self._files.commit(watch.settled_bytes() // pattern.transfer_bytes, durable)
         return tally
 
     def _read(self, mover: Transferrer, label: str, mode: str, deadline: float) -> Tally:

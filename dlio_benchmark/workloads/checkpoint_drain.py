@@ -39,12 +39,8 @@ class Drain:
         self.activity = side.activity
         self.finished: dict[int, Drained] = {}  # by number, until the caller takes them
         self.finished_count = self._submitted_count = 0
-        self._side, self._scratch, self._shelf, self._durable = (
-            side,
-            scratch,
-            shelf.worked_by(side, persistent.storage),
-            durable,
-        )
+        self._side, self._scratch, self._durable = side, scratch, durable
+        self._shelf = shelf.worked_by(side, persistent.storage)
         self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(side.activity)
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
@@ -102,12 +98,14 @@ class Drain:
             self._progress.notify()
 
     def _copy(self, key: str, size_bytes: int, watch: Stopwatch) -> None:
-        def fill(out: Buffer, offset: int) -> None:
-            self.activity.file = self._scratch.locate(key)
-            reader.read_into(offset, out)
-            self.activity.file = self._storage.locate(key)
+        source, target = self._scratch.locate(key), self._storage.locate(key)
 
-        self.activity.file = self._scratch.locate(key)
+        def fill(out: Buffer, offset: int) -> None:
+            self.activity.file = source
+            reader.read_into(offset, out)
+            self.activity.file = target
+
+        self.activity.file = source
         with closing(self._scratch.open(key, size_bytes)) as reader:
             self._streamer.write(self._storage, key, size_bytes, fill, self._durable, watch)
 

@@ -2,10 +2,10 @@
 
 from operator import or_
 
-from dlio_benchmark.checkpoint.contents import Step, reading_steps
+from dlio_benchmark.checkpoint.contents import reading_steps
 from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.results.strategy_figures import load_figures
-from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.statscounter import Step, Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.workloads.checkpoint_record import Record
 from dlio_benchmark.workloads.checkpoint_sources import Source

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dlio_benchmark.checkpoint.contents import RankWriter, Step, Tier
+from dlio_benchmark.checkpoint.contents import RankWriter, Tier
 from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.results.strategy_figures import save_figures
-from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.workloads.checkpoint_record import Record
 from dlio_benchmark.workloads.checkpoint_shelf import Shelf
 from dlio_benchmark.workloads.job import Job

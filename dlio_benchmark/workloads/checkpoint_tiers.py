@@ -1,7 +1,5 @@
 """The folders that a job's checkpoints go through, and the saver that suits them."""
 
-import os
-
 from dlio_benchmark.checkpoint.contents import Tier
 from dlio_benchmark.checkpoint.plan import Plan
 from dlio_benchmark.checkpoint.versions import Versions
@@ -11,6 +9,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.incremental.memory import require_memory
 from dlio_benchmark.machine import same_file_system
 from dlio_benchmark.storage import open_storage
+from dlio_benchmark.storage.base import Storage, true_location
 from dlio_benchmark.workloads.checkpoint_save import Saver
 from dlio_benchmark.workloads.checkpoint_tiered import TieredSaver
 from dlio_benchmark.workloads.job import Job
@@ -33,7 +32,7 @@ class Tiers:
             local = job.group.run(
                 lambda: open_storage(StorageSettings(), settings.tiering.scratch_folder, job.group.activity)
             )
-            job.group.run(lambda: self._check_apart(local.locate(), storage.locate()))
+            job.group.run(lambda: self._check_apart(local, storage))
             self.scratch = Tier(local, job.new_streamer(local, largest_bytes, _SCRATCH_SHARE, spares))
 
     def __str__(self) -> str:
@@ -52,8 +51,9 @@ class Tiers:
             require_memory(settings, versions, states, host.memory_bytes)
         self._job.group.barrier()
 
-    def _check_apart(self, scratch: str, persistent: str) -> None:
-        if os.path.realpath(scratch) == os.path.realpath(persistent):
-            raise InputError("tiering.scratch_folder is the checkpoint folder. Choose one on faster storage.", scratch)
-        if self._job.group.is_root and same_file_system(scratch, persistent):
+    def _check_apart(self, scratch: Storage, persistent: Storage) -> None:
+        if true_location(scratch) == true_location(persistent):
+            message = "tiering.scratch_folder is the checkpoint folder. Choose one on faster storage."
+            raise InputError(message, scratch.locate())
+        if self._job.group.is_root and same_file_system(scratch.locate(), persistent.locate()):
             self._job.warn("scratch_not_apart", "Scratch is on the checkpoint folder's own file system.")

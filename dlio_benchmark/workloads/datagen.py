@@ -1,7 +1,6 @@
 """Generating a dataset, over all ranks and threads. A file appears whole or not at all, so a rerun resumes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from dlio_benchmark import buffers
@@ -15,7 +14,7 @@ from dlio_benchmark.dataset.streams import Sink
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.payload import Payload
 from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.statscounter import Stopwatch
+from dlio_benchmark.statscounter import Step, Stopwatch
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.streaming import tune
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
@@ -124,7 +123,7 @@ class Datagen:
         )
         return Outcome(tables=[f"{split.name}: generated {counted(files, 'file')}, {rate}{kept}"])
 
-    def _writing(self, split: Split, record: Generated, resuming: bool) -> tuple[Callable[[Stopwatch], None], Crew]:
+    def _writing(self, split: Split, record: Generated, resuming: bool) -> tuple[Step, Crew]:
         """With node-local folders, each host gets the whole dataset."""
         job, storage, ranks, activity = self._job, self._storage, self.claim.ranks, self._job.group.activity
         crew, chunks = Crew(self._tuning.threads), buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)

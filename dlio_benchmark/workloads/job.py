@@ -27,7 +27,7 @@ from dlio_benchmark.payload import Recipe, new_seed
 from dlio_benchmark.results import summary
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.storage import open_storage
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.storage.oserrors import explained
@@ -130,7 +130,7 @@ class Job:
         phase: str,
         total: int,
         threads: int,
-        *steps: Callable[[Stopwatch], None],
+        *steps: Step,
         show: Callable[[float], str] = format_size,
     ) -> tuple[Stopwatch, Tally]:
         """Time steps from a common start, with a barrier between each two.
@@ -139,7 +139,7 @@ class Job:
         """
         group = self.group
 
-        def step_and_stop(step: Callable[[Stopwatch], None]) -> None:
+        def step_and_stop(step: Step) -> None:
             step(watch)
             watch.stop()
 
