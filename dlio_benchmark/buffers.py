@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.units import MIB, format_size
+from dlio_benchmark.units import KIB, MIB, format_size
 
 Buffer = NDArray[np.uint8]
+
+MOST_ALIGNMENT = max(64 * KIB, mmap.PAGESIZE)  # the largest block and page sizes that Linux has
 
 _HUGE_PAGE_BYTES = 2 * MIB
 
@@ -19,12 +21,12 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def allocate(count: int, size_bytes: int) -> list[Buffer]:
-    """Page-aligned buffers in one mapping.
+    """Buffers in one mapping, aligned for O_DIRECT on any file system.
 
     Huge pages matter for O_DIRECT: the kernel pins, and the device is handed, one segment for each
     2 MiB where it would otherwise take 512.
     """
-    stride = round_up(size_bytes, mmap.PAGESIZE)
+    stride = round_up(size_bytes, MOST_ALIGNMENT)
     try:
         region = mmap.mmap(-1, round_up(count * stride, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     except OSError:

@@ -1,5 +1,6 @@
 """Threads that are started once, outside any timed span, and then run one task together."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -45,6 +46,10 @@ class Crew:
                 yield item
 
         return take if self.size > 1 else lambda: source
+
+    def until_failure(self, items: Iterable[T]) -> Iterator[T]:
+        """A member's own items, which end once another member has failed."""
+        return itertools.takewhile(lambda _: not self._errors, items) if self.size > 1 else iter(items)
 
     def close(self) -> None:
         for inbox in self._inboxes:

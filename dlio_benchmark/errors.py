@@ -34,6 +34,14 @@ class MissingError(StorageError):
     """A file or object does not exist."""
 
 
+class DeniedError(StorageError):
+    """This user may not do that."""
+
+
+class FullError(StorageError):
+    """The disk or the quota is full."""
+
+
 class CorruptError(BenchmarkError):
     """The storage returned something other than what was written."""
 

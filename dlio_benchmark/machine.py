@@ -5,12 +5,16 @@ import math
 import os
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlio_benchmark.units import KIB
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "weka", "panfs", "fuse", "9p")
+_IN_MEMORY = ("tmpfs", "ramfs")
+_LOCAL_FILE_SYSTEMS = (*_IN_MEMORY, "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _text(path: str | Path) -> str:
@@ -34,6 +38,42 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def memory_limit_bytes() -> int:
+    """What this process may use: the host's memory, or its container's limit if that is lower."""
+    return min([memory_bytes(), *(limit_bytes for _, limit_bytes in _memory_limits())])
+
+
+def container_room_bytes() -> int | None:
+    """What is left under a container's memory limit, with caches counted as free. None without a limit."""
+    rooms = []
+    for folder, limit_bytes in _memory_limits():
+        used = dict(line.split() for line in _text(folder / "memory.stat").splitlines())
+        names = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")  # cgroup v2, or v1
+        rooms.append(max(0, limit_bytes - sum(int(used.get(name, 0)) for name in names)))
+    return min(rooms, default=None)
+
+
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    """Each control group, from this process's own upward, that allows less than the host has."""
+    for root, controller, name in (
+        (_CGROUPS, "", "memory.max"),
+        (_CGROUPS / "memory", "memory", "memory.limit_in_bytes"),
+    ):
+        for folder in _own_cgroups(root, controller):
+            if (limit := _text(folder / name).strip()).isdigit() and int(limit) < memory_bytes():
+                yield folder, int(limit)
+
+
+def _own_cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's control group and those above it. In cgroup v2 the controller has no name."""
+    for line in _text("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = root / path.lstrip("/")
+            return [folder for folder in (own, *own.parents) if folder.is_relative_to(root)]
+    return [root]
+
+
 def peak_rss_bytes() -> int:
     # Not getrusage: its maximum survives exec, so it can be the launcher's.
     return int(proc_table("/proc/self/status").get("VmHWM", "0").split()[0]) * KIB
@@ -47,10 +87,9 @@ def usable_cpus() -> frozenset[int]:
 
 def cpu_quota() -> float:
     """How many CPUs' worth of time the control group allows; infinite without a limit."""
-    root = Path("/sys/fs/cgroup")
-    own = root / _text("/proc/self/cgroup").rpartition("0::")[2].strip().lstrip("/")
-    limits = [_text(folder / "cpu.max").split() for folder in (own, *own.parents)]
-    limits.append((_text(root / "cpu/cpu.cfs_quota_us") + _text(root / "cpu/cpu.cfs_period_us")).split())
+    limits = [_text(folder / "cpu.max").split() for folder in _own_cgroups(_CGROUPS, "")]
+    for folder in _own_cgroups(_CGROUPS / "cpu", "cpu"):
+        limits.append((_text(folder / "cpu.cfs_quota_us") + _text(folder / "cpu.cfs_period_us")).split())
     return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
 
 
@@ -76,6 +115,19 @@ class Mount:
     @property
     def is_network(self) -> bool:
         return self.type.startswith(_NETWORK_FILE_SYSTEMS)
+
+    @property
+    def is_local(self) -> bool:
+        """Known to be this host's alone. A kind that is not known is neither this nor a network's."""
+        return self.type in _LOCAL_FILE_SYSTEMS
+
+    @property
+    def is_memory(self) -> bool:
+        return self.type in _IN_MEMORY
+
+    @property
+    def is_fuse(self) -> bool:
+        return self.type.startswith(("fuse", "virtiofs"))
 
 
 def mount_of(path: str) -> Mount:

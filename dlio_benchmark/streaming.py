@@ -6,7 +6,7 @@ bytes are still in the core's cache when the kernel copies them.
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,8 +18,9 @@ from dlio_benchmark.config.schema import StreamingSettings
 from dlio_benchmark.crew import Crew
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.payload import BLOCK_BYTES, Fill
+from dlio_benchmark.regions import Regions
 from dlio_benchmark.statscounter import Meter, Stopwatch
-from dlio_benchmark.storage.base import Storage, Traits
+from dlio_benchmark.storage.base import Storage, Traits, Writer
 from dlio_benchmark.units import GIB, MIB, counted, format_size
 
 _MOST_PART_BYTES = 5 * GIB
@@ -63,7 +64,8 @@ def tune(
     """
     limit_bytes = int(settings.memory_limit * share) // (1 + spares)
     threads = settings.threads or min(max(int(cpus), traits.least_threads), traits.most_threads)
-    share_bytes = max(BLOCK_BYTES, limit_bytes // threads // BLOCK_BYTES * BLOCK_BYTES)
+    block_bytes = max(BLOCK_BYTES, traits.alignment)
+    share_bytes = max(block_bytes, limit_bytes // threads // block_bytes * block_bytes)
     least_bytes = least_chunk_bytes(traits, largest_bytes)
     chunk_bytes = settings.chunk_size or max(min(traits.chunk_bytes, share_bytes), least_bytes)
     if least_bytes and not least_bytes <= chunk_bytes <= _MOST_PART_BYTES:
@@ -107,11 +109,16 @@ class Streamer:
     """One rank's threads and buffers."""
 
     def __init__(self, tuning: Tuning, activity: Activity) -> None:
-        self.tuning = tuning
         self.activity = activity
-        self._buffers = buffers.allocate(tuning.threads, tuning.chunk_bytes)
-        self._crew = Crew(tuning.threads)
-        self._spares = buffers.allocate(tuning.threads, tuning.chunk_bytes + BLOCK_BYTES) if tuning.spares else []
+        self._set_up(tuning)
+
+    def retune(self, tuning: Tuning) -> None:
+        """The old buffers go first, so that the two sets are never held at once."""
+        if tuning != self.tuning:
+            self.close()
+            self._buffers.clear()
+            self._spares.clear()
+            self._set_up(tuning)
 
     def reporting_to(self, activity: Activity) -> "Streamer":
         """The same threads and buffers, so only one of the two may work at a time."""
@@ -121,7 +128,7 @@ class Streamer:
 
     @contextmanager
     def spare(self) -> Iterator[Buffer]:
-        """Lend the calling thread a second buffer, a block longer than its own."""
+        """Lend the calling thread a second buffer, longer than its own by any alignment."""
         buffer = self._spares.pop()
         try:
             yield buffer
@@ -146,23 +153,8 @@ class Streamer:
         self.activity.advance()
         with watch.part("open_seconds"):
             writer = storage.create(key, size_bytes, self.tuning.chunk_bytes)
-        offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
-
-        def fill_and_write(member: int) -> None:
-            chunk, meter = self._buffers[member], watch.meters[member]
-            for offset in offsets():
-                if offset + len(chunk) > size_bytes:
-                    chunk = chunk[: size_bytes - offset]
-                began = clock()
-                fill(chunk, offset)
-                filled = clock()
-                writer.write_at(offset, chunk)
-                meter.record(filled, clock(), len(chunk))
-                meter.fill_seconds += filled - began
-                self.activity.advance(len(chunk))
-
         try:
-            self._crew.run(fill_and_write)
+            self.write_range(writer, range(size_bytes), fill, watch)
             with watch.part("sync_seconds"):
                 writer.commit(durable)
             with watch.part("close_seconds"):
@@ -172,18 +164,37 @@ class Streamer:
             raise
         self.activity.advance()
 
+    def write_range(self, writer: Writer, extent: range, fill: Fill, watch: Stopwatch) -> None:
+        """The threads take chunks in turn, so that the file grows front to back."""
+        offsets = self._crew.share(extent[:: self.tuning.chunk_bytes])
+
+        def fill_and_write(member: int) -> None:
+            chunk, meter = self._buffers[member], watch.meters[member]
+            for offset in offsets():
+                if offset + len(chunk) > extent.stop:
+                    chunk = chunk[: extent.stop - offset]
+                began = clock()
+                fill(chunk, offset)
+                filled = clock()
+                writer.write_at(offset, chunk)
+                meter.record(filled, clock(), len(chunk))
+                meter.fill_seconds += filled - began
+                self.activity.advance(len(chunk))
+
+        self._crew.run(fill_and_write)
+
     def read(self, storage: Storage, key: str, size_bytes: int, check: Check | None, watch: Stopwatch) -> None:
+        """Each thread reads a region of its own through a descriptor of its own, or the kernel would not read ahead."""
         path = self.activity.file = storage.locate(key)
-        with watch.part("open_seconds"):
-            reader = storage.open(key, size_bytes)
-        offsets = self._crew.share(range(0, size_bytes, self.tuning.chunk_bytes))
+        regions = Regions(range(0, size_bytes, self.tuning.chunk_bytes), self.tuning.threads)
 
         def read_and_check(member: int) -> None:
-            chunk, meter = self._buffers[member], watch.meters[member]
-            chunk[::BLOCK_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
-            for offset in offsets():
-                if offset + len(chunk) > size_bytes:
-                    chunk = chunk[: size_bytes - offset]
+            if member >= len(readers):
+                return
+            buffer, meter, reader = self._buffers[member], watch.meters[member], readers[member]
+            buffer[::BLOCK_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
+            for offset in self._crew.until_failure(regions.offsets(member)):
+                chunk = buffer if offset + len(buffer) <= size_bytes else buffer[: size_bytes - offset]
                 began = clock()
                 reader.read_into(offset, chunk)
                 arrived = clock()
@@ -194,8 +205,19 @@ class Streamer:
                     meter.fill_seconds += clock() - arrived
                 self.activity.advance(len(chunk))
 
-        with closing(reader):
+        with ExitStack() as files:
+            with watch.part("open_seconds"):
+                readers = [files.enter_context(closing(storage.open(key, size_bytes)))]
+                for _ in range(1, regions.count):
+                    readers.append(files.enter_context(closing(readers[0].for_thread())))
             self._crew.run(read_and_check)
 
     def close(self) -> None:
         self._crew.close()
+
+    def _set_up(self, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self._buffers: list[Buffer] = buffers.allocate(tuning.threads, tuning.chunk_bytes)
+        self._crew = Crew(tuning.threads)
+        spare_bytes = tuning.chunk_bytes + buffers.MOST_ALIGNMENT
+        self._spares: list[Buffer] = buffers.allocate(tuning.threads, spare_bytes) if tuning.spares else []

@@ -122,7 +122,7 @@ def test_direct_io_is_used(runner, disk):
 
 def test_direct_io_is_tried_before_anything_is_removed(runner):
     assert runner.checkpoints(1, 0).status == 0
-    faults = [{"call": "open", "path": "dlio-lock", "errno": "EINVAL", "after": 1}]
+    faults = [{"call": "pwritev", "path": "dlio-trial", "errno": "EINVAL", "after": 2}]
     runner.checkpoints(1, 0, {"storage.storage_type": "direct_fs"}, faults=faults).error(2, "refuses O_DIRECT")
     assert runner.dlio("verify", runner.data).status == 0
 

@@ -206,3 +206,25 @@ def test_a_web_server_is_not_taken_for_an_empty_store(bucket, tmp_path):
         with pytest.raises(InputError, match="Check the endpoint"):
             open_storage(settings, bucket.url, Activity())
         server.shutdown()
+
+
+def test_others_objects_and_uploads_under_our_names_are_left_alone(runner, bucket, s3_server, dlio):
+    weights = "pre fix/global_epoch1_step1/zero_pp_rank_0_mp_rank_0_model_states.pt"
+    bucket.api.put_object(Bucket=bucket.name, Key=weights, Body=b"REAL")
+    runner.checkpoints(1, 0, on_s3(bucket)).error(2, weights, "run.replace_unmarked")
+    assert bucket.objects() == {weights: 4}
+
+    with Proxy(s3_server, (PART, "hold", 99)) as proxy:
+        replacing = on_s3(bucket, **{"run.replace_unmarked": True, "streaming.threads": 1})
+        job = runner.start_checkpoints(1, 0, replacing, env={"AWS_ENDPOINT_URL": proxy.endpoint})
+        wait_until(lambda: proxy.faults[0][2] < 99)
+        job.kill()
+        job.finish()
+    theirs = [weights, "pre fix/global_epoch3_step9/a.pt", "pre fix/train/imagenet_00001_of_01024.tfrecord"]
+    for key in theirs:
+        upload = {"Bucket": bucket.name, "Key": key}
+        upload_id = bucket.api.create_multipart_upload(**upload)["UploadId"]
+        bucket.api.upload_part(**upload, UploadId=upload_id, PartNumber=1, Body=b"REAL" * 100)
+    assert len(bucket.open_uploads()) == 4
+    assert runner.checkpoints(1, 0, on_s3(bucket, **{"run.scale": 0.01})).status == 0  # which aborts its own
+    assert "Aborted 0" in dlio("clean", bucket.url).out and bucket.open_uploads() == sorted(theirs)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
 from dlio_benchmark.errors import CorruptError, InputError, MissingError, StorageError
 from dlio_benchmark.payload import Payload, Recipe
+from dlio_benchmark.regions import Regions
 from dlio_benchmark.statscounter import Stopwatch
 from dlio_benchmark.storage import open_storage
 from dlio_benchmark.streaming import Streamer, Tuning, tune
@@ -122,3 +124,31 @@ def test_buffers_stay_within_the_limit(tmp_path):
         tune(StreamingSettings(2 * MIB, None, MIB), local, 1)
     with pytest.raises(InputError, match="multiple of 4096"):
         tune(StreamingSettings(5000), direct, 1)
+
+
+@given(st.integers(0, 40), st.integers(1, 6), st.randoms(use_true_random=False))
+def test_threads_read_every_chunk_once(chunks, threads, random):
+    regions = Regions(range(chunks), threads)
+    running, taken = {thread: regions.offsets(thread) for thread in range(regions.count)}, []
+    while running:
+        thread = random.choice(list(running))
+        if (offset := next(running[thread], None)) is None:
+            del running[thread]
+        else:
+            taken.append(offset)
+    assert sorted(taken) == list(range(chunks))
+
+
+def test_each_thread_reads_a_region_through_its_own_descriptor(tmp_path, monkeypatch):
+    storage, preadv, offsets = open_storage(StorageSettings(), str(tmp_path), Activity()), os.preadv, {}
+    streamer, _ = write(storage, "file", 12 * 4096, Tuning(4096, 3, MIB))
+    in_step = threading.Barrier(3)
+
+    def noting(fd, out, offset):
+        offsets.setdefault(fd, []).append(offset // 4096)
+        in_step.wait(30)
+        return preadv(fd, out, offset)
+
+    monkeypatch.setattr(os, "preadv", noting)
+    streamer.read(storage, "file", 12 * 4096, PAYLOAD.first_difference, Stopwatch(3))
+    assert sorted(offsets.values()) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]

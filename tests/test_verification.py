@@ -67,7 +67,8 @@ def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a
     assert runner.dlio("verify", runner.data).status == 3
     written(ranks=1).error(2, "another model or rank count")
     written(ranks=3).error(1, "another model or rank count")
-    assert runner.checkpoints(2, 2, ranks=2).summary["checkpointing"]["load"]["verified"]
+    runner.checkpoints(2, 2, ranks=2).error(2, "will not touch it")  # they are not of this run's size
+    assert runner.checkpoints(2, 2, {"run.scale": 0.2}, ranks=2).summary["checkpointing"]["load"]["verified"]
 
 
 def test_another_shape_is_named(written):
@@ -123,7 +124,9 @@ def test_a_link_in_place_of_a_file_is_not_written_through(runner):
     (runner.folder / "precious").write_text("mine")
     (runner.data / "global_epoch1_step1").mkdir(parents=True)
     (runner.data / FILE.replace("rank_1", "rank_0")).symlink_to(runner.folder / "precious")
-    assert runner.checkpoints().status == 0 and (runner.folder / "precious").read_text() == "mine"
+    runner.checkpoints().error(2, "optim_states.pt", "will not touch it")
+    assert runner.checkpoints(settings={"run.replace_unmarked": True}).status == 0
+    assert (runner.folder / "precious").read_text() == "mine"
 
 
 def test_a_version_1_checkpoint_still_opens(runner):

@@ -20,7 +20,7 @@ RULE_COUNT = 10
 
 # Keys that say where data and results go, or that other rules judge.
 _FREE_KEYS = ("model.", "storage.", "output.", "checkpoint.checkpoint_folder", "checkpoint.num_", "checkpoint.mode")
-_FREE_KEYS_OF_OURS = ("run.stall_timeout", "run.accelerator", "run.flush_command")
+_FREE_KEYS_OF_OURS = ("run.stall_timeout", "run.accelerator", "run.flush_command", "run.replace_unmarked")
 
 
 @dataclass(frozen=True)

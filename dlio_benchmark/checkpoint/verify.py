@@ -64,7 +64,7 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Finding
         yield Finding("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
     if found.link:
-        require_memory(found.link.settings, 1, [max(found.plan.bytes_by_rank)], machine.memory_bytes())
+        require_memory(found.link.settings, 1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
     ranks, sound = found.local_ranks or range(found.plan.ranks), True
     for rank in ranks:
         for key in found.needed_keys(rank):

@@ -35,6 +35,7 @@ common keys (write workload.KEY=VALUE):
   tiering.scratch_folder, .mode         write here first, then drain: sync or async
   run.scale                             shrink every file: 0.01 gives a hundredth
   run.keep_checkpoints                  keep only the newest N on storage
+  run.replace_unmarked                  replace checkpoint files that may not be a benchmark's
   run.folder                            where acceptance and its probes work
   storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT), s3 or discard
   streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size

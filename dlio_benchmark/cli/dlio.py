@@ -20,7 +20,7 @@ COMMANDS = {
     "stall": "what waiting for data and for checkpoints costs",
     "dedup": "what incremental checkpoints would store for your own files",
     "diff": "where two checkpoints differ, exactly or past a bound",
-    "clean": "abort the uploads that a killed job left open on S3",
+    "clean": "remove the benchmark's own files from a folder, or its open uploads from S3",
     "ior": "measure bandwidth under IOR's flags (start it with mpirun)",
     "mdtest": "measure metadata rates under mdtest's flags (start it with mpirun)",
 }

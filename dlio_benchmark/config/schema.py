@@ -114,6 +114,7 @@ class StorageSettings:
 class RunSettings:
     scale: Annotated[float, _scale] = 1.0
     keep_checkpoints: Annotated[int | None, whole(1)] = None
+    replace_unmarked: Flag = False
     stall_timeout: Annotated[float, seconds(0.1)] = 300.0
     accelerator: Annotated[str | None, choice(*ACCELERATOR_MEMORY_GB)] = None
     flush_command: Annotated[str, command] = ""
@@ -128,6 +129,7 @@ class StreamingSettings:
     threads: Annotated[int | None, whole(1, 256)] = None
     memory_limit: Annotated[int, size(4 * KIB)] = 64 * MIB
     verify: Annotated[str, choice("sampled", "full", "none", false="none", off="none")] = "sampled"
+    write_behind: Flag = True
 
 
 @dataclass(frozen=True)

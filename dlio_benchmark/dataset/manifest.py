@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dlio_benchmark.config import fields
+from dlio_benchmark.config.load import load_section
+from dlio_benchmark.config.training import DatasetSettings
 from dlio_benchmark.dataset.layout import Split
 from dlio_benchmark.payload import Recipe
 from dlio_benchmark.storage.base import Storage
@@ -29,6 +31,8 @@ class Generated:
     recipe: Recipe
     complete: bool = False
     fingerprint: str = ""  # of the first file, since a manifest can outlive the files that it describes
+    mixed_seeds: bool = False  # version 0.1.0 took a new seed each time that it resumed, and recorded only the last
+    whole_files: bool = True  # if not, a crash can have left part of a file under the file's own name
 
 
 def content_of(split: Split) -> dict[str, Any]:
@@ -39,6 +43,17 @@ def content_of(split: Split) -> dict[str, Any]:
         content["row_group_size"] = settings.parquet.row_group_size
     plain: dict[str, Any] = json.loads(json.dumps(content))
     return plain
+
+
+def split_as_generated(split: Split, generated: Generated) -> Split:
+    """The split with the settings and the layout that its manifest gives."""
+    content = dict(generated.content)
+    parquet = {"row_group_size": content.pop("row_group_size", None), "columns": []}
+    for name, dtype, size in content.pop("columns", ()):
+        parquet["columns"].append({"name": name, "dtype": dtype, "size": size})
+    names = {"format": split.settings.format, "file_prefix": split.settings.file_prefix}
+    settings = load_section(DatasetSettings, content | names | {"parquet": parquet}, "dataset.", [])
+    return Split(split.name, split.total, generated.subfolders, settings, split.total)
 
 
 def store(storage: Storage, split: Split, generated: Generated) -> None:
@@ -67,13 +82,17 @@ def load(storage: Storage, split: Split) -> Generated | None:
 
 def _decode(document: dict[str, Any]) -> Generated:
     content, subfolders = fields.mapping(document["content"]), fields.whole(0, 10**6)(document["subfolders"])
-    return Generated(
+    generated = Generated(
         content,
         subfolders,
         recipe_from(document["recipe"]),
         fields.flag(document["complete"]),
         fields.text(document["fingerprint"]),
+        fields.flag(document.get("mixed_seeds", True)),
+        fields.flag(document.get("whole_files", True)),
     )
+    split_as_generated(Split.of("train", DatasetSettings()), generated)  # raises if the content is damaged
+    return generated
 
 
 _FORMAT = Format("dlio_benchmark dataset", 1, _decode)

@@ -1,6 +1,7 @@
 """Which rank runs where: one entry for each real host, whatever the placement."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 
 from dlio_benchmark import machine
@@ -16,6 +17,7 @@ class Host:
     usable_cpus: frozenset[int]
     cpu_quota: float
     kernel: str
+    memory_limit_bytes: int = sys.maxsize  # less than `memory_bytes` in a container
 
     @property
     def cpus(self) -> float:
@@ -63,5 +65,6 @@ def survey(group: Group) -> Cluster:
         machine.usable_cpus(),
         machine.cpu_quota(),
         os.uname().release,
+        machine.memory_limit_bytes(),
     )
     return Cluster(group.combine({(group.host, machine.boot_id()): own}, merge_sightings))

@@ -65,7 +65,7 @@ class HashedFile:
 
     def trees(self, kept_in: Path | None) -> dict[str, list[Digests]]:
         counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
-        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_bytes():
+        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_limit_bytes():
             raise InputError(
                 "its digests could take more memory than this host has. Raise --chunk-size.", str(self.path)
             )

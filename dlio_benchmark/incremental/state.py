@@ -14,7 +14,7 @@ import numpy as np
 from dlio_benchmark.buffers import Buffer, round_up
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.payload import BLOCK_BYTES, Payload, Recipe, first_wrong_byte
-from dlio_benchmark.permutation import Permutation
+from dlio_benchmark.permutation import Indices, Permutation
 
 _WORD = np.dtype("<u8")
 _FEW_CHUNKS = 64
@@ -43,6 +43,13 @@ class State:
             self.number += 1
             self._change()
             alive()
+
+    def evolve_and_list_changes(self, number: int) -> Indices:
+        """As `evolve_to`, and give the chunks that differ from the checkpoint before."""
+        self.evolve_to(number - 1)
+        origins, factors = self._origins.copy(), self._factors.copy()
+        self.evolve_to(number)
+        return np.flatnonzero(origins != self._origins if self._moves else factors != self._factors)
 
     def fill(self, out: Buffer, offset: int) -> None:
         if (offset | len(out)) % 8:

@@ -1,5 +1,6 @@
 """The metadata probe's tree. Every name comes from an index, so nothing is listed and nothing is remembered."""
 
+import posixpath
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from dlio_benchmark.config import fields
 from dlio_benchmark.config.kinds import Flag
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import Iterations, Ways
+from dlio_benchmark.ownership.proof import remove_manifest
 from dlio_benchmark.payload import Payload, Recipe
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.storage.documents import Format, recipe_from
@@ -48,7 +50,7 @@ class Shape:
             parts.append(f"tree.{node}")
             node = (node - 1) // self.branching
         top = f"rank.{rank}" if self.directory_per_rank else "shared"
-        return "/".join([root, f"iteration.{iteration}", top, *reversed(parts)])
+        return posixpath.join(root, f"iteration.{iteration}", top, *reversed(parts))
 
     def spread(self, root: str, iteration: int, rank: int) -> Iterator[tuple[str, range]]:
         """Each folder, with the numbers of the rank's items in it."""
@@ -79,16 +81,20 @@ class Planted:
         return Payload(self.recipe, f"{iteration}/{rank}")
 
 
+def manifest_key(root: str) -> str:
+    return posixpath.join(root, _MANIFEST)
+
+
 def store(storage: Storage, root: str, planted: Planted) -> None:
-    _FORMAT.store(storage, f"{root}/{_MANIFEST}", asdict(planted), durable=False)
+    _FORMAT.store(storage, manifest_key(root), asdict(planted), durable=False)
 
 
 def load(storage: Storage, root: str) -> Planted | None:
-    return _FORMAT.load(storage, f"{root}/{_MANIFEST}")
+    return _FORMAT.load(storage, manifest_key(root))
 
 
 def forget(storage: Storage, root: str) -> None:
-    storage.remove(f"{root}/{_MANIFEST}")
+    remove_manifest(storage, manifest_key(root))
     storage.remove_folder(root)
 
 

@@ -74,7 +74,13 @@ def environment(cluster: Cluster, mpi_library: str, storage: Json) -> Json:
         "kernel": ", ".join(sorted({host.kernel for host in cluster.hosts})),
         "cpu_model": machine.proc_table("/proc/cpuinfo").get("model name", platform.machine()),
         "hosts": [
-            {"name": host.name, "ranks": len(host.ranks), "usable_cpus": host.cpus, "memory_bytes": host.memory_bytes}
+            {
+                "name": host.name,
+                "ranks": len(host.ranks),
+                "usable_cpus": host.cpus,
+                "memory_bytes": host.memory_bytes,
+                "memory_limit_bytes": host.memory_limit_bytes,
+            }
             for host in cluster.hosts
         ],
         "storage": storage,

@@ -12,7 +12,9 @@ from dlio_benchmark.storage.discard import DiscardStorage
 from dlio_benchmark.storage.posix import PosixStorage
 
 
-def open_storage(settings: StorageSettings, folder: str, activity: Activity, rank: int = 0) -> Storage:
+def open_storage(
+    settings: StorageSettings, folder: str, activity: Activity, rank: int = 0, write_behind: bool = True
+) -> Storage:
     """The one place where settings and a folder become a location. It creates nothing."""
     if settings.storage_type == "discard":
         return DiscardStorage()
@@ -31,4 +33,4 @@ def open_storage(settings: StorageSettings, folder: str, activity: Activity, ran
     path = os.path.abspath(folder if inside_root else os.path.join(root, folder))
     if settings.storage_type == "direct_fs":
         return DirectStorage(path, activity)
-    return PosixStorage(path, activity, network=settings.storage_type == "parallel_fs")
+    return PosixStorage(path, activity, settings.storage_type == "parallel_fs", write_behind)

@@ -1,9 +1,12 @@
 """The storage interface. Workloads know only this; each back end is one file behind it."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from dlio_benchmark.buffers import Buffer, Slots
 from dlio_benchmark.clock import ends_of
@@ -21,6 +24,65 @@ class Traits:
     client_cache: bool = True
     least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
     most_parts: int = 2**62
+    random_writes: bool = True  # if not, a file is written front to back, by one thread
+    whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
+    read_chunk_bytes: int | None = None  # where reads do better with another size
+
+    def for_reading(self) -> "Traits":
+        return replace(self, chunk_bytes=self.read_chunk_bytes or self.chunk_bytes)
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a mount was seen to do. `&` gives what two hosts' mounts can both do."""
+
+    rename: bool = True
+    locks: bool = True
+    random_writes: bool = True
+    alignment: int = 1  # that O_DIRECT needs, if it was tried
+
+    def __and__(self, other: "Abilities") -> "Abilities":
+        return Abilities(
+            self.rename and other.rename,
+            self.locks and other.locks,
+            self.random_writes and other.random_writes,
+            max(self.alignment, other.alignment),
+        )
+
+
+class FileStatus(NamedTuple):
+    size_bytes: int
+    modified_ns: int  # by the storage's own clock
+    changed_ns: int  # unlike the time of modification, a copy or a move cannot set this back
+    is_file: bool = True
+    is_folder: bool = False
+
+
+class Eviction(NamedTuple):
+    size_bytes: int
+    cached_bytes: int | None  # that stayed in the cache; None if that cannot be told
+
+
+class Space(NamedTuple):
+    """What is free. None where there is no known limit."""
+
+    size_bytes: int | None = None
+    files: int | None = None
+    block_bytes: int = 1
+
+
+class Upload(NamedTuple):
+    """An object that was begun in parts, and neither completed nor aborted."""
+
+    key: str
+    id: str
+    started_ns: int
+
+
+class Part(NamedTuple):
+    number: int  # from 1
+    size_bytes: int
+    md5: str
 
 
 class Writer(Protocol):
@@ -51,16 +113,40 @@ class Reader(Protocol):
         """Fill slot i from offset i, one call after another. Returns the time at which each ended."""
         return ends_of(map(self.read_into, offsets, slots.pieces))
 
+    def for_thread(self) -> "Reader":
+        """The same file for one more thread, to be closed by it. Read-ahead follows each descriptor apart."""
+        return self
+
     def close(self) -> None: ...
 
 
 class Storage(Protocol):
-    """A folder, or its like. Keys are relative to it, with `/` between their parts."""
+    """A folder, or its like. Keys are relative to it, with `/` between their parts.
+
+    `size`, `list` and `get` always see what another host has finished. The other calls are made for millions of
+    files, or while a clock runs, so they rely on a `refresh` of their folder after another host has changed it.
+    """
 
     traits: Traits
 
     def locate(self, key: str = "") -> str:
         """The key as a user would name it."""
+
+    def try_abilities(self) -> Abilities:
+        """Try what the folder can do, on files that are gone afterwards."""
+        return Abilities()
+
+    def adapt(self, abilities: Abilities) -> None:
+        """Keep to these from now on. It may change the traits."""
+        return
+
+    def try_reading(self, key: str) -> None:
+        """For a job that may not write: adapt to what reading this file needs."""
+        return
+
+    def refresh(self, key: str = "") -> None:
+        """Forget what this host has cached about a path, and about the names in it."""
+        return
 
     def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         """Start a new file, which will come in chunks of that size. It is an error if the key exists."""
@@ -80,6 +166,16 @@ class Storage(Protocol):
         `cold` first drops the file from this host's cache.
         """
 
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+        """A look at parts of a file, at any offsets."""
+        with closing(self.open(key)) as reader:
+            for piece in pieces:
+                reader.read_into(piece.start, content := np.empty(len(piece), np.uint8))
+                yield content.tobytes()
+
+    def status(self, key: str) -> FileStatus | None:
+        """Of whatever has that name: a link is not followed. None if there is nothing."""
+
     def size(self, key: str) -> int | None:
         """None if there is no such file."""
 
@@ -96,25 +192,45 @@ class Storage(Protocol):
         """Remove a folder if it is there and empty."""
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
-        """Store a small file whole or not at all, replacing any other."""
+        """Store a small file, replacing any other. After a crash, either it or its `draft_of` is whole."""
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         """A small file's content, up to the limit. None if there is no such file."""
 
+    def is_locked(self, key: str) -> bool:
+        """Whether a living process is known to hold the key."""
+        return False
+
     def lock(self, key: str, content: bytes) -> None:
-        """Store `content` under the key, unless a living process is known to hold it."""
+        """Store `content` under the key, and hold it. Of several that try at once, one's content stays."""
 
     def unlock(self, key: str) -> None:
         """Give up a key that `lock` may have taken, without removing it."""
+        return
 
-    def evict(self, key: str) -> int | None:
-        """Drop a file from this host's cache. Returns the bytes still cached, or None if it cannot tell."""
+    def evict(self, key: str) -> Eviction:
+        """Drop a file from this host's cache."""
+        return Eviction(0, 0)
 
-    def free_bytes(self) -> int | None:
-        """None where there is no known limit."""
+    def free_space(self) -> Space:
+        return Space()
 
-    def describe(self) -> dict[str, str | None]:
+    def open_uploads(self) -> Sequence[Upload]:
+        return ()
+
+    def parts_of(self, upload: Upload) -> Sequence[Part]:
+        return ()
+
+    def abort_upload(self, upload: Upload) -> None:
+        return
+
+    def describe(self) -> dict[str, str | bool | None]:
         """Facts for the result's environment."""
+
+
+def draft_of(key: str) -> str:
+    """Where `put` may keep a small file's new content until that is whole."""
+    return f"{key}.draft"
 
 
 def true_location(storage: Storage) -> str:

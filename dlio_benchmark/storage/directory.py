@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from dlio_benchmark.clock import clock
+from dlio_benchmark.storage import namecache
 from dlio_benchmark.storage.oserrors import explained, translate, wrong_length
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -13,7 +14,7 @@ class Directory:
     def __init__(self, path: str) -> None:
         self._path = path
         with explained("open", path):
-            self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            self._fd = namecache.retrying(path, lambda: os.open(path, os.O_RDONLY | os.O_DIRECTORY))
 
     def __enter__(self) -> "Directory":
         return self
@@ -54,7 +55,12 @@ class Directory:
         ends: list[float] = []
         try:
             for name, buffer in zip(names, buffers, strict=False):
-                fd, done = os.open(name, os.O_RDONLY, dir_fd=self._fd), 0
+                try:
+                    fd = os.open(name, os.O_RDONLY, dir_fd=self._fd)
+                except OSError as error:
+                    self._look_again(error, name)
+                    fd = os.open(name, os.O_RDONLY, dir_fd=self._fd)
+                done = 0
                 try:
                     while done < len(buffer):
                         if not (count := os.readv(fd, (buffer[done:],))):
@@ -75,12 +81,22 @@ class Directory:
     def locate(self, name: bytes) -> str:
         return f"{self._path}/{os.fsdecode(name)}"
 
+    def _look_again(self, error: OSError, name: bytes) -> None:
+        """Another host made the item, and this one may remember the name as missing."""
+        if error.errno not in namecache.STALE_ERRORS:
+            raise error
+        namecache.refresh(self.locate(name))
+
     def _each(self, verb: str, call: Callable[..., object], names: list[bytes]) -> list[float]:
         ends: list[float] = []
         fd, note = self._fd, ends.append
         try:
             for name in names:
-                call(name, dir_fd=fd)
+                try:
+                    call(name, dir_fd=fd)
+                except OSError as error:
+                    self._look_again(error, name)
+                    call(name, dir_fd=fd)
                 note(clock())
         except OSError as error:
             raise translate(error, verb, self.locate(names[len(ends)])) from error

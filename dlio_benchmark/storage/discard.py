@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlio_benchmark.buffers import Buffer
-from dlio_benchmark.storage.base import Reader, Traits, Writer
+from dlio_benchmark.storage.base import FileStatus, Reader, Storage, Traits, Writer
 from dlio_benchmark.units import MIB
 
 
@@ -27,7 +27,7 @@ class _Void(Writer, Reader):
         pass
 
 
-class DiscardStorage:
+class DiscardStorage(Storage):
     traits = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, keeps_data=False)
 
     def locate(self, key: str = "") -> str:
@@ -47,6 +47,9 @@ class DiscardStorage:
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         return _Void(size_bytes or 0)
+
+    def status(self, key: str) -> FileStatus | None:
+        return None
 
     def size(self, key: str) -> int | None:
         return None
@@ -72,14 +75,5 @@ class DiscardStorage:
     def lock(self, key: str, content: bytes) -> None:
         pass
 
-    def unlock(self, key: str) -> None:
-        pass
-
-    def evict(self, key: str) -> int | None:
-        return 0
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def describe(self) -> dict[str, str | None]:
+    def describe(self) -> dict[str, str | bool | None]:
         return {"location": self.locate(), "io_mode": "discard"}

@@ -1,5 +1,6 @@
 """Small versioned JSON files that the benchmark keeps beside its data."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import PayloadSettings
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.payload import Recipe
-from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.storage.base import Storage, draft_of
 from dlio_benchmark.units import MIB
 
 T = TypeVar("T")
+
+MARK = b'{"format":"dlio_benchmark '  # how every such file starts
 
 _MAX_BYTES = 32 * MIB
 
@@ -34,6 +37,21 @@ class Format(Generic[T]):
         storage.put(key, json.dumps(document, separators=(",", ":")).encode() + b"\n", durable)
 
     def load(self, storage: Storage, key: str) -> T | None:
+        try:
+            found = self._load(storage, key)
+        except CorruptError:
+            if storage.size(key) == 0 and (draft := self._load_draft(storage, key)):
+                return draft
+            raise
+        return found or self._load_draft(storage, key)
+
+    def _load_draft(self, storage: Storage, key: str) -> T | None:
+        """On a mount without rename, a crash can leave the draft whole and the file itself missing or empty."""
+        with contextlib.suppress(CorruptError):
+            return self._load(storage, draft_of(key))
+        return None
+
+    def _load(self, storage: Storage, key: str) -> T | None:
         content = storage.get(key, _MAX_BYTES)
         if content is None:
             return None

@@ -2,7 +2,9 @@
 
 import errno
 
-from dlio_benchmark.errors import CorruptError, MissingError, StorageError
+from dlio_benchmark.errors import CorruptError, DeniedError, FullError, MissingError, StorageError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 _PERMISSION = "Give this user access to the folder on every host, or choose another folder."
 _REMEDIES = {
@@ -15,14 +17,21 @@ _REMEDIES = {
     errno.ENOENT: "Check the path, that every host mounts it, and that the data was written.",
     errno.ENOTDIR: "Part of the path is a file; choose another folder.",
     errno.EEXIST: "Something else made that name; give each job a folder of its own.",
+    errno.ESTALE: "Another host removed or replaced it; give each job a folder of its own.",
     errno.EMFILE: "Raise the limit on open files (ulimit -n).",
     errno.ENAMETOOLONG: "Choose a shorter path.",
+}
+_KINDS: dict[int, type[StorageError]] = {
+    errno.ENOENT: MissingError,
+    errno.EACCES: DeniedError,
+    errno.EPERM: DeniedError,
+    **dict.fromkeys(NO_ROOM, FullError),
 }
 _DEFAULT_REMEDY = "Check the storage and this host's kernel log."
 
 
 def translate(error: OSError, call: str, path: str) -> StorageError:
-    kind = MissingError if error.errno == errno.ENOENT else StorageError
+    kind = _KINDS.get(error.errno or 0, StorageError)
     remedy = _REMEDIES.get(error.errno or 0, _DEFAULT_REMEDY)
     return kind(f"{call} failed: {error.strerror or error}. {remedy}", path)
 

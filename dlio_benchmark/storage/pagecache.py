@@ -42,19 +42,28 @@ def preallocate(fd: int, size_bytes: int) -> None:
 
 
 def sync_file_system(folder: str, alive: Callable[[], None]) -> None:
-    """One syncfs, which can take minutes. It counts as moving for as long as the host's dirty pages change."""
-    fd, outcome = os.open(folder, os.O_RDONLY), Future[None]()
-
     def sync() -> None:
+        fd = os.open(folder, os.O_RDONLY)
         try:
             _range_call("syncfs", fd)
-            outcome.set_result(None)
-        except OSError as error:
-            outcome.set_exception(error)
         finally:
             os.close(fd)
 
-    threading.Thread(target=sync, daemon=True).start()
+    watch_flush(sync, alive)
+
+
+def watch_flush(flush: Callable[[], None], alive: Callable[[], None]) -> None:
+    """Make one call that can take minutes. It counts as moving for as long as the host's dirty pages change."""
+    outcome = Future[None]()
+
+    def run() -> None:
+        try:
+            flush()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
     unwritten = None
     while concurrent.futures.wait([outcome], timeout=0.2).not_done:
         if unwritten != (unwritten := [proc_table("/proc/meminfo").get(name) for name in ("Dirty", "Writeback")]):

@@ -4,55 +4,78 @@ import contextlib
 import errno
 import fcntl
 import os
-import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.storage import pagecache
-from dlio_benchmark.storage.base import Reader, Traits, Writer
+from dlio_benchmark.storage import namecache, pagecache, small_files
+from dlio_benchmark.storage.abilities import try_mount
+from dlio_benchmark.storage.base import Abilities, Eviction, FileStatus, Reader, Space, Storage, Traits, Writer
 from dlio_benchmark.storage.oserrors import explained, wrong_length
-from dlio_benchmark.storage.posix_files import CachingWriter, DraftWriter, FileReader, FileWriter, WriteBehindWriter
+from dlio_benchmark.storage.posix_files import (
+    CachingWriter,
+    DraftWriter,
+    FileReader,
+    FileWriter,
+    LazyWriter,
+    WriteBehindWriter,
+)
 from dlio_benchmark.units import MIB
 
 # A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
 _LOCAL = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4)
 _NETWORK = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8)
-_IN_MEMORY = ("tmpfs", "ramfs")
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
 
 
-class PosixStorage:
-    def __init__(self, folder: str, activity: Activity, network: bool = False) -> None:
+class PosixStorage(Storage):
+    def __init__(self, folder: str, activity: Activity, network: bool = False, write_behind: bool = True) -> None:
         self._folder = folder
         self._activity = activity
         self._mount = machine.mount_of(folder)
+        self._write_behind = write_behind and not self._mount.is_memory
+        self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
+        self._abilities = Abilities()
         self._locks: dict[str, int] = {}
         self.traits = _NETWORK if network or self._mount.is_network else _LOCAL
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder
 
+    def try_abilities(self) -> Abilities:
+        with explained("write", self._folder):
+            return try_mount(self._folder, direct=False)
+
+    def adapt(self, abilities: Abilities) -> None:
+        self._abilities = abilities
+        self.traits = replace(self.traits, random_writes=abilities.random_writes, whole_files=abilities.rename)
+
+    def refresh(self, key: str = "") -> None:
+        if not self._mount.is_local:
+            namecache.refresh(self.locate(key))
+
     def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
-        fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        return self._growing_writer(fd, path)
+        return self._growing_writer(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), path)
 
     def create_whole(self, key: str, chunk_bytes: int) -> Writer:
-        folder, name = os.path.split(path := self.locate(key))
-        fd = self._open(draft := f"{folder}/.{name}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
+        path = self.locate(key)
+        draft = self.locate(hidden_draft_of(key)) if self._abilities.rename else path
+        fd = self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         return DraftWriter(self._growing_writer(fd, path), draft, path)
 
     def settle(self) -> None:
-        if self._mount.type not in _IN_MEMORY:
+        if not self._mount.is_memory:
             with explained("syncfs", self._folder):
                 pagecache.sync_file_system(self._folder, self._activity.advance)
 
     def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
-        return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else CachingWriter(fd, path, self._activity)
+        return CachingWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         path = self.locate(key)
@@ -60,6 +83,8 @@ class PosixStorage:
         with contextlib.ExitStack() as on_failure, explained("stat", path):
             on_failure.callback(os.close, fd)
             found_bytes = os.fstat(fd).st_size
+            if size_bytes not in (None, found_bytes):  # FUSE does not renew a cached length on open
+                found_bytes = self._status(path, follow_links=True).size_bytes
             if size_bytes is not None and found_bytes != size_bytes:
                 raise wrong_length(path, found_bytes, size_bytes)
             if cold:
@@ -67,30 +92,51 @@ class PosixStorage:
             on_failure.pop_all()
         return self._reader(fd, path, found_bytes)
 
-    def size(self, key: str) -> int | None:
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
         path = self.locate(key)
-        with explained("stat", path), contextlib.suppress(FileNotFoundError):
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):
-                raise InputError("a file belongs here, but this is something else. Move it away.", path)
-            return status.st_size
-        return None
+        with explained("read", path), namecache.retrying(path, lambda: open(path, "rb")) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            for piece in pieces:
+                file.seek(piece.start)
+                yield file.read(len(piece))
+
+    def status(self, key: str) -> FileStatus | None:
+        return self._status_if_there(self.locate(key), follow_links=False)
+
+    def size(self, key: str) -> int | None:
+        self.refresh(key)
+        status = self._status_if_there(self.locate(key), follow_links=True)
+        if status and not status.is_file:
+            raise InputError("a file belongs here, but this is something else. Move it away.", self.locate(key))
+        return status.size_bytes if status else None
 
     def list(self, folder: str = "") -> Iterator[str]:
+        self.refresh(folder)
         path = self.locate(folder)
         with explained("list", path), contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
             yield from (entry.name for entry in entries)
 
     def remove(self, key: str) -> None:
-        with explained("remove", self.locate(key)), contextlib.suppress(FileNotFoundError):
-            os.unlink(self.locate(key))
+        path = self.locate(key)
+        with explained("remove", path):
+            try:
+                os.unlink(path)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                namecache.refresh(path)
+                with _unless_gone():
+                    os.unlink(path)
 
     def make_folder(self, folder: str = "") -> bool:
         path = self.locate(folder)
         with explained("making the folder", path):
             try:
-                os.makedirs(path)
+                namecache.retrying(path, partial(os.makedirs, path))
             except FileExistsError:
+                self.refresh(folder)
                 if not os.path.isdir(path):
                     raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
                 return False
@@ -101,88 +147,115 @@ class PosixStorage:
             os.rmdir(self.locate(folder))
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
-        path = self.locate(key)
-        with explained("write", path):
-            with open(draft := f"{path}.draft", "wb") as file:
-                file.write(content)
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            os.replace(draft, path)
-            if durable:
-                _sync_folder(os.path.dirname(path))
-                _sync_folder(os.path.dirname(os.path.dirname(path)))
+        with explained("write", self.locate(key)):
+            small_files.replace(self.locate(key), content, durable)
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
+        if self.size(key) is None:
+            return None
         path = self.locate(key)
-        with explained("read", path), contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        with explained("read", path), _unless_gone(), open(path, "rb") as file:
             return file.read(limit_bytes)
         return None
+
+    def is_locked(self, key: str) -> bool:
+        """A shared lock needs no right to write, and the hosts of one job can all try it at once."""
+        try:
+            with open(self.locate(key), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def lock(self, key: str, content: bytes) -> None:
         path = self.locate(key)
         with explained("write", path):
-            fd = self._locks[key] = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it when a job is killed
-            except BlockingIOError:
+                small_files.write_new(path, content, durable=False)
+            except FileExistsError:
                 return
-            except OSError:
-                pass  # a file system without locks; the content still shows who came last
-            with open(path, "r+b") as file:
-                file.write(content)
-                file.truncate()
+        # It was closed first, as some mounts show a file to others only then.
+        with contextlib.suppress(OSError):
+            os.chmod(path, 0o644)  # whatever the umask, another user must be able to see that it is dead
+        with contextlib.suppress(OSError):  # without locks, the content still shows who came last
+            self._locks[key] = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            fcntl.flock(self._locks[key], fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it when a job is killed
 
     def unlock(self, key: str) -> None:
         if key in self._locks:
-            os.close(self._locks.pop(key))
+            with contextlib.suppress(OSError):
+                os.close(self._locks.pop(key))
 
-    def evict(self, key: str) -> int | None:
+    def evict(self, key: str) -> Eviction:
         path = self.locate(key)
-        with explained("cache eviction", path), open(path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            pagecache.evict(file.fileno(), status.st_size, self._activity.advance)
+        with explained("cache eviction", path), namecache.retrying(path, lambda: open(path, "rb", 0)) as file:
+            size_bytes = self._status(path, follow_links=True).size_bytes
+            pagecache.evict(file.fileno(), size_bytes, self._activity.advance)
             # For a file that the caller could not write, mincore claims that every page is resident.
-            if self._mount.type in _OWN_CACHE or not (status.st_uid == os.geteuid() or os.access(path, os.W_OK)):
-                return None
-            return pagecache.resident_bytes(file.fileno(), status.st_size, self._activity.advance)
+            is_writable = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(path, os.W_OK)
+            if self._mount.type in _OWN_CACHE or not is_writable:
+                return Eviction(size_bytes, None)
+            return Eviction(size_bytes, pagecache.resident_bytes(file.fileno(), size_bytes, self._activity.advance))
 
-    def free_bytes(self) -> int | None:
+    def free_space(self) -> Space:
         with explained("statvfs", self._folder):
-            status = os.statvfs(machine.nearest_existing(self._folder))
-        return status.f_bavail * status.f_frsize if status.f_blocks else None
+            found = os.statvfs(machine.nearest_existing(self._folder))
+        free_bytes = found.f_bavail * found.f_frsize if found.f_blocks else None
+        if self._mount.is_memory and (room_bytes := machine.container_room_bytes()) is not None:
+            # Files in memory count against the writer's container, which is killed when it overflows.
+            free_bytes = room_bytes if free_bytes is None else min(free_bytes, room_bytes)
+        # A network file system gives its transfer size in place of a block size.
+        return Space(
+            free_bytes, found.f_favail if found.f_files else None, found.f_frsize if self._mount.is_local else 1
+        )
 
-    def describe(self) -> dict[str, str | None]:
+    def describe(self) -> dict[str, str | bool | None]:
         return {
             "location": self._folder,
             "io_mode": "buffered",
+            "write_behind": self._write_behind,
             "file_system": self._mount.type,
             "mount_point": self._mount.point,
             "mount_options": self._mount.options,
             "striping": machine.striping_of(self._folder),
         }
 
+    def _status(self, path: str, follow_links: bool) -> FileStatus:
+        return (namecache.local_status if self._mount.is_local else namecache.server_status)(path, follow_links)
+
+    def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
+        if self._mount.is_fuse:
+            namecache.forget(path)
+        with explained("stat", path), _unless_gone():
+            return self._status(path, follow_links)
+        return None
+
     def _open(self, path: str, flags: int) -> int:
         with explained("open", path):
-            return os.open(path, flags, 0o666)
+            if flags & os.O_CREAT:
+                return small_files.open_new(path, flags)
+            return namecache.retrying(path, partial(os.open, path, flags))
 
     def _growing_writer(self, fd: int, path: str) -> Writer:
-        return FileWriter(fd, path) if self._mount.type in _IN_MEMORY else WriteBehindWriter(fd, path, self._activity)
+        if self._write_behind:
+            return WriteBehindWriter(fd, path, self._activity, self._dirty_limit_bytes)
+        return FileWriter(fd, path) if self._mount.is_memory else LazyWriter(fd, path, self._activity)
 
     def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:
         return FileReader(fd, path, size_bytes)
 
 
-def _sync_folder(path: str) -> None:
-    """Make the folder's names durable, where the user and the file system are able to."""
+def hidden_draft_of(key: str) -> str:
+    """Where `create_whole` writes a file until it is whole."""
+    folder, name = os.path.split(key)
+    return os.path.join(folder, f".{name}.draft")
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A stale handle means that another host has removed the file."""
     try:
-        fd = os.open(path, os.O_RDONLY)
-    except PermissionError:
-        return
-    try:
-        os.fsync(fd)
+        yield
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+        if error.errno not in namecache.STALE_ERRORS:
             raise
-    finally:
-        os.close(fd)

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, repeat, starmap
 
 from dlio_benchmark.activity import Activity
@@ -74,6 +75,39 @@ class FileWriter(Writer):
             self.close()
 
 
+class LazyWriter(FileWriter):
+    """Forces nothing out before the end. The one long flush then, in fsync or on NFS in close, is watched."""
+
+    def __init__(self, fd: int, path: str, activity: Activity) -> None:
+        super().__init__(fd, path)
+        self._activity = activity
+        self._is_long = False  # a short file is not worth a thread
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        self._is_long |= offset + len(data) > _STRIDE_BYTES
+        super().write_at(offset, data)
+
+    def write_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        self._is_long |= offsets[-1] > _STRIDE_BYTES
+        return super().write_each(offsets, slots)
+
+    def commit(self, durable: bool) -> None:
+        self._flush(partial(super().commit, durable))
+
+    def close(self) -> None:
+        self._flush(super().close)
+
+    def abort(self) -> None:
+        with contextlib.suppress(StorageError):
+            super().close()
+
+    def _flush(self, call: Callable[[], None]) -> None:
+        if self._is_long:
+            pagecache.watch_flush(call, self._activity.advance)
+        else:
+            call()
+
+
 class CachingWriter(FileWriter):
     """Leaves the page cache to itself, as IOR does. A long flush goes piece by piece, so as not to look stuck."""
 
@@ -101,9 +135,10 @@ class WriteBehindWriter(FileWriter):
     that slow storage cannot look stuck in it.
     """
 
-    def __init__(self, fd: int, path: str, activity: Activity) -> None:
+    def __init__(self, fd: int, path: str, activity: Activity, dirty_limit_bytes: int) -> None:
         super().__init__(fd, path)
         self._activity = activity
+        self._strides_in_flight = min(max(3, dirty_limit_bytes // _STRIDE_BYTES), _STRIDES_IN_FLIGHT)
         self._lock = threading.Lock()
         self._pushed_bytes = 0
         self._in_flight: deque[int] = deque()
@@ -117,7 +152,7 @@ class WriteBehindWriter(FileWriter):
                     pagecache.write_back(self._fd, self._pushed_bytes, _STRIDE_BYTES, wait=False)
                     self._in_flight.append(self._pushed_bytes)
                     self._pushed_bytes += _STRIDE_BYTES
-                    self._drain(_STRIDES_IN_FLIGHT - 2)
+                    self._drain(self._strides_in_flight - 2)
 
     def commit(self, durable: bool) -> None:
         if durable and self._in_flight:
@@ -134,7 +169,7 @@ class WriteBehindWriter(FileWriter):
 
 
 class DraftWriter(Writer):
-    """Writes under a hidden name, and gives the file its own when it is whole."""
+    """Writes under a hidden name, and gives the file its own when it is whole. Without rename the two are one."""
 
     def __init__(self, writer: Writer, draft: str, path: str) -> None:
         self._writer, self._draft, self._path = writer, draft, path
@@ -147,8 +182,9 @@ class DraftWriter(Writer):
 
     def close(self) -> None:
         self._writer.close()
-        with explained("rename", self._path):
-            os.rename(self._draft, self._path)
+        if self._draft != self._path:
+            with explained("rename", self._path):
+                os.rename(self._draft, self._path)
 
     def abort(self) -> None:
         self._writer.abort()
@@ -168,6 +204,10 @@ class FileReader(Reader):
                 offset, out = offset + count, out[count:]
         except OSError as error:
             raise translate(error, f"read at offset {offset}", self._path) from error
+
+    def for_thread(self) -> Reader:
+        with explained("open", self._path):
+            return FileReader(os.open(self._path, os.O_RDONLY), self._path, self.size_bytes)
 
     def close(self) -> None:
         with explained("close", self._path):

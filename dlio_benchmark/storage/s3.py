@@ -2,7 +2,8 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,18 +11,29 @@ from urllib.parse import urlsplit
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import InputError, MissingError, StorageError
-from dlio_benchmark.storage.base import Reader, Traits, Writer
+from dlio_benchmark.storage.base import FileStatus, Part, Reader, Storage, Traits, Upload, Writer
 from dlio_benchmark.storage.oserrors import wrong_length
 from dlio_benchmark.storage.s3_client import Client
 from dlio_benchmark.storage.s3_location import endpoint_for, resolve
-from dlio_benchmark.storage.s3_objects import MOST_PARTS, ObjectReader, ObjectWriter, abort_upload, open_uploads
+from dlio_benchmark.storage.s3_objects import (
+    MOST_PARTS,
+    ObjectReader,
+    ObjectWriter,
+    abort_upload,
+    open_uploads,
+    parts_of,
+)
 from dlio_benchmark.units import MIB
 
 _FIRST_CONTACT_ATTEMPTS = 4
 _FIRST_CONTACT_SECONDS = 3
 
 
-class S3Storage:
+def _nanoseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1e9)
+
+
+class S3Storage(Storage):
     traits = Traits(
         chunk_bytes=16 * MIB,
         least_threads=4,
@@ -57,15 +69,19 @@ class S3Storage:
         pass
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
-        found_bytes = self._head(key)
+        found_bytes = self._head(key).size_bytes
         if size_bytes is not None and found_bytes != size_bytes:
             raise wrong_length(self.locate(key), found_bytes, size_bytes)
         return ObjectReader(self._client, self._place(key), self.locate(key), found_bytes, self._activity)
 
-    def size(self, key: str) -> int | None:
+    def status(self, key: str) -> FileStatus | None:
         with contextlib.suppress(MissingError):
             return self._head(key)
         return None
+
+    def size(self, key: str) -> int | None:
+        status = self.status(key)
+        return status.size_bytes if status else None
 
     def list(self, folder: str = "") -> Iterator[str]:
         prefix = f"{self._location.object_key(folder)}/".lstrip("/")
@@ -111,34 +127,31 @@ class S3Storage:
     def lock(self, key: str, content: bytes) -> None:
         self.put(key, content, True)  # a store cannot tell whether a holder is alive, so the last job wins
 
-    def unlock(self, key: str) -> None:
-        pass
-
-    def evict(self, key: str) -> int | None:
-        return 0
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def describe(self) -> dict[str, str | None]:
+    def describe(self) -> dict[str, str | bool | None]:
         return {"location": self.locate(), "io_mode": "s3", "endpoint": self._client.endpoint}
 
-    def open_uploads(self) -> Iterator[tuple[str, str]]:
-        """The key and id of each unfinished upload here. MinIO lists by exact key or not at all, so all are fetched."""
+    def open_uploads(self) -> Sequence[Upload]:
+        """MinIO lists by exact key or not at all, so the whole bucket's are fetched."""
         prefix = f"{self._location.prefix}/".lstrip("/")
-        for upload in open_uploads(self._client, self._location.bucket, "", self.locate()):
-            if upload["Key"].startswith(prefix):
-                yield upload["Key"].removeprefix(prefix), upload["UploadId"]
+        return [
+            Upload(upload["Key"].removeprefix(prefix), upload["UploadId"], _nanoseconds(upload["Initiated"]))
+            for upload in open_uploads(self._client, self._location.bucket, "", self.locate())
+            if upload["Key"].startswith(prefix)
+        ]
 
-    def abort_upload(self, key: str, upload_id: str) -> None:
-        abort_upload(self._client, self._place(key), upload_id, self.locate(key))
+    def parts_of(self, upload: Upload) -> Sequence[Part]:
+        return parts_of(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
+
+    def abort_upload(self, upload: Upload) -> None:
+        abort_upload(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
 
     def _place(self, key: str) -> dict[str, str]:
         return {"Bucket": self._location.bucket, "Key": self._location.object_key(key)}
 
-    def _head(self, key: str) -> int:
+    def _head(self, key: str) -> FileStatus:
         head = self._call("HEAD", self.locate(key), lambda: self._api.head_object(**self._place(key)))
-        return int(head["ContentLength"])
+        modified_ns = _nanoseconds(head["LastModified"])
+        return FileStatus(int(head["ContentLength"]), modified_ns, modified_ns)
 
     def _check_access(self, client: Client) -> None:
         """A GET of a key that is not there: unlike HEAD its refusals give a reason, and unlike LIST it is cheap."""

@@ -5,12 +5,14 @@ import http.client
 import io
 import itertools
 import threading
+import time
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.buffers import Buffer
 from dlio_benchmark.errors import CorruptError, MissingError, StorageError
-from dlio_benchmark.storage.base import Reader, Writer
+from dlio_benchmark.storage.base import Part, Reader, Writer
 from dlio_benchmark.storage.oserrors import wrong_length
 from dlio_benchmark.storage.s3_client import Client, ShortBody
 from dlio_benchmark.units import MIB
@@ -54,6 +56,7 @@ class ObjectWriter(Writer):
         self._upload_id: str | None = None
         self._parts: dict[int, str] = {}
         self._written_bytes = 0
+        self._created_at = time.monotonic()
 
     def write_at(self, offset: int, data: Buffer) -> None:
         api, call, number = self._client.api, self._client.call, offset // self._part_bytes + 1
@@ -73,11 +76,13 @@ class ObjectWriter(Writer):
     def commit(self, durable: bool) -> None:
         """An object counts once the store has completed it and shows its right length. That is always durable."""
         api, call = self._client.api, self._client.call
+        own_tag = None
         if self._upload_id:
             parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._parts.items())]
             upload = {**self._place, "UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
             with contextlib.suppress(MissingError):  # an earlier try completed it, and its answer was lost
-                call("completing the upload", self._url, lambda: api.complete_multipart_upload(**upload))
+                answer = call("completing the upload", self._url, lambda: api.complete_multipart_upload(**upload))
+                own_tag = answer.get("ETag")
         elif not self._written_bytes:
             call("PUT", self._url, lambda: api.put_object(**self._place, Body=b""))
         head = call("HEAD", self._url, lambda: api.head_object(**self._place))
@@ -85,7 +90,8 @@ class ObjectWriter(Writer):
         if head["ContentLength"] != self._written_bytes or (
             self._parts and part_count.isdigit() and int(part_count) != len(self._parts)
         ):
-            call("DELETE", self._url, lambda: api.delete_object(**self._place))
+            if own_tag and own_tag == head.get("ETag"):  # or else another client may have put it there since
+                call("DELETE", self._url, lambda: api.delete_object(**self._place))
             found = f"{head['ContentLength']} bytes in {part_count or 1} parts"
             raise CorruptError(
                 f"the store kept {found}, not the {self._written_bytes} that were sent. Check the store.", self._url
@@ -124,10 +130,24 @@ class ObjectWriter(Writer):
         return self._client.call("starting the upload", self._url, create)
 
     def _abort_orphans(self) -> None:
-        """A request whose answer was lost may still have opened an upload, which nothing else would close."""
-        for upload in open_uploads(self._client, self._place["Bucket"], self._place["Key"], self._url):
-            if upload["Key"] == self._place["Key"]:
-                abort_upload(self._client, self._place, upload["UploadId"], self._url)
+        """A request whose answer was lost may still have opened an upload, which nothing else would close.
+
+        Such an upload has no parts, and by the store's clock it is no older than this writer.
+        """
+        client, place = self._client, self._place
+        page = client.call(
+            "listing the open uploads",
+            self._url,
+            lambda: client.api.list_multipart_uploads(Bucket=place["Bucket"], Prefix=place["Key"]),
+            cancellable=False,
+        )
+        date = page["ResponseMetadata"]["HTTPHeaders"].get("date")
+        now = parsedate_to_datetime(date).timestamp() if date else time.time()
+        earliest = now - (time.monotonic() - self._created_at) - 1  # some stores keep only whole seconds
+        for upload in page.get("Uploads", []):
+            is_new = upload["Key"] == place["Key"] and upload["Initiated"].timestamp() >= earliest
+            if is_new and not parts_of(client, place, upload["UploadId"], self._url):
+                abort_upload(client, place, upload["UploadId"], self._url)
 
     def _forget(self) -> None:
         self._upload_id = None
@@ -147,6 +167,16 @@ def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dic
         return [upload for page in pages for upload in page.get("Uploads", [])]
 
     return client.call("listing the open uploads", url, list_all, cancellable=False)
+
+
+def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[Part]:
+    """The first thousand."""
+    with contextlib.suppress(MissingError):
+        page = client.call(
+            "listing the parts", url, lambda: client.api.list_parts(**place, UploadId=upload_id), cancellable=False
+        )
+        return [Part(part["PartNumber"], part["Size"], part["ETag"].strip('"')) for part in page.get("Parts", [])]
+    return []
 
 
 class ObjectReader(Reader):

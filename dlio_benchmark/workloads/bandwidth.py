@@ -3,19 +3,25 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from dlio_benchmark.buffers import Buffer
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.payload import Fill
 from dlio_benchmark.probe.pattern import Pattern, Written
 from dlio_benchmark.probe.transfers import Course, Transferrer, batch_bytes
 from dlio_benchmark.results import figures, probes
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.storage.base import Reader, Writer
-from dlio_benchmark.streaming import Tuning, least_chunk_bytes
-from dlio_benchmark.units import MIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
+from dlio_benchmark.streaming import Streamer, Tuning, least_chunk_bytes, tune
+from dlio_benchmark.units import counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth_files import BandwidthFiles
+from dlio_benchmark.workloads.claim import refusing
 from dlio_benchmark.workloads.cold import make_cold, small_data
 from dlio_benchmark.workloads.job import Job
 from dlio_benchmark.workloads.shift import readers_for
@@ -33,6 +39,10 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
     return Pattern(ranks, block, transfer, options.segments, options.file_per_process, options.random)
 
 
+def _fill_shifted(fill: Fill, distance: int, out: Buffer, offset: int) -> None:
+    fill(out, offset + distance)
+
+
 class Bandwidth:
     def __init__(self, job: Job, options: BandwidthSettings) -> None:
         self._job, self._options = job, options
@@ -40,6 +50,10 @@ class Bandwidth:
         self._name = options.file_name or options.name
         self._storage = storage = job.open_storage(job.settings.run.folder, options.direct)
         self._writes = options.write or options.prepare
+        self._files = BandwidthFiles(job, storage, self._name, self._pattern, self._writes or not options.keep_files)
+        if not self._writes:
+            with refusing():
+                job.group.run(lambda: storage.try_reading(self._pattern.key(self._name, job.group.rank)))
         if options.transfer_size % storage.traits.alignment:
             raise InputError(
                 f"O_DIRECT needs a transfer size that is a multiple of {storage.traits.alignment}. Change it."
@@ -49,18 +63,21 @@ class Bandwidth:
         if (threads > 1 or storage.traits.least_part_bytes) and threads * chunk_bytes > limit:
             raise InputError(f"streaming.memory_limit cannot hold {counted(threads, 'transfer')}. Raise it.")
         self._tuning = Tuning(chunk_bytes, threads, max(limit, chunk_bytes))
+        job.require_buffer_memory(self._tuning)
         if self._writes:
-            self._check_parts(
-                options.transfer_size if options.write else self._preparation_bytes(), options.write and options.random
+            self._check_order_of_writes()
+        if options.prepare and not options.write:
+            streaming = replace(
+                job.settings.streaming, threads=None if storage.traits.random_writes else 1, chunk_size=None
             )
-        self._files = BandwidthFiles(job, storage, self._name, self._pattern, self._writes or not options.keep_files)
+            cpus = job.cluster.own_cpus(job.group.rank)
+            self._preparation = tune(streaming, storage.traits, cpus, self._pattern.rank_bytes)
         self._mode = job.settings.streaming.verify if storage.traits.keeps_data else "none"
         if self._writes:
             self._files.check_for_writing(0 if options.deadline and options.write else self._pattern.rank_bytes)
         else:
             self._files.check_for_reading()
             if self._files.written:
-                self._files.check_unchanged()
                 job.note_payload(self._files.written.recipe)
             elif self._mode == "full" or options.check_write:
                 raise InputError(
@@ -75,12 +92,12 @@ class Bandwidth:
     def run(self) -> Outcome:
         job, options = self._job, self._options
         job.say(f"{self._title()}, in {self._storage.locate(self._name)}")
-        mover = Transferrer(self._tuning, options.transfer_size, job.group.activity)
         if options.prepare and not options.write:
             self._lay_out()
+        mover = Transferrer(self._tuning, options.transfer_size, job.group.activity)
         for iteration in range(1, options.iterations + 1):
             if options.write:
-                self._record("write", self._write(mover, self._pattern, self._label("write", iteration), iteration))
+                self._record("write", self._write(mover, self._label("write", iteration), iteration))
             if options.check_write and self._storage.traits.keeps_data:
                 self._read(mover, self._label("check", iteration), "full", 0)
             if options.read:
@@ -105,38 +122,58 @@ class Bandwidth:
     def _label(self, phase: str, iteration: int) -> str:
         return f"{self._options.name} {phase} {iteration} of {self._options.iterations}"
 
-    def _preparation_bytes(self) -> int:
-        block, traits = self._pattern.block_bytes, self._storage.traits
-        step = max(math.gcd(block, max(4 * MIB, traits.chunk_bytes)), self._pattern.transfer_bytes)
-        return (
-            block
-            if block <= 4 * MIB or (step < traits.least_part_bytes and block <= self._tuning.limit_bytes)
-            else step
-        )
-
-    def _check_parts(self, step: int, random: bool) -> None:
-        """An object is written once, by one rank, in parts."""
-        size_bytes, least_bytes = (
-            self._pattern.rank_bytes,
-            least_chunk_bytes(self._storage.traits, self._pattern.rank_bytes),
-        )
-        if least_bytes and (random or not self._pattern.file_per_process):
+    def _check_order_of_writes(self) -> None:
+        """An object is written once, by one rank, in parts. Some mounts pass that limit on."""
+        options, traits, size_bytes = self._options, self._storage.traits, self._pattern.rank_bytes
+        least_bytes = least_chunk_bytes(traits, size_bytes)
+        is_in_order = self._pattern.file_per_process and not (options.write and options.random)
+        if least_bytes and not is_in_order:
             raise InputError(
                 "an object cannot be shared, or written at random offsets. Use a file per process, written in order."
             )
-        if step < min(least_bytes, size_bytes):
+        if not traits.random_writes and not (is_in_order and (self._tuning.threads == 1 or not options.write)):
+            raise InputError(
+                "this mount takes only sequential writes. Use a file per process, written in order by one thread.",
+                self._storage.locate(),
+            )
+        if options.write and options.transfer_size < min(least_bytes, size_bytes):
             raise InputError(
                 f"each write is one part, which must be {format_size(least_bytes)} or more. Raise the transfer size."
             )
 
     def _lay_out(self) -> None:
-        """Write the files once, in large sequential transfers, only so that they can be read."""
-        step = self._preparation_bytes()
-        mover = Transferrer(replace(self._tuning, chunk_bytes=batch_bytes(step)), step, self._job.group.activity)
-        self._write(
-            mover, replace(self._pattern, transfer_bytes=step, random=False), f"{self._options.name} preparation", 0
-        )
-        mover.close()
+        """Write the files once, only so that they can be read: as a checkpoint is, whatever the transfer size."""
+        job, storage, pattern = self._job, self._storage, replace(self._pattern, random=False)
+        written, rank = self._manifest(pattern, 0), job.group.rank
+        key, fill = pattern.key(self._name, rank), written.payload_of(rank).fill
+        streamer = Streamer(self._preparation, job.group.activity)
+
+        def write_own_file(watch: Stopwatch) -> None:
+            streamer.write(storage, key, pattern.rank_bytes, fill, True, watch)
+
+        def write_own_blocks(watch: Stopwatch) -> None:
+            job.group.activity.file = storage.locate(key)
+            writer = storage.update(key, self._preparation.chunk_bytes)
+            job.group.defer(writer.abort)
+            for position in range(0, pattern.rank_bytes, pattern.block_bytes):
+                start = int(pattern.offsets(rank, np.array([position]))[0])
+                shifted = partial(_fill_shifted, fill, position - start)
+                streamer.write_range(writer, range(start, start + pattern.block_bytes), shifted, watch)
+            writer.commit(True)
+            writer.close()
+
+        self._files.announce(written, True)
+        step = write_own_file if pattern.file_per_process else write_own_blocks
+        label, total_bytes = f"{self._options.name} preparation", pattern.rank_bytes * pattern.ranks
+        _, tally = job.timed(label, total_bytes, self._preparation.threads, step)
+        streamer.close()
+        self._files.commit(pattern.transfers, True)
+        job.say(f"{label}: {format_rate(tally.size_bytes / tally.seconds)} in {format_seconds(tally.seconds)}")
+
+    def _manifest(self, pattern: Pattern, iteration: int) -> Written:
+        job = self._job
+        recipe = replace(job.recipe, seed=f"{job.run_id}/{self._options.name}/{iteration}")
+        return Written(pattern, recipe, tuple(host.name for host in job.cluster.hosts), tuple(job.cluster.host_index))
 
     def _timed(self, label: str, steps: list[Step]) -> tuple[Stopwatch, Tally]:
         def unbroken(watch: Stopwatch) -> None:
@@ -146,15 +183,12 @@ class Bandwidth:
         total = self._pattern.rank_bytes * self._pattern.ranks
         return self._job.timed(label, total, self._tuning.threads, *(steps if self._options.barriers else [unbroken]))
 
-    def _write(self, mover: Transferrer, pattern: Pattern, label: str, iteration: int) -> Tally:
-        job, storage, options = self._job, self._storage, self._options
-        recipe = replace(job.recipe, seed=f"{job.run_id}/{options.name}/{iteration}")
-        written = Written(
-            pattern, recipe, tuple(host.name for host in job.cluster.hosts), tuple(job.cluster.host_index)
-        )
+    def _write(self, mover: Transferrer, label: str, iteration: int) -> Tally:
+        job, storage, pattern = self._job, self._storage, self._pattern
+        written = self._manifest(pattern, iteration)
         key, rank = pattern.key(self._name, job.group.rank), job.group.rank
         course = Course(pattern, rank, pattern.transfers, written.payload_of(rank))
-        deadline, durable = options.deadline if iteration else 0, options.fsync or not iteration
+        deadline, durable = self._options.deadline, self._options.fsync
         opened: list[Writer] = []
 
         def open_file(watch: Stopwatch) -> None:
@@ -215,7 +249,8 @@ class Bandwidth:
         job.group.activity.enter(f"eviction before {label}")
         if not self._pattern.file_per_process:
             keys = [self._name] * job.cluster.leads_host(job.group.rank)
-        return make_cold(job, storage, ((key, storage.size(key) or 0) for key in keys))
+        job.group.run(storage.refresh)
+        return make_cold(job, storage, keys)
 
     def _writers_to_read(self) -> list[int]:
         job, written = self._job, self._files.written
@@ -243,7 +278,10 @@ class Bandwidth:
     def _outcome(self) -> Outcome:
         job, options, pattern = self._job, self._options, self._pattern
         section: dict[str, Any] = {"kind": "bandwidth", "name": options.name, **vars(pattern), "fsync": options.fsync}
-        section |= {"io_mode": self._storage.describe()["io_mode"], "deadline_seconds": options.deadline or None}
+        section |= {
+            "io_mode": job.group.run(self._storage.describe)["io_mode"],
+            "deadline_seconds": options.deadline or None,
+        }
         for phase in filter(self._tallies.get, self._tallies):
             section[phase] = probes.bandwidth_figures(self._tallies[phase], job.cluster, self._tuning)
         if options.read:

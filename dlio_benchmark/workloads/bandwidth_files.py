@@ -1,31 +1,40 @@
 """The life of a bandwidth probe's files. Only files that a manifest shows to be ours are ever removed."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import or_
 
-import numpy as np
-
 from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.ownership.proof import (
+    Coverage,
+    Examiner,
+    NotOurs,
+    remove_manifest,
+    require_absent,
+    require_own_manifest,
+)
+from dlio_benchmark.ownership.uploads import abort_own_uploads
 from dlio_benchmark.probe import pattern as manifests
+from dlio_benchmark.probe.coverage import bandwidth_coverage
 from dlio_benchmark.probe.pattern import Pattern, Written
 from dlio_benchmark.storage.base import Storage
 from dlio_benchmark.storage.oserrors import wrong_length
 from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.job import Job
 
+_REMEDY = "Choose another name or folder."
+
 
 class BandwidthFiles:
-    """Every method is a collective."""
+    """Every public method is a collective."""
 
     def __init__(self, job: Job, storage: Storage, name: str, pattern: Pattern, changes: bool) -> None:
         self._job, self._storage, self._name, self._pattern = job, storage, name, pattern
         lock_name = f".dlio-lock-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
-        self.claim = Claim(job, storage, lock_name) if changes else None
+        self.claim = Claim(job, storage, self._earlier, lock_name) if changes else None
         with refusing():
-            looks = self.claim.is_keeper if self.claim else job.group.is_root
-            self._here = job.group.run(lambda: manifests.load(storage, name)) if looks else None
-        self.written: Written | None = job.group.broadcast(self._here)
+            self.written: Written | None = job.group.from_root(self._load)
 
     def check_for_writing(self, needed_bytes: int) -> None:
         claim, group = self.claim, self._job.group
@@ -33,7 +42,8 @@ class BandwidthFiles:
         if not self._pattern.file_per_process and not claim.is_shared:
             raise InputError("one shared file needs a folder that every host sees. Use a file per process (-F).")
         with refusing():
-            replaced_bytes = group.run(self._earlier_bytes) if claim.is_keeper else 0
+            replaced_bytes = sum(group.run(self._old_files).values())
+            group.run(self._require_free_names)
         claim.require_space(needed_bytes, replaced_bytes, "Free some, or lower the block size or run.scale.")
 
     def check_for_reading(self) -> None:
@@ -63,9 +73,14 @@ class BandwidthFiles:
     def announce(self, fresh: Written, durable: bool) -> None:
         """Remove the earlier files, and record the new ones as ours before they exist."""
         assert self.claim
-        self.remove()
-        self.written = self._here = fresh
+        group = self._job.group
+        old_files = group.run(self._old_files)  # again, as an earlier probe or iteration may have taken long
+        group.run(self._require_free_names)
+        group.barrier()
+        self._remove(old_files)
+        self.written = fresh
         self.claim.as_keeper(lambda: manifests.store(self._storage, self._name, fresh, durable))
+        group.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, group.rank)))
 
     def commit(self, transfers: int, durable: bool) -> None:
         group, written = self._job.group, self.written
@@ -75,59 +90,66 @@ class BandwidthFiles:
         own = transfers, group.run(lambda: self._storage.size(key) or 0) if has_file else 0
         done = group.combine({group.rank: own}, or_)
         counts, sizes = zip(*(done[rank] for rank in range(group.size)), strict=True)
-        final = self.written = self._here = replace(
-            written, transfers=counts, file_bytes=sizes[: len(pattern.keys(""))]
-        )
+        final = self.written = replace(written, transfers=counts, file_bytes=sizes[: len(pattern.keys(""))])
         self.claim.as_keeper(lambda: manifests.store(self._storage, self._name, final, durable))
 
     def remove(self) -> None:
-        assert self.claim
-        group, storage, old = self._job.group, self._storage, self._here
+        """At the end of the run. If one file is not ours, all are left, with a warning."""
+        group, files, stranger = self._job.group, dict[str, int](), ""
+        try:
+            files = group.run(self._old_files)
+        except NotOurs as error:
+            stranger = error.file or ""
+        if stranger := group.combine(stranger, max):
+            message = f"The files were left in place, as the benchmark cannot show that it wrote {stranger}."
+            self._job.warn("foreign_files", message)
+        else:
+            self._remove(files)
 
-        def remove_files(keys: list[str]) -> None:
-            for key in keys:
+    def _remove(self, files: dict[str, int]) -> None:
+        assert self.claim
+        group, storage = self._job.group, self._storage
+
+        def remove_files() -> None:
+            for key in files:
                 group.activity.file = storage.locate(key)
                 storage.remove(key)
                 group.activity.advance()
 
-        def remove_the_rest() -> None:
-            if old:
-                remove_files(old.pattern.keys(self._name))
-                storage.remove(manifests.manifest_key(self._name))
+        def forget() -> None:
+            for coverage in self._earlier():
+                abort_own_uploads(storage, coverage)
+            remove_manifest(storage, manifests.manifest_key(self._name))
 
         group.activity.enter("removing the files")
-        if old and old.recipe.seed.startswith(self._job.run_id) and old.pattern.file_per_process:
-            group.run(lambda: remove_files([old.pattern.key(self._name, group.rank)]))  # in parallel, where we can
+        group.run(remove_files)
         group.barrier()
-        self.claim.as_keeper(remove_the_rest)
-        self.written = self._here = None
+        self.claim.as_keeper(forget)
+        self.written = None
 
-    def check_unchanged(self) -> None:
-        """Before a read-only job removes the files."""
-        if self.claim and self.claim.is_keeper:
-            self._job.group.run(self._earlier_bytes)
+    def _load(self) -> Written | None:
+        if self.claim:
+            require_own_manifest(self._storage, manifests.manifest_key(self._name), _REMEDY)
+        return manifests.load(self._storage, self._name)
 
-    def _earlier_bytes(self) -> int:
-        old = self._here
-        ours = dict.fromkeys(old.pattern.keys(self._name)) if old else {}
-        if old and old.file_bytes:
-            ours = dict(zip(ours, old.file_bytes, strict=True))
-        total = 0
-        for key in {*ours, *self._pattern.keys(self._name)}:
-            size = self._storage.size(key)
-            if size is not None and not (key in ours and ours[key] in (None, size) and self._starts_as_written(key)):
-                message = "the benchmark did not leave this file so, and will not touch it. Choose another name."
-                raise InputError(message, self._storage.locate(key))
-            total += size or 0
-            self._job.group.activity.advance()
-        return total
+    def _earlier(self) -> Iterator[Coverage]:
+        if old := self._load():
+            yield bandwidth_coverage(self._name, old)
 
-    def _starts_as_written(self, key: str) -> bool:
-        """A manifest can outlive its files, and another program can then make one of the same name and size."""
-        assert self._here
-        pattern, found = self._here.pattern, self._storage.get(key, min(16, self._here.pattern.transfer_bytes)) or b""
-        rank = int(key.rpartition(".")[2]) if pattern.file_per_process else 0
-        wanted = np.empty(len(found), np.uint8)
-        self._here.payload_of(rank).fill(wanted, int(pattern.stream_offsets(rank, np.zeros(1, np.int64))[0]))
-        may_be_a_hole = set(self._here.transfers) != {pattern.transfers}
-        return found == wanted.tobytes() or (may_be_a_hole and not any(found))
+    def _old_files(self) -> dict[str, int]:
+        """The sizes of this rank's share of the files that the stored manifest covers. Each must be ours."""
+        assert self.claim
+        sizes = {}
+        for coverage in self._earlier():
+            examiner = Examiner(self._storage, coverage, self._job.group.activity)
+            for file, status in examiner.present(coverage.files(self.claim.share)):
+                if not examiner.is_ours(file, status):
+                    raise NotOurs(self._storage.locate(file.key), _REMEDY)
+                sizes[file.key] = status.size_bytes
+        return sizes
+
+    def _require_free_names(self) -> None:
+        """This rank's file may exist only if the stored manifest covers it."""
+        key, old = self._pattern.key(self._name, self._job.group.rank), self._load()
+        if not old or key not in old.pattern.keys(self._name):
+            require_absent(self._storage, [key], self._job.group.activity, _REMEDY)

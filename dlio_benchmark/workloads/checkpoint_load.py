@@ -50,7 +50,7 @@ class Loader:
 
         job.group.activity.enter(f"eviction before load {number}")
         steps = job.group.run(prepare)
-        counts = make_cold(job, tier.storage, job.group.run(lambda: self._files(tier.storage, source)))
+        counts = make_cold(job, tier.storage, job.group.run(lambda: self._keys(tier.storage, source)))
         counts["scratch_ranks" if source.from_scratch else "persistent_ranks"] += bool(steps)
         phase = f"load {number} of {job.settings.checkpoint.num_checkpoints_read}"
         watch, tally = job.timed(phase, self._plan.size_bytes, tier.streamer.tuning.threads, read)
@@ -58,12 +58,13 @@ class Loader:
         details = load_figures(tally, self._plan.size_bytes, chain_length) if job.settings.has_strategy else {}
         self.record.add(phase, source.name, watch, tally, details)
 
-    def _files(self, storage: Storage, source: Source) -> list[tuple[str, int]]:
-        """The key and size of each file that this rank will read. The restart itself reports a lost link."""
+    def _keys(self, storage: Storage, source: Source) -> list[str]:
+        """Of the files that this rank will read. The restart itself reports a lost link."""
         writers, stamp = self._writers[source.name], source.manifest
         if stamp and stamp.link:
-            return [(key, size) for rank in writers for key in stamp.needed_keys(rank) if (size := storage.size(key))]
-        return [(f"{source.name}/{name}", size) for rank in writers for name, size in self._plan.files_of(rank)]
+            return [key for rank in writers for key in stamp.needed_keys(rank) if storage.size(key)]
+        storage.refresh(source.name)
+        return [f"{source.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
 
     def _choose_writers(self, source: Source) -> list[int]:
         """The ranks whose part this one reads."""

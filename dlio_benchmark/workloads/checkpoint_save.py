@@ -8,16 +8,19 @@ from dlio_benchmark.results.strategy_figures import save_figures
 from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.workloads.checkpoint_record import Record
 from dlio_benchmark.workloads.checkpoint_shelf import Shelf
+from dlio_benchmark.workloads.claim import Claim
 from dlio_benchmark.workloads.job import Job
 
 
 class Saver:
     """Saves `names` in order. Every method is a collective."""
 
-    def __init__(self, job: Job, tier: Tier, plan: Plan, names: list[str], first_tier: Tier | None = None) -> None:
+    def __init__(
+        self, job: Job, tier: Tier, claim: Claim, plan: Plan, names: list[str], first_tier: Tier | None = None
+    ) -> None:
         self.record = Record(job, "save", tier.streamer.tuning)
         self.plan, self.names = plan, names
-        self.shelf = Shelf(job, tier.storage, plan, names)
+        self.shelf = Shelf(job, tier.storage, claim, plan, names)
         self.versions = self.shelf.versions
         self._job, self._saved = job, 0
         self._writer = RankWriter(first_tier or tier, job.group.rank, job.settings.checkpoint.fsync)

@@ -1,36 +1,34 @@
 """A run's checkpoints in one folder: clearing the way for them, announcing, committing and removing them."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 
 from dlio_benchmark.checkpoint import manifest
+from dlio_benchmark.checkpoint.coverage import coverage_of
 from dlio_benchmark.checkpoint.manifest import Link, Manifest
 from dlio_benchmark.checkpoint.plan import Plan
-from dlio_benchmark.checkpoint.verify import stored_names
 from dlio_benchmark.checkpoint.versions import Versions
-from dlio_benchmark.errors import CorruptError, InputError, StorageError
+from dlio_benchmark.errors import StorageError
 from dlio_benchmark.group.sideline import Team
+from dlio_benchmark.ownership.proof import Examiner, NotOurs, remove_manifest
+from dlio_benchmark.ownership.uploads import abort_own_uploads
 from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.workloads.checkpoint_earlier import EarlierCheckpoints, load_if_sound
 from dlio_benchmark.workloads.claim import Claim, refusing
 from dlio_benchmark.workloads.job import Job
-
-
-def _layout_of(stamp: Manifest) -> tuple[object, ...]:
-    """Equal for checkpoints whose files have the same names."""
-    return stamp.plan, stamp.local_ranks, bool(stamp.link)
 
 
 class Shelf:
     """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
 
-    def __init__(self, job: Job, storage: Storage, plan: Plan, names: list[str], drains_to: str | None = None) -> None:
+    def __init__(
+        self, job: Job, storage: Storage, claim: Claim, plan: Plan, names: list[str], drains_to: str | None = None
+    ) -> None:
         self._team: Team = job.group
         self._job, self._storage, self._names = job, storage, names
         self.versions = Versions(job.settings, len(names))
         self._durable = job.settings.checkpoint.fsync
-        self._claim = Claim(job, storage)
+        self._claim = claim
         self._oldest = 0
         hosts, local_ranks = tuple(host.name for host in job.cluster.hosts), None
         if self._claim.is_keeper and not self._claim.is_shared:
@@ -74,6 +72,7 @@ class Shelf:
             self._store(self._names[number], self.stamp(number))
 
         self._claim.as_keeper(step, self._team)
+        self._team.run(lambda: self._storage.refresh(self._names[number]))
 
     def commit(self, number: int) -> None:
         whole = replace(self.stamp(number), complete=True)
@@ -86,8 +85,11 @@ class Shelf:
     def keep_from(self, number: int) -> None:
         """Remove what neither this checkpoint nor any later one needs."""
         if (start := self.versions.chain_start(number)) > self._oldest:
-            stamps = map(self.stamp, range(self._oldest, start))
-            self._remove({stamp.name: list(stamp.file_names([self._job.group.rank])) for stamp in stamps})
+            self._team.activity.enter("removing old checkpoints")
+            stamps = [self.stamp(each) for each in range(self._oldest, start)]
+            files = self._team.run(lambda: {stamp.name: self._unchanged_keys(stamp) for stamp in stamps})
+            self._team.barrier()
+            self._remove(files)
             self._oldest = start
 
     def evict(self, number: int) -> None:
@@ -97,72 +99,58 @@ class Shelf:
             self._team.run(lambda: [self._storage.evict(key) for key in keys])
 
     def _find_earlier(self) -> dict[str, dict[str, int]]:
-        """For each checkpoint to be replaced, the old files that fall to this rank, with their sizes.
-
-        Those are the model's files, which DLIO may have written, and those that an old manifest shows to be ours.
-        """
-        found, storage, plan, rank = {}, self._storage, self._template.plan, self._job.group.rank
-        layout, shared = self.stamp(0), None
+        """For each checkpoint to be replaced, the size of each old file that falls to this rank, by key."""
+        job, claim = self._job, self._claim
+        search = EarlierCheckpoints(self._storage, self.stamp(0), job.settings.run.replace_unmarked, job.group.activity)
+        ranks, found = claim.ranks, {}
         for name in self._names:
-            own = plan.file_names([rank])
-            if layout.link and storage.size(f"{name}/{manifest.FILE_NAME}") is not None:
-                own |= layout.file_names([rank])
-            if self._claim.is_keeper:
-                with contextlib.suppress(CorruptError):
-                    old = manifest.load(storage, name)
-                    if old and _layout_of(old) != _layout_of(layout):
-                        shared = shared or plan.file_names(self._claim.ranks) | layout.file_names(self._claim.ranks)
-                        own |= old.file_names(old.local_ranks) - shared
-            found[name] = self._sizes(name, own)
-            self._job.group.activity.advance()
-        if self._claim.is_keeper:
-            with contextlib.suppress(StorageError):  # a job that only writes need not have the right to list
-                found |= {old.name: self._sizes(old.name, old.file_names(old.local_ranks)) for old in self._orphans()}
-        return found
+            own = search.own_files(name, job.group.rank)
+            others = search.other_files(name, ranks) if claim.is_keeper else None
+            if own or others is not None:
+                found[name] = own | (others or {})
+        return found | (search.dependents(self._names) if claim.is_keeper else {})
 
-    def _orphans(self) -> Iterator[Manifest]:
-        """Ours under other names that go with those replaced: increments on them, and their copies in scratch."""
-        replaced, target = set(self._names), self._template.drains_to
-        for name in stored_names(self._storage):
-            with contextlib.suppress(CorruptError, InputError):
-                old = None if name in replaced else manifest.load(self._storage, name)
-                builds_on = old.link.earlier if old and old.link else ()
-                if (
-                    old
-                    and old.name == name
-                    and (replaced.intersection(builds_on) or (target and old.drains_to == target))
-                ):
-                    yield old
-            self._job.group.activity.advance()
+    def _unchanged_keys(self, stamp: Manifest) -> list[str]:
+        """This rank's files of one of this run's checkpoints. A long run gives others time to write here too."""
+        coverage = coverage_of(stamp.name, replace(stamp, complete=True), [self._job.group.rank])
+        self._storage.refresh(stamp.name)
+        try:
+            Examiner(self._storage, coverage, self._team.activity).require_ours(coverage.files(), "")
+        except NotOurs as error:
+            message = (
+                "it is no longer as this run wrote it, so it was not removed. "
+                "Check the storage, and that nothing else writes here."
+            )
+            raise StorageError(message, error.file) from None
+        return [file.key for file in coverage.files()]
 
     def _store(self, name: str, stamp: Manifest) -> None:
         self._team.activity.file = self._storage.locate(f"{name}/{manifest.FILE_NAME}")
         manifest.store(self._storage, name, stamp, self._durable)
 
-    def _sizes(self, name: str, files: set[str]) -> dict[str, int]:
-        return {file: size for file in files if (size := self._storage.size(f"{name}/{file}")) is not None}
-
-    def _remove(self, files_by_name: dict[str, list[str]]) -> None:
+    def _remove(self, keys_by_name: dict[str, list[str]]) -> None:
         """The manifest is marked first and removed last, so a half-removed checkpoint is never taken for whole."""
         team, storage = self._team, self._storage
 
         def mark() -> None:
-            for name in reversed(files_by_name):  # an increment before what it builds on
-                with contextlib.suppress(CorruptError):
-                    if (old := manifest.load(storage, name)) and old.complete:
-                        self._store(name, replace(old, complete=False))
+            for name in reversed(keys_by_name):  # an increment before what it builds on
+                old = load_if_sound(storage, name)
+                if old and old.complete:
+                    self._store(name, replace(old, complete=False))
+                elif old:
+                    abort_own_uploads(storage, coverage_of(name, old))
                 team.activity.advance()
 
         def remove_own_files() -> None:
-            for name, files in files_by_name.items():
-                for file in files:
-                    team.activity.file = storage.locate(f"{name}/{file}")
-                    storage.remove(f"{name}/{file}")
+            for keys in keys_by_name.values():
+                for key in keys:
+                    team.activity.file = storage.locate(key)
+                    storage.remove(key)
                     team.activity.advance()
 
         def remove_folders() -> None:
-            for name in files_by_name:
-                storage.remove(f"{name}/{manifest.FILE_NAME}")
+            for name in keys_by_name:
+                remove_manifest(storage, f"{name}/{manifest.FILE_NAME}")
                 storage.remove_folder(name)
                 team.activity.advance()
 

@@ -13,16 +13,21 @@ from dlio_benchmark.units import format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint_drain import Drain, Order
 from dlio_benchmark.workloads.checkpoint_save import Saver
 from dlio_benchmark.workloads.checkpoint_shelf import Shelf
+from dlio_benchmark.workloads.claim import Claim
 from dlio_benchmark.workloads.job import PAUSE, Job
 
 _POLL_SECONDS = 0.05
 
 
 class TieredSaver(Saver):
-    def __init__(self, job: Job, persistent: Tier, scratch: Tier, plan: Plan, names: list[str]) -> None:
-        super().__init__(job, persistent, plan, names, scratch)
+    def __init__(
+        self, job: Job, persistent: Tier, scratch: Tier, claims: list[Claim], plan: Plan, names: list[str]
+    ) -> None:
+        """`claims` are those of the two tiers, in that order."""
+        super().__init__(job, persistent, claims[0], plan, names, scratch)
         self._settings = job.settings.tiering
-        self._scratch = Shelf(job, scratch.storage, plan, names, drains_to=true_location(persistent.storage))
+        target = job.group.run(partial(true_location, persistent.storage))
+        self._scratch = Shelf(job, scratch.storage, claims[1], plan, names, drains_to=target)
         self._scratch.require_space(
             self.versions.scratch_bytes(plan.bytes_by_rank[job.group.rank]),
             "Free some, or lower run.scale or tiering.scratch_versions.",
@@ -30,6 +35,7 @@ class TieredSaver(Saver):
         side, durable = job.group.open_sideline(), job.settings.checkpoint.fsync
         # Opened again, so that the signs of life within its calls go to the drain's account.
         storage = job.open_storage(job.settings.checkpoint.checkpoint_folder, activity=side.activity)
+        storage.adapt(claims[0].abilities)
         self._drain = Drain(side, scratch.storage, Tier(storage, persistent.streamer), self.shelf, durable)
         job.group.defer(self._drain.close)
         self._backlog: list[tuple[Tally, Delay]] = []  # whole in scratch, and not yet known to be drained

@@ -26,8 +26,8 @@ class Checkpointing:
         self._job = job
         self._plan, notices = plan_benchmark(job.settings, job.group.size)
         job.notices += notices
-        self._tiers = Tiers(job, self._plan)
         self._names = [checkpoint_name(step + 1) for step in range(job.settings.checkpoint.num_checkpoints_write)]
+        self._tiers = Tiers(job, self._plan, writes=bool(self._names))
         self._saver = self._tiers.new_saver(self._names) if self._names else None
         self._sources = [] if self._saver else self._find_sources()
         self._loader: Loader | None = None
@@ -51,6 +51,7 @@ class Checkpointing:
             saver.finish()
         if options.num_checkpoints_read:
             self._sources = self._sources or self._find_sources()
+            self._tiers.tune_for_reading(self._sources[0])
             job.flush_caches()
             self._loader = Loader(job, self._tiers, self._plan, self._sources)
             for number in range(1, options.num_checkpoints_read + 1):

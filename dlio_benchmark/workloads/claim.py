@@ -1,23 +1,23 @@
-"""Takes a folder for one job, and finds out on the way which hosts see the same folder.
+"""Takes a folder for one job, and finds out on the way what it can do, and which hosts see the same folder.
 
-One rank on each host tries to put its name in the lock file, and then reads it back. Hosts that share the
-folder read the same name; that rank is the folder's keeper. In node-local folders each host has its own.
+One rank on each host tries to create the lock file with its own name in it, and then reads it back. Hosts that
+share the folder read the same name; that rank is the folder's keeper. In node-local folders each host has its own.
 """
 
-import json
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from operator import add, or_
+from operator import add, and_, or_
 
-from dlio_benchmark.errors import InputError, StorageError
+from dlio_benchmark.errors import BenchmarkError, FullError, InputError, StorageError
 from dlio_benchmark.group.sideline import Team
-from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.ownership.lock import LOCK_NAME, FolderLock, Holder, in_use
+from dlio_benchmark.ownership.proof import Coverage
+from dlio_benchmark.ownership.room import is_full, make_room
+from dlio_benchmark.storage.base import Abilities, Storage
 from dlio_benchmark.units import format_size
 from dlio_benchmark.workloads.job import Job
-
-LOCK_NAME = ".dlio-lock"
-_LOCK_BYTES = 512  # one length for all, so that the last of several writers wins whole
 
 
 @contextmanager
@@ -30,22 +30,32 @@ def refusing() -> Iterator[None]:
 
 
 class Claim:
-    def __init__(self, job: Job, storage: Storage, lock_name: str = LOCK_NAME) -> None:
-        self._job, self._storage, self._lock_name = job, storage, lock_name
+    """`earlier` gives what earlier jobs of the same kind left in the folder. It is asked only if the disk is full."""
+
+    def __init__(
+        self, job: Job, storage: Storage, earlier: Callable[[], Iterable[Coverage]], lock_name: str = LOCK_NAME
+    ) -> None:
+        self._job, self._storage, self._earlier = job, storage, earlier
         group, cluster = job.group, job.cluster
+        self._lock = FolderLock(storage, lock_name, Holder(job.run_id, group.rank, group.host))
+        self._made_folder = self._is_put_off = False
         leads = cluster.leads_host(group.rank)
         group.activity.enter("the checks before the run")
-        self._made_folder = False
         if leads:
             group.defer(self._release)
-            with refusing():
+        with refusing():
+            self.abilities = group.combine(group.run(self._prepare) if leads else Abilities(), and_)
+            storage.adapt(self.abilities)
+            if leads:
                 group.run(self._take)
-        group.barrier()
-        seen = {cluster.host_index[group.rank]: group.run(self._keeper)} if leads else {}
-        keeper_of_host = group.combine(seen, or_)
-        self._keeper_of_rank = [keeper_of_host[host] for host in cluster.host_index]
+            group.barrier()
+            seen = {cluster.host_index[group.rank]: (group.run(self._keeper), self._made_folder)} if leads else {}
+        by_host = group.combine(seen, or_)
+        self._keeper_of_rank = [by_host[host][0] for host in cluster.host_index]
+        self._made_folder = (self._keeper_of_rank[group.rank], True) in by_host.values()
         self.is_keeper = self._keeper_of_rank[group.rank] == group.rank
-        self.is_shared = len(set(keeper_of_host.values())) == 1
+        self.is_shared = len(set(self._keeper_of_rank)) == 1
+        job.note_abilities(storage, self.abilities)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -53,18 +63,31 @@ class Claim:
         own = self._keeper_of_rank[self._job.group.rank]
         return tuple(rank for rank, keeper in enumerate(self._keeper_of_rank) if keeper == own)
 
-    def require_space(self, needed_bytes: int, replaced_bytes: int, remedy: str) -> None:
-        """Each rank gives what it will write, and the size of the old files that it will remove first."""
-        group, keeper = self._job.group, self._keeper_of_rank[self._job.group.rank]
-        needed_bytes = group.combine(Counter({keeper: needed_bytes}), add)[keeper]
-        replaced_bytes = group.combine(Counter({keeper: replaced_bytes}), add)[keeper]
-        free_bytes = group.run(self._storage.free_bytes) if self.is_keeper else None
-        if free_bytes is not None and needed_bytes > free_bytes + replaced_bytes:
-            raise InputError(
-                f"too little free space: the run needs {format_size(needed_bytes)}, and there is room for "
-                f"{format_size(free_bytes + replaced_bytes)}. {remedy}",
-                self._storage.locate(),
-            )
+    @property
+    def share(self) -> slice:
+        """This rank's part of numbered work that the ranks of one folder do between them."""
+        ranks = self.ranks
+        return slice(ranks.index(self._job.group.rank), None, len(ranks))
+
+    def total(self, amount: int) -> int:
+        """A collective: the sum over the ranks that see the same folder as this one."""
+        keeper = self._keeper_of_rank[self._job.group.rank]
+        return self._job.group.combine(Counter({keeper: amount}), add)[keeper]
+
+    def require_space(self, needed_bytes: int, replaced_bytes: int, remedy: str, more_files: int = 0) -> None:
+        """Each rank gives what it will write, the size of the old files that it will remove, and the files it adds."""
+        needed_bytes, replaced_bytes, more_files = map(self.total, (needed_bytes, replaced_bytes, more_files))
+        if not self.is_keeper:
+            return
+        free = self._job.group.run(self._storage.free_space)
+        if free.size_bytes is not None and needed_bytes > free.size_bytes + replaced_bytes:
+            need, room = format_size(needed_bytes), format_size(free.size_bytes + replaced_bytes)
+        elif free.files is not None and more_files > free.files:
+            need, room = f"{more_files:,} more files", f"{free.files:,}"
+        else:
+            return
+        message = f"too little free space: the run needs {need}, and there is room for {room}. {remedy}"
+        raise InputError(message, self._storage.locate())
 
     def as_keeper(self, step: Callable[[], object], team: Team | None = None) -> None:
         """Run a step once for each folder, while all ranks wait."""
@@ -74,38 +97,56 @@ class Claim:
             team.run(step)
         team.barrier()
 
-    def _confirm(self) -> None:
-        """Where the storage has no locks, a second job can still take the folder. Then this one must fail."""
-        if self._holder()[0] != self._job.run_id:
-            message = "another job took over this folder, or its lock was removed. Give each job a folder of its own."
-            raise StorageError(message, self._storage.locate(self._lock_name))
+    def _prepare(self) -> Abilities:
+        self._made_folder = self._storage.make_folder()
+        self._lock.clear_dead()
+        if is_full(self._storage):
+            self._make_room()
+        try:
+            return self._storage.try_abilities()
+        except FullError:
+            return Abilities()
 
     def _take(self) -> None:
-        self._made_folder = self._storage.make_folder()
-        holder = [self._job.run_id, self._job.group.rank, self._job.group.host]
-        self._storage.lock(self._lock_name, json.dumps(holder).encode().ljust(_LOCK_BYTES))
-
-    def _holder(self) -> tuple[str, int, str]:
-        if not self._storage.traits.keeps_data:
-            return self._job.run_id, 0, ""
+        with contextlib.suppress(FullError):
+            return self._lock.take()
+        self._make_room()
         try:
-            run_id, rank, host = json.loads(self._storage.get(self._lock_name, _LOCK_BYTES) or b"")
-        except (ValueError, TypeError):
-            return "", 0, "unknown"
-        return run_id, rank, host
+            self._lock.take()
+        except FullError as error:
+            if len(self._job.cluster.hosts) > 1:
+                message = "there is no room even for the lock. Free some; dlio clean removes the benchmark's own files."
+                raise InputError(message, error.file) from None
+            self._is_put_off = True  # until the old files are gone: one host needs no lock to know its keeper
+
+    def _make_room(self) -> None:
+        with contextlib.suppress(BenchmarkError):  # the checks that follow say what is wrong
+            make_room(self._storage, self._earlier(), self._job.group.activity)
 
     def _keeper(self) -> int:
-        run_id, rank, host = self._holder()
-        if run_id != self._job.run_id:
-            message = f"another job, on host {host}, is using this folder. Wait for it, or choose another folder."
-            raise InputError(message, self._storage.locate())
-        return rank
+        if self._is_put_off:
+            return self._job.group.rank
+        holder = self._lock.holder()
+        if not holder or holder.run_id != self._job.run_id:
+            raise in_use(self._storage, holder)
+        return holder.rank
+
+    def _confirm(self) -> None:
+        """Where the storage has no locks, a second job can still take the folder. Then this one must fail."""
+        if self._is_put_off:
+            try:
+                self._lock.take()
+            except FullError:
+                return
+            self._is_put_off = False
+        holder = self._lock.holder()
+        if not holder or holder.run_id != self._job.run_id:
+            message = "another job took over this folder, or its lock was removed. Give each job a folder of its own."
+            raise StorageError(message, self._storage.locate(self._lock.key))
 
     def _release(self) -> None:
-        try:
-            if self._holder()[:2] == (self._job.run_id, self._job.group.rank):
-                self._storage.remove(self._lock_name)
-        finally:
-            self._storage.unlock(self._lock_name)
-            if self._made_folder:
-                self._storage.remove_folder()
+        """A lock that is left behind is a dead one, and in nobody's way, so a fault here does not cost the result."""
+        with contextlib.suppress(BenchmarkError):
+            self._lock.release()
+        if self._made_folder:
+            self._storage.remove_folder()

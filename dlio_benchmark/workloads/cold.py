@@ -11,14 +11,14 @@ from dlio_benchmark.units import format_size
 from dlio_benchmark.workloads.job import Job
 
 
-def make_cold(job: Job, storage: Storage, files: Iterable[tuple[str, int]]) -> Counter[str]:
-    """Evict each (key, size) from this host's cache. The counts feed `cached_fraction`."""
+def make_cold(job: Job, storage: Storage, keys: Iterable[str]) -> Counter[str]:
+    """Evict each file from this host's cache. The counts feed `cached_fraction`."""
     counts: Counter[str] = Counter()
 
     def evict() -> None:
-        for key, size_bytes in files if storage.traits.client_cache else ():
+        for key in keys if storage.traits.client_cache else ():
             job.group.activity.file = storage.locate(key)
-            cached_bytes = storage.evict(key)
+            size_bytes, cached_bytes = storage.evict(key)
             counts.update(
                 probed_bytes=size_bytes, cached_bytes=cached_bytes or 0, cache_unknown_files=cached_bytes is None
             )

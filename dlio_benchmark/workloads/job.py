@@ -29,10 +29,10 @@ from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.storage import open_storage
-from dlio_benchmark.storage.base import Storage
+from dlio_benchmark.storage.base import Abilities, Storage
 from dlio_benchmark.storage.oserrors import explained
-from dlio_benchmark.streaming import Streamer, tune
-from dlio_benchmark.units import format_size
+from dlio_benchmark.streaming import Tuning
+from dlio_benchmark.units import counted, format_size
 from dlio_benchmark.workloads.progress import Progress
 
 PAUSE = "the pause between checkpoints"
@@ -85,7 +85,9 @@ class Job:
             settings = dataclasses.replace(settings, storage_type="direct_fs")
         self.group.activity.enter("the checks before the run")
         storage = self.group.run(
-            lambda: open_storage(settings, folder, activity or self.group.activity, self.group.rank)
+            lambda: open_storage(
+                settings, folder, activity or self.group.activity, self.group.rank, self.settings.streaming.write_behind
+            )
         )
         self.group.barrier()
         if self.group.is_root and not self._storage_facts:
@@ -101,14 +103,20 @@ class Job:
     def shares_file_system(self) -> bool:
         return bool(self._storage_facts.get("shares_results_file_system"))
 
-    def new_streamer(self, storage: Storage, largest_bytes: int, share: float = 1, spares: bool = False) -> Streamer:
-        cpus = self.cluster.own_cpus(self.group.rank)
-        tuning = tune(self.settings.streaming, storage.traits, cpus, largest_bytes, share, spares)
-        if tuning.threads < (self.settings.streaming.threads or 0):
-            self.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
-        streamer = Streamer(tuning, self.group.activity)
-        self.group.defer(streamer.close)
-        return streamer
+    def note_abilities(self, storage: Storage, abilities: Abilities) -> None:
+        """Record what the folder under test was seen to do."""
+        if os.path.isabs(storage.locate()) and redact(storage.locate()) == self._storage_facts.get("location"):
+            self._storage_facts["abilities"] = dataclasses.asdict(abilities)
+
+    def require_buffer_memory(self, tuning: Tuning) -> None:
+        host = self.cluster.host_of(self.group.rank)
+        needed_bytes = len(host.ranks) * tuning.threads * tuning.thread_bytes
+        if needed_bytes > host.memory_limit_bytes // 2:
+            raise InputError(
+                f"the buffers of {counted(len(host.ranks), 'rank')} would take {format_size(needed_bytes)}, over half "
+                f"of the {format_size(host.memory_limit_bytes)} that this host or container allows. "
+                "Use fewer ranks or threads, or smaller chunks."
+            )
 
     def warn(self, code: str, finding: str) -> None:
         self.notices.append(Notice(code, finding))

@@ -1,18 +1,22 @@
 """The metadata probe, as mdtest does it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dlio_benchmark.config.schema import MetadataSettings
 from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.ownership.proof import Coverage, Examiner, require_own_manifest
 from dlio_benchmark.probe import tree
+from dlio_benchmark.probe.coverage import tree_coverage
 from dlio_benchmark.probe.items import Items
 from dlio_benchmark.probe.tree import Planted, Shape
 from dlio_benchmark.results import figures, probes
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Stopwatch, Tally
+from dlio_benchmark.storage.base import draft_of
 from dlio_benchmark.storage.posix import PosixStorage
 from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.claim import Claim, refusing
@@ -22,6 +26,7 @@ from dlio_benchmark.workloads.shift import readers_for
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}
+_REMEDY = "Move it, or work elsewhere."
 
 
 def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
@@ -53,15 +58,17 @@ class Metadata:
         self._storage = storage = job.open_storage(job.settings.run.folder)
         if not isinstance(storage, PosixStorage):
             raise InputError("the metadata probe needs a file system. Set storage.storage_type=local_fs.")
-        self._claim = Claim(job, storage, f".dlio-lock-{options.name}")
+        self._claim = Claim(job, storage, self._coverages, f".dlio-lock-{options.name}")
         with refusing():
             self._earlier = job.group.run(self._find_earlier)
         self._planted = Planted(shape, job.recipe) if options.create else self._check_earlier()
+        with refusing():
+            replaced_bytes = job.group.run(self._examine_earlier) if options.create or options.remove else 0
         if options.read and options.files and options.read_size > self._planted.shape.write_bytes:
             raise InputError(f"the files are too short to read {options.read_size} bytes. Write more (-w).")
         kept = options.iterations if not options.remove else 1
         needed_bytes = shape.items * shape.write_bytes * shape.files * kept if options.create else 0
-        self._claim.require_space(needed_bytes, 0, "Free some, or make fewer or smaller files.")
+        self._claim.require_space(needed_bytes, replaced_bytes, "Free some, or make fewer or smaller files.")
         self._stride = options.stride if self._claim.is_shared else 0
         self._shifted_owners = self._plan_shift() if options.rank_shift and self._claim.is_shared else None
         if (options.stride or options.rank_shift) and not self._claim.is_shared:
@@ -100,11 +107,35 @@ class Metadata:
         )
 
     def _find_earlier(self) -> Planted | None:
+        key = tree.manifest_key(self._root)
+        require_own_manifest(self._storage, key, _REMEDY)
         earlier = tree.load(self._storage, self._root)
-        if not earlier and self._claim.is_keeper and any(self._storage.list(self._root)):
+        others = (name for name in self._storage.list(self._root) if f"{self._root}/{name}" != draft_of(key))
+        if not earlier and self._claim.is_keeper and any(others):
             message = "this folder holds files that the benchmark did not make. Move them, or work elsewhere."
             raise InputError(message, self._storage.locate(self._root))
         return earlier
+
+    def _coverages(self) -> Iterator[Coverage]:
+        if earlier := tree.load(self._storage, self._root):
+            yield tree_coverage(self._root, earlier)
+
+    def _examine_earlier(self) -> int:
+        """Returns the size of this rank's share of an earlier tree's files, all of which must be ours."""
+        if not self._earlier:
+            return 0
+        coverage = tree_coverage(self._root, self._earlier)
+        examiner = Examiner(self._storage, coverage, self._job.group.activity)
+        for iteration in range(self._earlier.shape.iterations):
+            for rank in self._share(self._earlier.shape.ranks):
+                self._refresh(self._earlier.shape, iteration, rank)
+        return examiner.require_ours(coverage.files(self._claim.share), _REMEDY).size_bytes
+
+    def _refresh(self, shape: Shape, iteration: int, rank: int) -> None:
+        """Before this rank works in folders that another host made or changed."""
+        for node in range(shape.folders):
+            self._storage.refresh(shape.folder(self._root, iteration, rank, node))
+            self._job.group.activity.advance()
 
     def _check_earlier(self) -> Planted:
         """A job that creates nothing works on what an earlier job left."""
@@ -134,27 +165,28 @@ class Metadata:
         if not group.combine(old is not None, max):
             return
 
-        def remove_items(shape: Shape) -> None:
-            for iteration in range(shape.iterations):
+        def remove_items(planted: Planted) -> None:
+            for file in tree_coverage(self._root, planted).files(self._claim.share):
+                storage.remove(file.key)
+                group.activity.advance()
+            shape = planted.shape
+            for iteration in range(shape.iterations if shape.directories else 0):
                 for rank in self._share(shape.ranks):
                     for folder, numbers in shape.spread(self._root, iteration, rank):
-                        for kind in shape.kinds:
-                            remove = storage.remove if kind == "file" else storage.remove_folder
-                            for number in numbers:
-                                remove(f"{folder}/{kind}.{rank}.{number}")
-                                group.activity.advance()
+                        for number in numbers:
+                            storage.remove_folder(f"{folder}/directory.{rank}.{number}")
+                            group.activity.advance()
 
         group.activity.enter("removing an earlier tree")
         self._claim.as_keeper(lambda: tree.store(storage, self._root, replace(old, complete=False)) if old else None)
         if old:
-            group.run(partial(remove_items, old.shape))
+            group.run(partial(remove_items, old))
         for iteration in range(group.combine(old.shape.iterations if old else 0, max)):
             self._shape_folders(old.shape if old else self._shape, iteration, plant=False)
 
     def _share(self, count: int) -> range:
         """This rank's part of a job that the ranks of one folder do between them."""
-        ranks = self._claim.ranks
-        return range(ranks.index(self._job.group.rank), count, len(ranks))
+        return range(count)[self._claim.share]
 
     def _shape_folders(self, shape: Shape, iteration: int, plant: bool) -> None:
         """Make or remove the folders that hold the items. It is not timed."""
@@ -166,7 +198,10 @@ class Metadata:
             owners = range(shape.ranks * self._claim.is_keeper)
 
         def work() -> None:
+            storage.refresh(f"{self._root}/iteration.{iteration}")
             for rank in owners:
+                if not plant:
+                    self._refresh(shape, iteration, rank)
                 for node in range(shape.folders)[:: 1 if plant else -1]:
                     (storage.make_folder if plant else storage.remove_folder)(
                         shape.folder(self._root, iteration, rank, node)
@@ -196,10 +231,10 @@ class Metadata:
         job, options, shape = self._job, self._options, self._planted.shape
         owner, name = self._owner(operation, job.group.rank), f"{kind}_{operation}"
         cache_counts: Counter[str] = Counter()
+        job.group.run(partial(self._refresh, shape, iteration, owner))
         if operation == "read" and options.read_size:
             job.group.activity.enter("eviction before the reads")
-            files = ((key, shape.write_bytes) for key in items.file_keys(iteration, owner))
-            cache_counts = make_cold(job, self._storage, files)
+            cache_counts = make_cold(job, self._storage, items.file_keys(iteration, owner))
 
         def step(watch: Stopwatch) -> None:
             watch.totals += cache_counts

@@ -12,13 +12,15 @@ from dlio_benchmark.dataset.formats import load_format
 from dlio_benchmark.dataset.layout import Split
 from dlio_benchmark.dataset.loader import Dataset, Share
 from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.ownership.proof import NotOurs
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.streaming import tune
 from dlio_benchmark.workloads.checkpoint_outcome import checkpoint_outcome
 from dlio_benchmark.workloads.checkpoint_save import Saver
 from dlio_benchmark.workloads.checkpoint_tiers import Tiers
 from dlio_benchmark.workloads.claim import Claim, refusing
-from dlio_benchmark.workloads.datagen import DATA_LOCK, Datagen, remove_split
+from dlio_benchmark.workloads.datagen import Datagen
+from dlio_benchmark.workloads.dataset_files import StoredSplit, claim_dataset, refresh_folders
 from dlio_benchmark.workloads.job import Job
 from dlio_benchmark.workloads.training_pass import Schedule, run_pass
 from dlio_benchmark.workloads.training_record import TrainingRecord
@@ -64,12 +66,15 @@ class Training:
         streaming = replace(
             settings.streaming, threads=threads, chunk_size=reader.transfer_size or settings.streaming.chunk_size
         )
+        if generator:
+            storage.adapt(generator.claim.abilities)
+        self._found = None if generator else self._find_data()
         self._tuning = tune(streaming, storage.traits, 1)
+        job.require_buffer_memory(self._tuning)
         if self._tuning.threads < threads:
             job.warn(
                 "threads_reduced", f"The memory limit holds buffers for only {self._tuning.threads} reader threads."
             )
-        self._found = None if generator else self._find_data()
         self._names = (
             _checkpoint_names(settings, self._schedules["train"].steps) if settings.workflow.checkpoint else {}
         )
@@ -77,7 +82,10 @@ class Training:
         if settings.workflow.checkpoint and not self._names:
             job.warn("ignored_key", "workflow.checkpoint has no effect: the run ends before the first one is due.")
         removes = not settings.dataset.keep_files and not self._synthetic
-        self._claim = (generator.claim if generator else Claim(job, storage, DATA_LOCK)) if removes else None
+        self._claim: Claim | None = None
+        if removes:
+            splits = [schedule.split for schedule in self._schedules.values()]
+            self._claim = generator.claim if generator else claim_dataset(job, storage, splits)
 
     def run(self) -> Outcome:
         job, settings, train = self._job, self._job.settings, self._schedules["train"]
@@ -119,8 +127,12 @@ class Training:
             stored = job.group.from_root(
                 lambda: {name: self._look_at(schedule.split) for name, schedule in self._schedules.items()}
             )
-        for _, generated in stored.values():
-            job.note_payload(generated.recipe if generated else job.recipe)
+            for split, generated in stored.values():
+                job.note_payload(generated.recipe if generated else job.recipe)
+                if job.cluster.leads_host(job.group.rank):
+                    job.group.run(partial(refresh_folders, self._storage, split, job.group.activity))
+                job.group.run(partial(self._storage.try_reading, split.key(0)))
+        job.group.barrier()
         return {
             name: (split, Dataset(self._storage, self._format, check, bool(generated)))
             for name, (split, generated) in stored.items()
@@ -131,7 +143,10 @@ class Training:
         if not (split := wanted.as_stored(storage)):
             message = "there is no such dataset. Generate it first, or correct the dataset's folder, format and counts."
             raise InputError(message, storage.locate(wanted.key(0)))
-        if generated := manifest.load(storage, split):
+        generated = manifest.load(storage, split)
+        if generated and max(1, generated.subfolders) != split.folders:  # it speaks of other files
+            return split, None
+        if generated:
             if not generated.complete:
                 raise CorruptError(
                     "its generation did not finish. Run that again; it resumes.", storage.locate(split.name)
@@ -172,7 +187,7 @@ class Training:
         job = self._job
         plan, notices = make_plan(job.settings, job.group.size)
         job.notices += notices
-        return Tiers(job, plan).new_saver(list(self._names.values()))
+        return Tiers(job, plan, writes=True).new_saver(list(self._names.values()))
 
     def _checkpoint(self, epoch: int, step: int) -> bool:
         if self._saver and (epoch, step) in self._names:
@@ -181,12 +196,25 @@ class Training:
         return False
 
     def _remove_data(self, claim: Claim, found: dict[str, tuple[Split, Dataset]]) -> None:
+        """The files are examined only now: a look at each before the run would have warmed the caches."""
+        job = self._job
+
+        def objection(stored: StoredSplit) -> str:
+            try:
+                stored.examine()
+            except NotOurs as error:
+                return f"cannot show that it wrote {error.file}"
+            return ""
+
         for split, dataset in found.values():
-            if not dataset.ours:
-                self._job.warn("foreign_files", "The dataset was left in place, as the benchmark did not generate it.")
-                continue
-            remove_split(self._job, self._storage, split, claim.ranks)
-            claim.as_keeper(partial(self._storage.remove, split.manifest_key))
+            stored = StoredSplit(job, self._storage, claim, split)
+            job.group.activity.enter("the checks before removing the dataset")
+            own = job.group.run(partial(objection, stored)) if dataset.ours else "did not generate it"
+            if reason := job.group.combine(own, max):
+                job.warn("foreign_files", f"The dataset was left in place, as the benchmark {reason}.")
+            else:
+                stored.remove_drafts()
+                stored.remove()
 
     def _outcome(self, record: TrainingRecord) -> Outcome:
         outcome = record.outcome()

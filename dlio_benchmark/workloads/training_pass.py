@@ -86,7 +86,7 @@ def run_pass(
     activity.enter(f"eviction before {label}")
     first_keys = (share.split.key(index) for index, _ in itertools.islice(share.files(), _EVICTED_FILES))
     storage = dataset.storage
-    cache_counts = make_cold(job, storage, ((key, storage.size(key) or 0) for key in first_keys)) if storage else None
+    cache_counts = make_cold(job, storage, first_keys) if storage else None
 
     def show_progress(steps_done: int) -> None:
         activity.enter(label)

@@ -1,42 +1,71 @@
-"""Abort the multipart uploads that a killed job left open. Do not run it while a job is writing there."""
+"""List the benchmark's own files in a folder, and remove them with --yes. On S3, abort the uploads that a killed
+job left open; do not run it while a job is writing there."""
 
 import argparse
-import re
+import os
+from functools import partial
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.config.schema import StorageSettings
-from dlio_benchmark.errors import EXIT_OK
-from dlio_benchmark.extras import require
-from dlio_benchmark.probe.pattern import manifest_key
-from dlio_benchmark.storage.base import Storage
-from dlio_benchmark.units import counted
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.storage import open_storage
+from dlio_benchmark.units import counted, format_size
+from dlio_benchmark.workloads.cleaning import Leftover, find_leftovers, sort_uploads
 
-# A checkpoint's file, or a dataset's.
-_OURS = re.compile(
-    r"(^|/)(global_epoch\d+_step\d+/([\w-]+\.pt|rank_\d+\.delta)|(train|valid)/(\d+/)?[^/]+_\d+_of_\d+\.\w+)$"
-)
+_LISTED_FILES = 20  # for each manifest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="s3://BUCKET/PREFIX", help="the endpoint and keys come from the AWS variables")
+    parser.add_argument("place", metavar="FOLDER", help="a folder, or s3://BUCKET/PREFIX with the AWS variables set")
+    parser.add_argument("--yes", action="store_true", help="remove the files, and not only list them")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require("s3", "object storage", "botocore")
-    from dlio_benchmark.storage.s3 import S3Storage
-
-    storage, aborted = S3Storage(StorageSettings("s3"), arguments.url, Activity(), 0), 0
-    for key, upload_id in storage.open_uploads():
-        if ours := bool(_OURS.search(storage.locate(key))) or _is_probe_file(storage, key):
-            storage.abort_upload(key, upload_id)
-        aborted += ours
-        print(f"{'aborted' if ours else 'left alone, as not ours:'} {printable(storage.locate(key))}")
-    print(f"Aborted {counted(aborted, 'upload')}.")
+    if arguments.place.startswith("s3://"):
+        _abort_uploads(arguments.place)
+    else:
+        _clean_folder(arguments.place, arguments.yes)
     return EXIT_OK
 
 
-def _is_probe_file(storage: Storage, key: str) -> bool:
-    """Its name is the user's choice, so only the manifest beside it can tell."""
-    match = re.fullmatch(r"(.*/)?([^/]+)\.\d{8}", key)
-    return match is not None and storage.size(f"{match[1] or ''}{manifest_key(match[2])}") is not None
+def _clean_folder(place: str, removes: bool) -> None:
+    folder = os.path.abspath(os.path.expanduser(place.removeprefix("file://")))
+    if not place or not os.path.isdir(folder):
+        raise InputError("there is no such folder. Check the path; for a bucket, write s3://BUCKET/PREFIX.", place)
+    leftovers = find_leftovers(folder)
+    files = sum(_list_and_remove(leftover, removes) for leftover in leftovers)
+    amount = f"{counted(files, 'file')}, {format_size(sum(leftover.usage.size_bytes for leftover in leftovers))}"
+    if not files:
+        print("The benchmark has no files here.")
+    elif removes:
+        print(f"Removed {amount}.")
+    else:
+        print(f"The benchmark has {amount} here. Add --yes to remove them.")
+
+
+def _list_and_remove(leftover: Leftover, removes: bool) -> int:
+    storage, count = leftover.storage, 0
+    for count, key in enumerate(leftover.files(), start=1):
+        if removes:
+            storage.remove(key)
+        if count <= _LISTED_FILES:
+            print(printable(storage.locate(key)))
+    if count > _LISTED_FILES:
+        print(f"... and {count - _LISTED_FILES:,} more under {printable(storage.locate())}")
+    for key in sorted(leftover.foreign):
+        print(f"left alone, as not ours: {printable(storage.locate(key))}")
+    if removes:
+        leftover.remove_folders()
+    return count
+
+
+def _abort_uploads(url: str) -> None:
+    open_folder = partial(open_storage, StorageSettings("s3"), activity=Activity())
+    storage, aborted = open_folder(url), 0
+    for upload, is_ours in sort_uploads(storage, open_folder):
+        if is_ours:
+            storage.abort_upload(upload)
+            aborted += 1
+        print(f"{'aborted' if is_ours else 'left alone, as not ours:'} {printable(storage.locate(upload.key))}")
+    print(f"Aborted {counted(aborted, 'upload')}.")

@@ -63,7 +63,7 @@ def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
     import zstandard
 
     needed_bytes = sum(path.stat().st_size for path in paths) // chunk_bytes * _MEMORY_BYTES_PER_CHUNK
-    if needed_bytes > machine.memory_bytes():
+    if needed_bytes > machine.memory_limit_bytes():
         raise InputError(
             f"the digests could take {format_size(needed_bytes)}, which is more than this host has. Raise --chunk-size."
         )

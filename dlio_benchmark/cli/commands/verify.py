@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = StorageSettings("s3" if arguments.folder.startswith("s3://") else "local_fs")
     open_folder = partial(open_storage, settings, activity=activity)
     storage = open_folder(arguments.folder)
-    streamer = Streamer(tune(StreamingSettings(), storage.traits, len(machine.usable_cpus()), spares=True), activity)
+    streamer = Streamer(
+        tune(StreamingSettings(), storage.traits.for_reading(), len(machine.usable_cpus()), spares=True), activity
+    )
     findings = []
     for finding in verify_folder(storage, streamer, open_folder):
         findings.append(finding)
