@@ -1,0 +1,58 @@
+"""The tests of shared folders, on real file systems with two clients."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from mounts import LAB, require
+from support import TESTS
+
+pytestmark = pytest.mark.cluster
+
+NFS = "with-nfs", ("linux.uml", "exportfs", "insmod")
+MOOSEFS = "with-moosefs", ("mfsmaster", "mfschunkserver", "mfsmount")
+
+MAIN_JOB = """
+cd "$(mktemp -d)" && mpirun -n 2 {as_host} dlio_benchmark workload=llama3_8b workload.run.scale=0.0001 \
+    workload.checkpoint.checkpoint_folder=$LAB_SHARED/ck workload.checkpoint.time_between_checkpoints=0 "$@" &&
+dlio verify $LAB_SERVER/ck; status=$?; rm -r "$PWD"; exit $status
+"""
+
+
+def within(lab, *command, **environment):
+    script, programs = lab
+    require(*programs)
+    settings = [f"{name}={value}" for name, value in environment.items()]
+    done = subprocess.run(
+        ["env", *settings, LAB / script, *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
+def test_the_main_job(lab):
+    output = within(lab, "bash", "-c", MAIN_JOB.format(as_host=LAB / "as-host"))
+    assert "on 2 ranks and 2 hosts" in output and len(re.findall(r"^ok ", output, re.MULTILINE)) == 10
+
+
+@pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
+def test_every_workload(lab):
+    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "test_shared_folders.py"]
+    assert re.search(r"^\d+ passed in", within(lab, *inner, LAB_SECONDS=1200), re.MULTILINE)
+
+
+def test_without_write_behind_nfs_commits_once_for_each_file():
+    script = """
+    commits() { awk '/mounted on/ { ours = / on .mnt.a / } ours && /COMMIT:/ { print $2 }' /proc/self/mountstats; }
+    for setting in true false; do
+        before=$(commits)
+        dlio_benchmark workload=llama3_8b workload.run.scale=0.0015 workload.streaming.write_behind=$setting \
+            workload.checkpoint.checkpoint_folder=/mnt/a/ck workload.checkpoint.num_checkpoints_write=1 \
+            workload.checkpoint.num_checkpoints_read=0 workload.checkpoint.time_between_checkpoints=0 || exit
+        echo "commits: $(($(commits) - before))"
+    done
+    """
+    pushed, lazy = map(int, re.findall(r"commits: (\d+)", within(NFS, "bash", "-c", script)))
+    assert lazy + 4 <= pushed
