@@ -166,6 +166,7 @@ class Loader:
             if self._wanted and self._ready >= self._batch:
                 self._has_batch.notify()
             while self._ready >= max(self._ahead, self._batch * self._wanted) and not (self._released or self._error):
-                self._has_room.wait()
+                with self._activity.idle():
+                    self._has_room.wait()
             if self._error:
                 raise Cancelled
