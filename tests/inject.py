@@ -4,6 +4,9 @@ DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os m
 `path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
 (seconds), `errno`, `signal`, `skip` (claim success and do nothing) and
 `touch` (a file to make, so that a test knows that the call was reached).
+
+DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"group.tree.FAN_OUT": 2} for a deep tree of
+few ranks.
 """
 
 import errno
@@ -55,5 +58,9 @@ if __name__ == "__main__":
     for fault in json.loads(os.environ.get("DLIO_INJECT", "[]")):
         if fault.get("rank", rank) == rank:
             install(fault)
+    for name, value in json.loads(os.environ.get("DLIO_CONSTANTS", "{}")).items():
+        module, _, constant = f"dlio_benchmark.{name}".rpartition(".")
+        assert hasattr(importlib.import_module(module), constant), name
+        setattr(sys.modules[module], constant, value)
     module = {"dlio_benchmark": "benchmark", "dlio": "dlio"}[sys.argv.pop(1)]
     sys.exit(importlib.import_module(f"dlio_benchmark.cli.{module}").main())

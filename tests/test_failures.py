@@ -1,5 +1,6 @@
 """Faults in real MPI ranks: the status, the one message, and what is left on disk."""
 
+import json
 import os
 import random
 import shutil
@@ -76,6 +77,7 @@ def test_a_killed_rank(runner, rank):
         ("mpirun", signal.SIGINT),
         ("one rank", signal.SIGTERM),
         ("no launcher", signal.SIGINT),
+        ("no launcher", signal.SIGUSR1),
     ],
 )
 def test_signals(runner, target, number):
@@ -100,12 +102,51 @@ def test_a_rank_stuck_in_a_system_call(runner):
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.slow
 def test_a_suspended_rank(runner, rank):
-    faults = [
-        {"call": "pwrite", "rank": rank, "path": SECOND, **effect} for effect in ({"signal": "SIGSTOP"}, {"sleep": 0.5})
-    ]
-    done = runner.checkpoints(3, 0, {"run.stall_timeout": 3}, ranks=3, faults=faults)
+    done = runner.checkpoints(3, 0, {"run.stall_timeout": 3}, ranks=3, faults=frozen_in_second_save(rank))
     done.error(1, f"rank {rank} on host {HOST}", "save 2 of 3", "stopped answering")
     assert_only_the_first_counts(runner, done)
+
+
+def frozen_in_second_save(rank):
+    return [
+        {"call": "pwrite", "rank": rank, "path": SECOND, "times": 1, **effect}
+        for effect in ({"signal": "SIGSTOP"}, {"sleep": 0.5})
+    ]
+
+
+@pytest.mark.parametrize(("rank", "ranks"), [(0, 4), (1, 4), (2, 6)])
+@pytest.mark.slow
+def test_a_suspended_rank_anywhere_in_a_deep_tree(runner, rank, ranks):
+    """The launcher wakes it before killing it. Heartbeats have piled up for it by then, and hide the last messages."""
+    tuning = {"group.tree.FAN_OUT": 2, "group.group._BEAT_SECONDS": 0.002}
+    done = runner.checkpoints(
+        3,
+        0,
+        {"run.stall_timeout": 4},
+        ranks=ranks,
+        faults=frozen_in_second_save(rank),
+        env={"DLIO_CONSTANTS": json.dumps(tuning)},
+    )
+    done.error(1, f"rank {rank} on host {HOST}", "save 2 of 3", "stopped answering")
+    assert done.failure["error"]["rank"] == rank
+    assert_only_the_first_counts(runner, done)
+
+
+@pytest.mark.slow
+def test_a_signal_to_rank_0_does_not_put_the_blame_on_a_suspended_ranks_parent(runner):
+    effects = ({"signal": "SIGTERM"}, {"sleep": 1.5})
+    faults = [{"call": "pwrite", "rank": 0, "path": SECOND, "times": 1, **effect} for effect in effects]
+    chain = {"DLIO_CONSTANTS": json.dumps({"group.tree.FAN_OUT": 1})}
+    done = runner.checkpoints(3, 0, ranks=3, faults=faults + frozen_in_second_save(2), env=chain)
+    done.error(1, f"rank 2 on host {HOST}", "stopped answering")
+
+
+@pytest.mark.parametrize("generating", [False, True])
+def test_a_stuck_thread_names_its_own_file(runner, generating):
+    """The other threads go on to later files, and then run out of work."""
+    settings = {"run.stall_timeout": 1, "reader.read_threads": 3, "streaming.threads": 3, "reader.file_shuffle": "off"}
+    faults = [{"call": "pwrite" if generating else "preadv", "path": "_0?4_of_12", "sleep": FOREVER}]
+    runner.training(settings, generate=True, faults=faults).error(1, "stuck", "4_of_12.npz")
 
 
 @pytest.mark.slow
@@ -211,11 +252,6 @@ def test_free_space_counts_what_is_kept_and_what_is_replaced(runner):
         subprocess.run(["umount", runner.data], check=True)
 
 
-def test_a_launcher_that_does_not_match_the_library(runner):
-    runner.checkpoints(env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}).error(2, "rank 0 of 1")
-    assert not list(runner.folder.iterdir())
-
-
 @pytest.mark.slow
 def test_a_tree_of_more_than_one_level(runner):
     faults = [{"call": "pwrite", "rank": 34, "path": SECOND, "errno": "EIO"}]
@@ -229,7 +265,7 @@ def test_a_tree_of_more_than_one_level(runner):
 def test_mpi_missing_on_one_rank_is_no_silent_hang(runner):
     script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && export MPI4PY_LIBMPI=/none.so; exec "$@"'
     runner.checkpoints(launcher=["mpirun", "-n", 2, "sh", "-c", script, "sh"]).error(
-        None, "rank 1", "MPI cannot be loaded"
+        None, "rank 1", "MPI cannot be loaded", "MPI4PY_LIBMPI is /none.so"
     )
 
 

@@ -4,14 +4,15 @@ An alarm floods the tree. Each rank stops its work and passes up the most tellin
 child that does not answer is itself a fault. Rank 0 reports, and then lets everyone go.
 """
 
+import math
 import os
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NoReturn
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
 
 from dlio_benchmark.activity import START_UP, Activity
 from dlio_benchmark.config.redact import redact_text
@@ -38,6 +39,10 @@ class Fault:
     phase: str
     file: str | None
     exit_status: int = EXIT_FAILED
+    silent_seconds: float = 0  # of a lost rank
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "silent_seconds"}
 
     def __str__(self) -> str:
         if self.exit_status == EXIT_BAD_INPUT and self.phase == START_UP:
@@ -70,12 +75,17 @@ def lost(tree: Tree, rank: int) -> Fault:
         "it stopped answering: it was killed or suspended, or its host or network is down. "
         "Look for an out-of-memory kill in that host's kernel log."
     )
-    return Fault("lost", message, rank, peer.host, peer.phase, peer.file)
+    silent_seconds = time.monotonic() - peer.heard_at
+    if peer.has_died:
+        message = "it was killed, or it crashed. Look for an out-of-memory kill in that host's kernel log."
+        silent_seconds = math.inf
+    return Fault("lost", message, rank, peer.host, peer.phase, peer.file, silent_seconds=silent_seconds)
 
 
 def end_job(
     tree: Tree,
     own: Fault | None,
+    was_suspended: bool,
     signalled: Callable[[], bool],
     tidied: Callable[[], bool],
     uploads_open: Callable[[], bool],
@@ -88,40 +98,46 @@ def end_job(
     def wait(condition: Callable[[], bool], answers: float) -> bool:
         while True:
             tree.pump()
-            patience = signalled_patience if signalled() else _ANSWER_SECONDS
+            patience = signalled_patience if signalled() or tree.hurried else _ANSWER_SECONDS
             if condition() or time.monotonic() > began + answers * patience:
                 return condition()
             time.sleep(0.002)
 
-    for rank in tree.peers:
-        tree.send(rank, "alarm")
+    def is_accounted_for(child: int) -> bool:
+        return tree.has(child, "faults") or tree.peers[child].has_died
+
+    for rank, peer in tree.peers.items():
+        if not peer.has_died:
+            # A parent in a hurry would give up on a child that waits at leisure for the rank really at fault.
+            tree.send(rank, "alarm", signalled() or tree.hurried)
     wait(tidied, 0.6)
-    wait(lambda: not uploads_open(), _UPLOAD_ANSWERS if tree.link.size > 1 else _LONE_UPLOAD_ANSWERS)
-    wait(lambda: all(tree.has(child, "faults") for child in tree.children), 0.8 + 0.2 * tree.height)
+    wait(lambda: not uploads_open(), _UPLOAD_ANSWERS if tree.messenger.size > 1 else _LONE_UPLOAD_ANSWERS)
+    wait(lambda: all(map(is_accounted_for, tree.children)), 0.8 + 0.2 * tree.height)
     # A child that has answered the alarm is alive, and may still be aborting uploads.
     wait(
-        lambda: all(tree.has(child, "faults") or not tree.has(child, "alarm") for child in tree.children),
+        lambda: all(is_accounted_for(child) or not tree.has(child, "alarm") for child in tree.children),
         _UPLOAD_ANSWERS + 0.1 * tree.height,
     )
     faults = [own] if own else []
     if uploads_open():
-        faults.append(Fault("uploads", "Uploads may be left open: run dlio clean.", tree.link.rank, "", "", None))
+        faults.append(Fault("uploads", "Uploads may be left open: run dlio clean.", tree.messenger.rank, "", "", None))
     for child in tree.children:
         faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
     faults = _most_telling(faults)
 
-    if tree.parent is not None:
+    if tree.parent is not None and not tree.peers[tree.parent].has_died:
         tree.send(tree.parent, "faults", faults)
-    if tree.link.rank == DEPUTY and not wait(lambda: tree.has(0, "alarm"), 1):
+    if tree.messenger.rank == DEPUTY and (tree.peers[0].has_died or not wait(lambda: tree.has(0, "alarm"), 1)):
         faults = _most_telling([*faults, lost(tree, 0)])
-        tree.send(0, "reported")  # the launcher wakes a suspended rank before it kills it
+        if not tree.peers[0].has_died:
+            tree.send(0, "reported")
     elif (parent := tree.parent) is not None:
         released = wait(lambda: tree.has(parent, "release"), 5)
         _leave(tree, *(tree.take(parent, "release") if released else (EXIT_FAILED, "abort")))
 
     kinds = {fault.kind for fault in faults}
     tree.pump()
-    if not (tree.link.rank == 0 and tree.link.size > 1 and tree.has(DEPUTY, "reported")):
+    if not _other_has_reported(tree, was_suspended):
         report(
             replace(faults[0], message=f"{faults[0].message} {faults[-1].message}") if "uploads" in kinds else faults[0]
         )
@@ -129,9 +145,25 @@ def end_job(
     _leave(tree, faults[0].exit_status, manner)
 
 
+def _other_has_reported(tree: Tree, was_suspended: bool) -> bool:
+    """Of rank 0 and its deputy, whether the other one has given up on this one and spoken for the job.
+
+    A launcher wakes a suspended rank before it kills it. That rank then finds the others gone, and their last
+    messages may never arrive, as they were queued behind all that it did not take. It must not blame them.
+    """
+    if tree.messenger.size == 1:
+        return False
+    other = DEPUTY if tree.messenger.rank == 0 else 0
+    is_silent = not tree.has(other, "faults" if other == DEPUTY else "alarm")
+    return tree.has(other, "reported") or (was_suspended and is_silent and not tree.peers[other].has_died)
+
+
 def _most_telling(faults: list[Fault]) -> list[Fault]:
-    """The first fault of each kind, so that the list stays short however many ranks fail."""
-    ordered = sorted(faults, key=lambda fault: (_KINDS.index(fault.kind), fault.rank))
+    """The first fault of each kind, so that the list stays short however many ranks fail.
+
+    Of the lost ranks, the one that has been silent for longest comes first: the others may only be slow to answer.
+    """
+    ordered = sorted(faults, key=lambda fault: (_KINDS.index(fault.kind), -fault.silent_seconds, fault.rank))
     return [next(fault for fault in ordered if fault.kind == kind) for kind in dict.fromkeys(f.kind for f in ordered)]
 
 
@@ -139,11 +171,11 @@ def _leave(tree: Tree, status: int, manner: str) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if manner == "abort":  # a silent rank would keep MPI_Finalize waiting for ever
-        tree.link.abort(status)
+        tree.messenger.abort(status)
     for child in tree.children:
         tree.send(child, "release", (status, manner))
     if manner == "finish":
-        tree.link.finish()
+        tree.messenger.finish()
     else:
-        tree.link.all_sent()
+        tree.messenger.all_sent()
     os._exit(status)  # a thread may be stuck in a system call

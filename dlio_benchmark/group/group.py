@@ -5,6 +5,7 @@ watch. So a rank that is stuck in a system call can still say so, and any rank c
 """
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -19,7 +20,9 @@ from typing import Any, NoReturn, TypeVar
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import RunSettings
 from dlio_benchmark.group.failure import Fault, Stop, end_job, fault_from, lost
-from dlio_benchmark.group.launcher import Link
+from dlio_benchmark.group.launcher import SRUN, find_launch
+from dlio_benchmark.group.messenger import Messenger
+from dlio_benchmark.group.neighbour import find_neighbour
 from dlio_benchmark.group.sideline import Sideline
 from dlio_benchmark.group.tree import Tree
 from dlio_benchmark.units import format_seconds
@@ -33,14 +36,18 @@ _SHORTEST_NAP_SECONDS = 50e-6
 _LONGEST_NAP_SECONDS = 0.005
 _SPIN_SECONDS = 0.007  # longer than a nap, after which the last rank arrives
 _SUSPENDED_SECONDS = 2.0
+_JUST_WOKEN_SECONDS = 3.0  # Open MPI sends SIGTERM a second after SIGCONT
 
 
 class Group:
     def __init__(self) -> None:
         self._signal: int | None = None
-        self._link = Link()
-        self._tree = Tree(self._link)
-        self.rank, self.size, self.mpi_library = self._link.rank, self._link.size, self._link.library
+        launch = find_launch()
+        self.launcher = launch.launcher if launch else None
+        self._messenger = Messenger(launch)
+        self._neighbour = find_neighbour(self._messenger) if self.launcher == SRUN else None
+        self._tree = Tree(self._messenger)
+        self.rank, self.size, self.mpi_library = self._messenger.rank, self._messenger.size, self._messenger.library
         self.host = socket.gethostname()
         self.activity = Activity()
         self.stall_timeout = RunSettings.stall_timeout
@@ -50,6 +57,7 @@ class Group:
         self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._step_lock = threading.Lock()
         self._watched_at = time.monotonic()
+        self._woke_at = -math.inf
         self._beat_at = 0.0
         self._beat_about: tuple[str, str | None] | None = None
         self._moved = (0, self._watched_at)
@@ -61,17 +69,19 @@ class Group:
 
     def supervise(self, job: Callable[[], None], report: Callable[[Fault], None]) -> None:
         """Run the job on every rank. If it fails on any, one rank calls `report` and every process exits."""
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # SIGUSR1 would end the process unreported. `mpiexec -disable-auto-cleanup` sends it when a rank has died.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, lambda number, _: setattr(self, "_signal", number))
         try:
             job()
+            self._neighbour = None  # it may exit as soon as it has passed the barrier
             self.barrier()
         except Stop as stop:
             self._fail(stop.fault, report)
         except Exception as error:
             self._fail(fault_from(error, self.rank, self.host, self.activity), report)
-        self._link.finish()
+        self._messenger.finish()
 
     def open_sideline(self) -> Sideline:
         """For a background thread that must keep in step with those of the other ranks. There is one at a time."""
@@ -126,7 +136,7 @@ class Group:
             value = self._receive(self._tree.parent, "down")
         for child in self._tree.children:
             self._tree.send(child, "down", value)
-        self._nap_until(self._link.all_sent)
+        self._nap_until(self._messenger.all_sent)
         return value
 
     def combine(self, value: T, merge: Callable[[T, T], T]) -> T:
@@ -139,7 +149,7 @@ class Group:
 
     def start_together(self, spin_seconds: float = _SPIN_SECONDS) -> None:
         """A barrier that ranks leave all but at once. It spins briefly, then naps for 1% of its wait."""
-        passed, entered = self._link.start_barrier(), time.monotonic()
+        passed, entered = self._messenger.start_barrier(), time.monotonic()
         while True:
             if (now := time.monotonic()) > self._watched_at + self._watch_seconds:
                 self.watch()
@@ -159,14 +169,19 @@ class Group:
     def watch(self) -> None:
         """Take in messages, give a sign of life, and stop if this rank or another has failed."""
         tree, activity, now = self._tree, self.activity, time.monotonic()
+        suspended = now - self._watched_at > _SUSPENDED_SECONDS  # the whole job may have been: start afresh
+        if suspended:
+            self._woke_at = now
         tree.pump()
+        if self._neighbour and not tree.alarmed and self._neighbour.has_died():
+            tree.announce_death(self._neighbour.rank)
+            self._neighbour = None
         if self._signal is not None:
             self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
         if activity.error:
             raise activity.error
         if tree.alarmed:
             raise Stop
-        suspended = now - self._watched_at > _SUSPENDED_SECONDS  # the whole job may have been: start afresh
         if side := self._sideline:
             side.relay()
             if side.silent_seconds(suspended) > self.stall_timeout:
@@ -199,14 +214,14 @@ class Group:
             f"stuck, with no progress for {format_seconds(self.stall_timeout)}. Check the storage from "
             "that host, or raise run.stall_timeout if one call can really take that long."
         )
-        raise Stop(Fault("stalled", message, self.rank, self.host, activity.phase, activity.file))
+        raise Stop(Fault("stalled", message, self.rank, self.host, activity.phase, activity.slowest_file()))
 
     def _stop(self, kind: str, message: str) -> NoReturn:
-        raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.file))
+        raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.slowest_file()))
 
     def _send(self, rank: int, kind: str, value: object) -> None:
         self._tree.send(rank, kind, value)
-        self._nap_until(self._link.all_sent)
+        self._nap_until(self._messenger.all_sent)
 
     def _receive(self, rank: int, kind: str) -> Any:
         self._nap_until(lambda: self._tree.has(rank, kind))
@@ -248,6 +263,7 @@ class Group:
         end_job(
             self._tree,
             fault,
+            time.monotonic() < self._woke_at + _JUST_WOKEN_SECONDS,
             lambda: self._signal is not None,
             lambda: not any(tidier.is_alive() for tidier in tidiers),
             lambda: bool(self.activity.on_cancel),
