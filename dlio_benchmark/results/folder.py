@@ -13,7 +13,7 @@ from typing import Any
 
 SUMMARY = "summary.json"
 FAILURE = "failure.json"
-UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only if every rank was killed outright
+UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only if nothing was left alive to report
 EPOCH_STATS = "0_per_epoch_stats.json"
 RANK_OUTPUT = "0_output.json"
 SCHEMA_VERSION = 1
@@ -98,12 +98,27 @@ class ResultFolder:
             write_json(self.path / SUMMARY, summary)
         (self.path / UNFINISHED).unlink(missing_ok=True)
 
-    def fail(self, failure: dict[str, Any]) -> None:
-        """Any rank may call this: what was timed so far comes from rank 0's notes on disk."""
-        so_far = {}
+    def fail(self, failure: dict[str, Any]) -> bool:
+        """Any rank may call this: what was timed so far comes from rank 0's notes on disk.
+
+        The first report that names a rank stands, since later ones see only its consequences. Then this returns False.
+        """
+        # Another host made and filled the folder, and on NFS this one may have cached "not there" for it or its files.
+        # mkdir asks the server even if the folder exists, and the reply makes this host look those names up again.
+        self.path.mkdir(parents=True, exist_ok=True)
+        failure, earlier = self._read(UNFINISHED) | failure, self._read(FAILURE)
+        if earlier.get("started_utc") != failure.get("started_utc"):
+            earlier = {}  # another run's, in a folder that rank 0's host does not share
+        if earlier.get("error", {}).get("rank") is not None:
+            return False
         with contextlib.suppress(FileNotFoundError):  # the fault came just as it was being written
             (self.path / SUMMARY).rename(self.path / f"{SUMMARY}.withdrawn")
-        with contextlib.suppress(OSError, ValueError):
-            so_far = json.loads((self.path / UNFINISHED).read_text())
-        write_json(self.path / FAILURE, so_far | failure)
+        write_json(self.path / FAILURE, earlier | failure)
         (self.path / UNFINISHED).unlink(missing_ok=True)
+        return True
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_text()))
+        except (OSError, ValueError):
+            return {}

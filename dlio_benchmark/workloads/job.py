@@ -21,11 +21,12 @@ from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
 from dlio_benchmark.group.cluster import Cluster
 from dlio_benchmark.group.failure import Fault
 from dlio_benchmark.group.group import Group
-from dlio_benchmark.group.launcher import stderr_reaches_terminal
+from dlio_benchmark.group.launcher import HYDRA, stderr_reaches_terminal
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.payload import Recipe, new_seed
 from dlio_benchmark.results import summary
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
+from dlio_benchmark.results.kill_reporter import KillReporter
 from dlio_benchmark.results.summary import Outcome
 from dlio_benchmark.statscounter import Step, Stopwatch, Tally
 from dlio_benchmark.storage import open_storage
@@ -59,7 +60,7 @@ class Workload(Protocol):
 
 
 class Job:
-    def __init__(self, group: Group, cluster: Cluster, request: Request) -> None:
+    def __init__(self, group: Group, cluster: Cluster, request: Request, program: str) -> None:
         self.group, self.cluster, self.settings = group, cluster, request.settings
         self.notices = list(request.notices)
         self.results = ResultFolder(
@@ -68,16 +69,17 @@ class Job:
         self.progress = Progress(group.is_root and stderr_reaches_terminal())
         self.run_id: str = group.broadcast(new_seed())
         self.recipe = Recipe(self.run_id, self.settings.payload.compress_ratio, self.settings.payload.dedup_ratio)
-        self._request = request
+        self._request, self._program = request, program
         self._started: float = group.broadcast(time.time())
         self.started_utc = summary.utc_stamp(self._started)
         self._storage_facts: dict[str, Any] = {}
         self._so_far: dict[str, Any] = {}
         self._unnoted = 0
+        self._kill_reporter: KillReporter | None = None
         self._begun = self._finished = False
         self.note_payload(self.recipe)
         group.stall_timeout = self.settings.run.stall_timeout
-        group.on_progress = self.progress.update if group.is_root else None
+        group.on_progress = self._on_progress if group.is_root else None
 
     def open_storage(self, folder: str, direct: bool = False, activity: Activity | None = None) -> Storage:
         settings = self.settings.storage
@@ -205,6 +207,8 @@ class Job:
                 self._write_results(lambda: self.results.note_progress(self._header()))
         except BenchmarkError as error:
             raise InputError(f"{error.message} The results go where hydra.run.dir says.", error.file) from None
+        if self.group.is_root and self.group.size > 1 and self.group.launcher == HYDRA:
+            self.group.run(self._start_kill_reporter)
         self.results.path = self.group.broadcast(self.results.path)
         self._begun = True
         for notice in dict.fromkeys(self.notices):  # now, while a long run can still be stopped
@@ -219,6 +223,7 @@ class Job:
             self.warn("retries", f"{retries:,} requests failed and were made again; the figures include that time.")
         if self.group.is_root:
             self._publish(outcome, retries)
+        self._dismiss_kill_reporter()
         self.results.close()
         self.group.barrier()
         self._finished = True
@@ -227,15 +232,31 @@ class Job:
         """Returns the file written. A refusal leaves none, as it must leave the result folder as it was."""
         if self._finished or (fault.exit_status == EXIT_BAD_INPUT and not self._begun):
             return None
-        with contextlib.suppress(OSError):
+        try:
             if not self._begun and not self.results.is_open:
                 self.results.open()
-            error = dataclasses.asdict(fault)
-            failure = {"failed_utc": summary.utc_stamp(time.time()), "error": error}
+            failure = {"failed_utc": summary.utc_stamp(time.time()), "error": fault.as_json()}
             self.results.fail(self._header() | self._so_far | failure)
             self.results.log(f"error: {fault}")
             return str(self.results.path / FAILURE)
-        return None
+        except OSError:
+            return None
+        finally:
+            self._dismiss_kill_reporter()  # no sooner: this rank may be killed while it writes
+
+    def _on_progress(self, done: int) -> None:
+        self.progress.update(done)
+        if self._kill_reporter:
+            self._kill_reporter.note_phase(self.group.activity.phase)
+
+    def _start_kill_reporter(self) -> None:
+        with contextlib.suppress(OSError):  # the run does not depend on it
+            self._kill_reporter = KillReporter(self._program, self.results.path, self.settings.output.log_file)
+
+    def _dismiss_kill_reporter(self) -> None:
+        if self._kill_reporter:
+            self._kill_reporter.dismiss()
+            self._kill_reporter = None
 
     def _header(self) -> dict[str, Any]:
         return summary.identity(self._request.command) | {"started_utc": self.started_utc}

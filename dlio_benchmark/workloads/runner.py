@@ -56,7 +56,7 @@ def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> No
         cluster = survey(group)
         for request in requests:
             group.activity.enter(START_UP)
-            jobs[:] = [job := Job(group, cluster, request)]
+            jobs[:] = [job := Job(group, cluster, request, program)]
             workloads = _workloads(job, request)
             job.begin()
             job.finish(sum((workload.run() for workload in workloads), Outcome()))
