@@ -2,18 +2,18 @@
 
 import argparse
 
-from benchmarks import checkpoints, objects, probes, strategies, training, verdicts
+from benchmarks import buffered, checkpoints, objects, probes, strategies, training, verdicts
 from benchmarks.harness import Bench
 
 SUITES = {
     name: suite
-    for module in (checkpoints, strategies, probes, training, objects, verdicts)
+    for module in (checkpoints, buffered, strategies, probes, training, objects, verdicts)
     for name, suite in module.SUITES.items()
 }
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--tmpfs", default="/dev/shm", help="a folder in memory with 8 GiB free")
 parser.add_argument("--disk", default=".", help="a folder on disk with 10 GiB free")
 arguments = parser.parse_args()

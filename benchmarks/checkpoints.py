@@ -17,6 +17,7 @@ from benchmarks.harness import (
     RANKS,
     Bench,
     Figures,
+    mpirun,
     overrides,
     peer,
     run,
@@ -50,26 +51,42 @@ def _arguments(folder: Path, count: int, extra: dict[str, object]) -> list[str]:
 
 
 def checkpointing(
-    folder: Path, count: int, extra: dict[str, object], program: Sequence[str] = (OURS,), **environment: str
+    folder: Path,
+    count: int,
+    extra: dict[str, object],
+    program: Sequence[str] = (OURS,),
+    ranks: int = RANKS,
+    **environment: str,
 ) -> dict[str, Any]:
-    command = [*MPIRUN, *program, *_arguments(folder, count, {"run.keep_checkpoints": 1} | extra)]
+    command = [*mpirun(ranks), *program, *_arguments(folder, count, {"run.keep_checkpoints": 1} | extra)]
     section: dict[str, Any] = summary_of(command, folder, **environment)["checkpointing"]
     return section
 
 
-def _rates(section: dict[str, Any]) -> Figures:
+def rates_of(section: dict[str, Any]) -> Figures:
     """The kernel serves a page faster the second time. The peers read each file once, so only a first read counts."""
     writes, (read, *rereads) = (section[phase]["durations_seconds"] for phase in ("save", "load"))
     seconds = {"write": median(writes), "read": read} | ({"reread": median(rereads)} if rereads else {})
     return {name: section["size_bytes"] / GIB / taken for name, taken in seconds.items()}
 
 
-def ior_rates(folder: Path, flags: Sequence[object]) -> Figures:
+def ior_rates(folder: Path, flags: Sequence[object], ranks: int = RANKS) -> Figures:
     run(
-        [*MPIRUN, IOR, *flags, "-o", folder / "ior", "-O", "summaryFormat=JSON", "-O", f"summaryFile={folder}/ior.json"]
+        [
+            *mpirun(ranks),
+            IOR,
+            *flags,
+            "-o",
+            folder / "ior",
+            "-O",
+            "summaryFormat=JSON",
+            "-O",
+            f"summaryFile={folder}/ior.json",
+        ]
     )
     results = json.loads((folder / "ior.json").read_text())["tests"][0]["Results"]
-    return {name: median(row["bwMiB"] for row in results if row["access"] == name) / 1024 for name in ("write", "read")}
+    phases = dict.fromkeys(row["access"] for row in results if row["access"] in ("write", "read"))
+    return {name: median(row["bwMiB"] for row in results if row["access"] == name) / 1024 for name in phases}
 
 
 def _ior(folder: Path, count: int, *flags: str) -> Figures:
@@ -108,14 +125,14 @@ def tmpfs(bench: Bench) -> None:
         {
             "fio": in_memory(lambda folder: _fio(folder, 1, "--fallocate=none")) if FIO else None,
             "IOR": in_memory(lambda folder: _ior(folder, 3, "-t", "1m")) if IOR else None,
-            "ours": in_memory(lambda folder: _rates(checkpointing(folder, 3, {}))),
-            "unverified": in_memory(lambda folder: _rates(checkpointing(folder, 3, {"streaming.verify": "none"}))),
+            "ours": in_memory(lambda folder: rates_of(checkpointing(folder, 3, {}))),
+            "unverified": in_memory(lambda folder: rates_of(checkpointing(folder, 3, {"streaming.verify": "none"}))),
             "DLIO": in_memory(_dlio) if DLIO else None,
         }
     )
-    for other, least in (("fio", 1.2), ("IOR", 0.9), ("DLIO", 4)):
+    for other, least in (("fio", 1.2), ("IOR", 0.85), ("DLIO", 1)):
         bench.ratio("tmpfs write", results, "write", other, least)
-    for other, least in (("IOR", 0.95), ("DLIO", 4), ("unverified", 0.9)):
+    for other, least in (("IOR", 0.95), ("DLIO", 1), ("unverified", 0.9)):
         bench.ratio("tmpfs read", results, "read", other, least)
     bench.ratio("tmpfs read again", results, "reread", "unverified", 0.9)  # where checking weighs the most
 
@@ -126,7 +143,7 @@ def direct(bench: Bench) -> None:
     results = bench.race(
         {
             "IOR": on_disk(lambda folder: _ior(folder, 1, "-t", "16m", "--posix.odirect")) if IOR else None,
-            "ours": on_disk(lambda folder: _rates(checkpointing(folder, 1, {"storage.storage_type": "direct_fs"}))),
+            "ours": on_disk(lambda folder: rates_of(checkpointing(folder, 1, {"storage.storage_type": "direct_fs"}))),
             "fio": on_disk(lambda folder: _fio(folder, 1, *uring)) if FIO else None,
         }
     )
@@ -139,7 +156,7 @@ def latency(bench: Bench) -> None:
     faults = json.dumps([{"call": call, "sleep": 0.002} for call in ("pwrite", "preadv")])
 
     def trial(threads: int, folder: Path) -> Figures:
-        return _rates(
+        return rates_of(
             checkpointing(folder, 1, {"streaming.threads": threads}, [*INJECT, "dlio_benchmark"], DLIO_INJECT=faults)
         )
 

@@ -20,9 +20,16 @@ Contender = Callable[[], Figures]
 _STEADY_BYTES = 7 << 30
 
 RANKS = 2
-MPIRUN = ["mpirun", "-n", str(RANKS), "--bind-to", "none"]
 OURS = str(Path(sys.executable).with_name("dlio_benchmark"))
+LAB = Path(__file__).parent.parent / "tests/lab"
 INJECT = [sys.executable, str(Path(__file__).parent.parent / "tests/inject.py")]
+
+
+def mpirun(ranks: int) -> list[str]:
+    return ["mpirun", "-n", str(ranks), "--bind-to", "none"]
+
+
+MPIRUN = mpirun(RANKS)
 
 
 def peer(variable: str, program: str | None = None) -> str | None:
@@ -80,14 +87,18 @@ class Bench:
     disk: str
     missed: list[str] = field(default_factory=list)
 
-    def race(self, contenders: dict[str, Contender | None]) -> dict[str, list[Figures]]:
+    def race(
+        self, contenders: dict[str, Contender | None], steady_bytes: int = _STEADY_BYTES, warm_up: Contender = dict
+    ) -> dict[str, list[Figures]]:
         """The order turns round each round, so that no contender always follows the same one."""
         present = [(name, contender) for name, contender in contenders.items() if contender]
         results: dict[str, list[Figures]] = {name: [] for name, _ in present}
         for number in range(self.rounds):
-            with steady_memory(self.tmpfs, _STEADY_BYTES):
+            with steady_memory(self.tmpfs, steady_bytes):
+                warm_up()
                 for name, contender in present[:: -1 if number % 2 else 1]:
                     results[name].append(figures := contender())
+                    os.sync()  # freeing its files is no part of the next one's time
                     print(f"    {name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), file=sys.stderr)
         return results
 
@@ -106,7 +117,7 @@ class Bench:
     def judge(self, label: str, value: float, least: float = 0, most: float = 0, detail: str = "") -> None:
         met = value >= least and (not most or value <= most)
         self.missed += [] if met else [label]
-        target = f"at most {most:g}" if most else f"at least {least:g}"
+        target = " and ".join([f"at least {least:g}"] * bool(least) + [f"at most {most:g}"] * bool(most))
         print(
             f"{label}: {value:.3g}, target {target}: {'met' if met else 'MISSED'}  {detail and f'({detail})'}",
             flush=True,

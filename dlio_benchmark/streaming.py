@@ -65,7 +65,7 @@ def tune(
     limit_bytes = int(settings.memory_limit * share) // (1 + spares)
     threads = settings.threads or min(max(int(cpus), traits.least_threads), traits.most_threads)
     block_bytes = max(BLOCK_BYTES, traits.alignment)
-    share_bytes = max(block_bytes, limit_bytes // threads // block_bytes * block_bytes)
+    share_bytes = max(block_bytes, min(limit_bytes, traits.buffer_bytes) // threads // block_bytes * block_bytes)
     least_bytes = least_chunk_bytes(traits, largest_bytes)
     chunk_bytes = settings.chunk_size or max(min(traits.chunk_bytes, share_bytes), least_bytes)
     if least_bytes and not least_bytes <= chunk_bytes <= _MOST_PART_BYTES:

@@ -26,10 +26,16 @@ class Traits:
     most_parts: int = 2**62
     random_writes: bool = True  # if not, a file is written front to back, by one thread
     whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
-    read_chunk_bytes: int | None = None  # where reads do better with another size
+    read_chunk_bytes: int = 0  # these two, where reading a large file does better with other values
+    least_read_threads: int = 0
+    buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
 
     def for_reading(self) -> "Traits":
-        return replace(self, chunk_bytes=self.read_chunk_bytes or self.chunk_bytes)
+        return replace(
+            self,
+            chunk_bytes=self.read_chunk_bytes or self.chunk_bytes,
+            least_threads=self.least_read_threads or self.least_threads,
+        )
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ class _Void(Writer, Reader):
 
 
 class DiscardStorage(Storage):
-    traits = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, keeps_data=False)
+    # The chunks of a network file system, which is what can be fast enough to meet this ceiling.
+    traits = Traits(chunk_bytes=4 * MIB, least_threads=1, most_threads=4, keeps_data=False)
 
     def locate(self, key: str = "") -> str:
         return f"discard:{key}"

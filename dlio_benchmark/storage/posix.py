@@ -25,9 +25,12 @@ from dlio_benchmark.storage.posix_files import (
 )
 from dlio_benchmark.units import MIB
 
-# A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
-_LOCAL = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4)
-_NETWORK = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8)
+# A local write is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
+_MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, read_chunk_bytes=2 * MIB)
+# A second reader keeps a disk busy while the first checks its data.
+_DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_threads=2)
+# Threads take turns at Python's lock twice for each chunk, so several of them need larger chunks.
+_NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
 
 
@@ -40,7 +43,7 @@ class PosixStorage(Storage):
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = Abilities()
         self._locks: dict[str, int] = {}
-        self.traits = _NETWORK if network or self._mount.is_network else _LOCAL
+        self.traits = _NETWORK if network or self._mount.is_network else _MEMORY if self._mount.is_memory else _DISK
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder

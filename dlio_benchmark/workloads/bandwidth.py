@@ -88,6 +88,7 @@ class Bandwidth:
                 self._mode = "none"
         self._tallies: dict[str, list[Tally]] = {"write": [], "read": []}
         self._shifted = False
+        self._preparation_seconds: float | None = None
 
     def run(self) -> Outcome:
         job, options = self._job, self._options
@@ -168,6 +169,7 @@ class Bandwidth:
         _, tally = job.timed(label, total_bytes, self._preparation.threads, step)
         streamer.close()
         self._files.commit(pattern.transfers, True)
+        self._preparation_seconds = tally.seconds
         job.say(f"{label}: {format_rate(tally.size_bytes / tally.seconds)} in {format_seconds(tally.seconds)}")
 
     def _manifest(self, pattern: Pattern, iteration: int) -> Written:
@@ -282,6 +284,8 @@ class Bandwidth:
             "io_mode": job.group.run(self._storage.describe)["io_mode"],
             "deadline_seconds": options.deadline or None,
         }
+        if self._preparation_seconds is not None:
+            section["preparation_seconds"] = self._preparation_seconds
         for phase in filter(self._tallies.get, self._tallies):
             section[phase] = probes.bandwidth_figures(self._tallies[phase], job.cluster, self._tuning)
         if options.read:
