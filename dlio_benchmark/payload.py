@@ -137,6 +137,8 @@ class Payload:
             leading, lagged = _span(self._key, index)
             first, last = start // ROW_BYTES, end // ROW_BYTES
             np.add(leading[first:last], lagged[first:last], np.ndarray((last - first, _ROW_WORDS), _WORD, out))
+            if start < _SPAN_BYTES // 2 <= end:  # one thread makes the next table, or all would on reaching it
+                _span(self._key, index + 1)
         elif (start | end) % BLOCK_BYTES:
             self._fill_ragged(out, offset)
         elif self._reducible:

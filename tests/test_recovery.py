@@ -77,3 +77,9 @@ def test_another_users_dead_lock(runner, mode):
         os.chown(path, 23456, 23456)
     assert runner.checkpoints(1, 1, SMALL, launcher=AS_ORDINARY_USER).status == 0
     assert [path.name for path in runner.data.glob(".*")] == [".dlio-lock"] * (mode != 0o777)
+
+
+def test_a_hang_while_the_storage_is_described_is_a_stall(runner):
+    faults = [{"call": "getxattr", "after": 2, "sleep": 600}]  # the first two are made before the run
+    job = runner.start("dlio", ["ior", "-o", runner.data / "f", "--stall-timeout", 1], faults=faults)
+    job.finish(60).error(1, "stuck")

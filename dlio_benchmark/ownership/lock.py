@@ -20,19 +20,25 @@ class Holder(NamedTuple):
 
 
 def holder_of(storage: Storage, key: str) -> Holder | None:
-    content = storage.get(key, _LOCK_BYTES + 1) or b""
+    return _parse(storage.get(key, _LOCK_BYTES + 1) or b"")
+
+
+def is_lock(storage: Storage, key: str) -> bool:
+    """A crash or a full disk can leave it empty, and another host may be removing it just now."""
+    status = storage.status(key)
+    if status and not status.is_file:
+        return False
+    content = storage.get(key, _LOCK_BYTES + 1)
+    return not content or _parse(content) is not None
+
+
+def _parse(content: bytes) -> Holder | None:
     try:
         holder = Holder(*json.loads(content))
     except (ValueError, TypeError, RecursionError):
         return None
     is_sound = list(map(type, holder)) == [str, int, str] and len(content) == _LOCK_BYTES
     return holder if is_sound else None
-
-
-def is_lock(storage: Storage, key: str) -> bool:
-    """A crash or a full disk can leave it empty."""
-    status = storage.status(key)
-    return status is None or (status.is_file and (status.size_bytes == 0 or holder_of(storage, key) is not None))
 
 
 def in_use(storage: Storage, holder: Holder | None) -> InputError:

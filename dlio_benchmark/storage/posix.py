@@ -31,7 +31,17 @@ _MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, read_chunk_by
 _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_threads=2)
 # Threads take turns at Python's lock twice for each chunk, so several of them need larger chunks.
 _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
+# A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
+_FUSE = Traits(chunk_bytes=MIB, least_threads=2, most_threads=8)
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
+
+
+def _traits_of(mount: machine.Mount) -> Traits:
+    if mount.is_fuse:
+        return _FUSE
+    if mount.is_network:
+        return _NETWORK
+    return _MEMORY if mount.is_memory else _DISK
 
 
 class PosixStorage(Storage):
@@ -43,7 +53,7 @@ class PosixStorage(Storage):
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = Abilities()
         self._locks: dict[str, int] = {}
-        self.traits = _NETWORK if network or self._mount.is_network else _MEMORY if self._mount.is_memory else _DISK
+        self.traits = _NETWORK if network else _traits_of(self._mount)
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder
@@ -191,6 +201,8 @@ class PosixStorage(Storage):
 
     def evict(self, key: str) -> Eviction:
         path = self.locate(key)
+        if self._mount.is_fuse:
+            namecache.forget(path)
         with explained("cache eviction", path), namecache.retrying(path, lambda: open(path, "rb", 0)) as file:
             size_bytes = self._status(path, follow_links=True).size_bytes
             pagecache.evict(file.fileno(), size_bytes, self._activity.advance)

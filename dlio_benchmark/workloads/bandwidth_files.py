@@ -122,6 +122,7 @@ class BandwidthFiles:
             remove_manifest(storage, manifests.manifest_key(self._name))
 
         group.activity.enter("removing the files")
+        self.claim.confirm()
         group.run(remove_files)
         group.barrier()
         self.claim.as_keeper(forget)

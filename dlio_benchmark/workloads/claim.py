@@ -97,6 +97,10 @@ class Claim:
             team.run(step)
         team.barrier()
 
+    def confirm(self) -> None:
+        """A collective: fail if another job has taken the folder over."""
+        self.as_keeper(lambda: None)
+
     def _prepare(self) -> Abilities:
         self._made_folder = self._storage.make_folder()
         self._lock.clear_dead()

@@ -1,10 +1,12 @@
 """What `dlio clean` does: finding the benchmark's files and uploads, by the same rule as a rerun, and removing them."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.errors import DeniedError
 from dlio_benchmark.ownership.lock import LOCK_NAME, holder_of, in_use, is_lock
 from dlio_benchmark.ownership.proof import Coverage, Examiner, NotOurs, Usage, foreign_manifests
 from dlio_benchmark.ownership.uploads import own_uploads
@@ -46,7 +48,8 @@ def find_leftovers(top: str) -> list[Leftover]:
             storage = PosixStorage(folder, activity)
             _refuse_if_in_use(storage)
             for name in hidden:
-                found += _leftovers_of(storage, name, activity)
+                with contextlib.suppress(DeniedError):  # another user's
+                    found += _leftovers_of(storage, name, activity)
             if dead := [name for name in sorted(names) if _is_lock_file(storage, name) or _is_trial(storage, name)]:
                 found.append(Leftover(storage, dead))
     return found
