@@ -26,9 +26,13 @@ class Traits:
     most_parts: int = 2**62
     random_writes: bool = True  # if not, a file is written front to back, by one thread
     whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
-    read_chunk_bytes: int = 0  # these two, where reading a large file does better with other values
+    read_chunk_bytes: int = 0  # these three, where one large file does better with other values than many small ones
     least_read_threads: int = 0
+    least_write_threads: int = 0
     buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
+
+    def for_writing(self) -> "Traits":
+        return replace(self, least_threads=self.least_write_threads or self.least_threads)
 
     def for_reading(self) -> "Traits":
         return replace(

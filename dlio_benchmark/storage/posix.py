@@ -32,7 +32,7 @@ _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_thre
 # Threads take turns at Python's lock twice for each chunk, so several of them need larger chunks.
 _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
 # A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
-_FUSE = Traits(chunk_bytes=MIB, least_threads=2, most_threads=8)
+_FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
 
 

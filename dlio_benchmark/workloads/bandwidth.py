@@ -71,7 +71,7 @@ class Bandwidth:
                 job.settings.streaming, threads=None if storage.traits.random_writes else 1, chunk_size=None
             )
             cpus = job.cluster.own_cpus(job.group.rank)
-            self._preparation = tune(streaming, storage.traits, cpus, self._pattern.rank_bytes)
+            self._preparation = tune(streaming, storage.traits.for_writing(), cpus, self._pattern.rank_bytes)
         self._mode = job.settings.streaming.verify if storage.traits.keeps_data else "none"
         if self._writes:
             self._files.check_for_writing(0 if options.deadline and options.write else self._pattern.rank_bytes)

@@ -84,7 +84,8 @@ class Tiers:
                 )
             streaming = replace(streaming, threads=1)
         cpus = job.cluster.own_cpus(job.group.rank)
-        tuning = tune(streaming, traits if writes else traits.for_reading(), cpus, largest_bytes, share, spares)
+        traits = traits.for_writing() if writes else traits.for_reading()
+        tuning = tune(streaming, traits, cpus, largest_bytes, share, spares)
         if tuning.threads < (streaming.threads or 0):
             job.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
         job.require_buffer_memory(tuning)
