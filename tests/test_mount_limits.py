@@ -73,6 +73,11 @@ def test_without_rename_a_crash_between_two_manifests_leaves_the_checkpoint_ours
     assert runner.checkpoints(1, 1, {"run.scale": 0.1}, faults=NO_RENAME).status == 0
 
 
+def test_a_shared_file_that_another_host_makes_at_the_same_moment(runner):
+    raced = [{"call": "open", "path": "/shared$", "errno": "EEXIST", "times": 1, "rank": 1}]
+    assert runner.dlio("ior", "-o", runner.data / "shared", "-w", "-R", ranks=2, faults=raced).status == 0
+
+
 def test_a_mount_without_locks(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")

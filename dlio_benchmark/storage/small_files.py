@@ -16,7 +16,9 @@ def open_new(path: str, flags: int) -> int:
     try:
         return os.open(path, flags | os.O_CREAT, 0o666)
     except OSError as error:
-        if error.errno not in namecache.STALE_ERRORS:
+        # MooseFS says "exists" even without O_EXCL, if another host made the file between the look-up and the create.
+        lost_a_race = error.errno == errno.EEXIST and not flags & os.O_EXCL
+        if error.errno not in namecache.STALE_ERRORS and not lost_a_race:
             raise
     namecache.refresh(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)

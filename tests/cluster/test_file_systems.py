@@ -45,7 +45,7 @@ def test_every_workload(lab):
 
 def test_without_write_behind_nfs_commits_once_for_each_file():
     script = """
-    commits() { awk '/mounted on/ { ours = / on .mnt.a / } ours && /COMMIT:/ { print $2 }' /proc/self/mountstats; }
+    commits() { awk '/mounted on/ { a = / on .mnt.a / } a && $1 == "COMMIT:" { print $2 }' /proc/self/mountstats; }
     for setting in true false; do
         before=$(commits)
         dlio_benchmark workload=llama3_8b workload.run.scale=0.0015 workload.streaming.write_behind=$setting \
