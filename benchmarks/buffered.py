@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import IOR, checkpointing, in_folder, ior_rates, rates_of
 from benchmarks.harness import LAB, OURS, RANKS, Bench, Contender, Figures, overrides, summary_of
-from dlio_benchmark.storage import pagecache
+from dlio_benchmark.io.storage import pagecache
 from dlio_benchmark.units import GIB, MIB
 
 _FULL_RANK_BYTES = 1536 * MIB

@@ -179,7 +179,7 @@ print(4 / (time.perf_counter() - started))
 
 def payload(bench: Bench) -> None:
     ours = _GENERATE.format(
-        setup="from dlio_benchmark import buffers, payload\n"
+        setup="from dlio_benchmark.io import buffers, payload\n"
         "chunk, stream = buffers.allocate(1, 1 << 20)[0], payload.Payload(payload.Recipe('seed'), 'name')",
         fill="stream.fill(chunk, offset)",
     )

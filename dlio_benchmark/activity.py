@@ -81,7 +81,7 @@ def _is_running(function: CodeType, frame: FrameType | None) -> bool:
     return frame is not None
 
 
-class SideActivity(Activity):
+class BackgroundActivity(Activity):
     """Of threads in the background. Their progress counts as the rank's own only while it waits for them."""
 
     def __init__(self, main: Activity) -> None:

@@ -20,7 +20,7 @@ import sys
 import time
 from pathlib import Path
 
-from dlio_benchmark.group.launcher import launcher_rank
+from dlio_benchmark.mpi.launcher import launcher_rank
 
 
 def path_of(target, options):

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
-from dlio_benchmark.checkpoint.rules import RULE_COUNT, Rule
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import Json, blaming, positive
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.strategy import PLAIN, label_of
+from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Rule
 
 MAX_GAP_SECONDS = 30
 

@@ -12,7 +12,7 @@ from typing import NoReturn, TypeVar
 
 from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError, InputError
-from dlio_benchmark.group.launcher import launcher_rank
+from dlio_benchmark.mpi.launcher import launcher_rank
 
 T = TypeVar("T")
 

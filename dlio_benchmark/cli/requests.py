@@ -13,7 +13,7 @@ from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.workloads.job import Request
+from dlio_benchmark.runtime.job import Request
 
 _PROBE_KINDS = ("bandwidth", "metadata")
 

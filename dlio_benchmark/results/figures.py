@@ -6,9 +6,9 @@ from operator import add
 from statistics import fmean, pstdev
 from typing import Any
 
-from dlio_benchmark.group.cluster import Cluster
-from dlio_benchmark.statscounter import Tally
-from dlio_benchmark.streaming import Tuning
+from dlio_benchmark.io.streaming import Tuning
+from dlio_benchmark.measure.statscounter import Tally
+from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.units import GIB
 
 Json = dict[str, Any]

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from dlio_benchmark import __version__, machine
-from dlio_benchmark.group.cluster import Cluster
+from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.folder import SCHEMA_VERSION
 from dlio_benchmark.units import GIB

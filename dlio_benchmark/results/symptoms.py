@@ -9,6 +9,7 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import format_rate, format_seconds
 
 CACHED_LIMIT = 0.01
+CACHE_MARGIN = 3  # MLPerf takes data of this many times a host's RAM to be too large for its cache
 _STEP_RATIO = 1.8
 _STEP_LEAST_SECONDS = 0.1  # shorter spans step with the scheduler, not with the storage
 _CPU_LIMIT = 0.85
@@ -17,13 +18,13 @@ _SLOW_HOST_LEAST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Step:
+class RateStep:
     position: int  # samples before the step
     before: float
     after: float
 
 
-def find_step(rates: Sequence[float], least_side: int = 2) -> Step | None:
+def find_step(rates: Sequence[float], least_side: int = 2) -> RateStep | None:
     """The split at which the rate changes most, if it nearly halves or doubles and does not come back."""
     stride = max(1, len(rates) // 100)
     best, best_gap = None, 1.0
@@ -33,7 +34,7 @@ def find_step(rates: Sequence[float], least_side: int = 2) -> Step | None:
         strays = min(len(low), len(high)) // 5
         gap = high[strays] / max(low[-1 - strays], 1e-12)
         if median(high) >= _STEP_RATIO * median(low) and gap > max(best_gap, 1.25):
-            best, best_gap = Step(position, median(before), median(after)), gap
+            best, best_gap = RateStep(position, median(before), median(after)), gap
     return best
 
 

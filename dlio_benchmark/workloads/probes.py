@@ -2,9 +2,9 @@
 
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.workloads.bandwidth import Bandwidth, make_pattern
-from dlio_benchmark.workloads.job import Job, Workload
-from dlio_benchmark.workloads.metadata import Metadata, make_shape
+from dlio_benchmark.runtime.job import Job, Workload
+from dlio_benchmark.workloads.bandwidth.run import Bandwidth, make_pattern
+from dlio_benchmark.workloads.metadata.run import Metadata, make_shape
 
 
 def check_probes(settings: Settings, probes: list[BandwidthSettings | MetadataSettings], ranks: int) -> None:

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from functools import partial
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.checkpoint.plan import plan_benchmark
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.group.cluster import survey
-from dlio_benchmark.group.failure import Fault
-from dlio_benchmark.group.group import Group
+from dlio_benchmark.mpi.cluster import survey
+from dlio_benchmark.mpi.failure import Fault
+from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.workloads.checkpointing import Checkpointing
-from dlio_benchmark.workloads.datagen import Datagen, splits_of
-from dlio_benchmark.workloads.job import Job, Request, Workload
+from dlio_benchmark.runtime.job import Job, Request, Workload
+from dlio_benchmark.workloads.checkpoint.plan import plan_benchmark
+from dlio_benchmark.workloads.checkpoint.workload import Checkpointing
 from dlio_benchmark.workloads.probes import Probes, check_probes
-from dlio_benchmark.workloads.training import Training, schedules_of
+from dlio_benchmark.workloads.training.generate import Datagen, splits_of
+from dlio_benchmark.workloads.training.run import Training, schedules_of
 
 
 def _check(request: Request, ranks: int) -> None:

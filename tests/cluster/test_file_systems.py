@@ -39,7 +39,7 @@ def test_the_main_job(lab):
 
 @pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
 def test_every_workload(lab):
-    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "test_shared_folders.py"]
+    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "runtime/test_shared_folders.py"]
     assert re.search(r"^\d+ passed in", within(lab, *inner, LAB_SECONDS=1200), re.MULTILINE)
 
 

@@ -9,9 +9,9 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import EXIT_OK, InputError
-from dlio_benchmark.storage import open_storage
+from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.tools.cleaning import Leftover, find_leftovers, sort_uploads
 from dlio_benchmark.units import counted, format_size
-from dlio_benchmark.workloads.cleaning import Leftover, find_leftovers, sort_uploads
 
 _LISTED_FILES = 20  # for each manifest
 

@@ -12,9 +12,9 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
-from dlio_benchmark.incremental.merkle import digests_of_each
-from dlio_benchmark.incremental.methods import History
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import digests_of_each
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History
 
 _METHODS = ("basic", "list", "tree", "zstd")
 _MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space

@@ -13,9 +13,9 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
-from dlio_benchmark.incremental.difference import Difference, compare_files
-from dlio_benchmark.incremental.fingerprint import Method
-from dlio_benchmark.incremental.tensors import Tensor
+from dlio_benchmark.tools.difference import Difference, compare_files
+from dlio_benchmark.tools.fingerprint import Method
+from dlio_benchmark.tools.tensors import Tensor
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}

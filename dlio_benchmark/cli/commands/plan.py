@@ -6,17 +6,17 @@ from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
-from dlio_benchmark.checkpoint.plan import Plan, plan_benchmark
-from dlio_benchmark.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
-from dlio_benchmark.checkpoint.versions import Versions
 from dlio_benchmark.cli.compose import compose_workload
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
-from dlio_benchmark.incremental.memory import digest_bytes, require_memory
 from dlio_benchmark.units import GIB, MIB, counted, format_size, format_table
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.memory import digest_bytes, require_memory
+from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
+from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
+from dlio_benchmark.workloads.checkpoint.versions import Versions
 
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
 

@@ -6,12 +6,12 @@ from functools import partial
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.checkpoint.verify import verify_folder
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
-from dlio_benchmark.storage import open_storage
-from dlio_benchmark.streaming import Streamer, tune
+from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.io.streaming import Streamer, tune
+from dlio_benchmark.workloads.checkpoint.verify import verify_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,0 @@
-"""Private: what a checkpoint consists of, and how it is recorded on storage."""

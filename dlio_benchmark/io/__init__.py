@@ -1,0 +1,1 @@
+"""Private: moving bytes: the payload, buffers, threads, and the storage back ends."""

@@ -1,0 +1,211 @@
+"""The bytes that are written: irreducible, cheap to make, and regenerable at any offset.
+
+A stream is cut into spans of 16 MiB. Each span has its own pseudo-random table of 96 KiB, which stays in
+the CPU's cache. Row r of the span (64 KiB) is the table from cache line r on, plus the table from line
+2r + 1 on, added as 64-bit words. No two rows have the same lag, so neither a match search, nor a delta
+filter, nor the XOR of two blocks finds anything to share, and a row costs one vector addition.
+
+This is a stored format. A change to the bytes needs a new VERSION, with this one still readable.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlio_benchmark.io.buffers import Buffer
+
+VERSION = 1
+BLOCK_BYTES = 4096
+
+_WORD = np.dtype("<u8")
+_ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
+ROW_BYTES = _ROW_WORDS * 8
+_ROWS = 256
+_LINE_WORDS = 8
+_SPAN_BYTES = _ROWS * ROW_BYTES
+_STRETCH_SPANS = 8
+_STRETCH_BYTES = _STRETCH_SPANS * _SPAN_BYTES
+_BLOCK_WORDS = BLOCK_BYTES // 8
+_BASE = np.frombuffer(
+    hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + 2 * _ROWS * _LINE_WORDS)), _WORD
+)
+_BASE_LINES = _BASE[::_LINE_WORDS].copy()
+
+# For each block of a span, the two cache lines of the table that its first word comes from.
+_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BYTES // BLOCK_BYTES), ROW_BYTES // BLOCK_BYTES)
+_LEADING_LINES = _BLOCK_COLUMNS * (_BLOCK_WORDS // _LINE_WORDS) + _BLOCK_ROWS
+_LAGGED_LINES = _LEADING_LINES + _BLOCK_ROWS + 1
+_BLOCK_TERMS = _BASE_LINES[np.stack([_LEADING_LINES, _LAGGED_LINES])]
+
+_Words = NDArray[np.uint64]
+Fill = Callable[[Buffer, int], None]  # sets a buffer to a stream's bytes from an offset on
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to regenerate a run's streams."""
+
+    seed: str
+    compress_ratio: float = 1.0
+    dedup_ratio: float = 1.0
+    version: int = VERSION
+
+
+def new_seed() -> str:
+    return secrets.token_hex(16)
+
+
+def _span_key(key: bytes, index: int) -> bytes:
+    return hashlib.blake2b(key + b"%d" % index, digest_size=16).digest()
+
+
+@lru_cache(maxsize=2)
+def _span_keys(key: bytes, spans: range) -> tuple[_Words, _Words]:
+    """Their masks and multipliers."""
+    pairs = np.frombuffer(b"".join(_span_key(key, index) for index in spans), _WORD)
+    return pairs[::2].copy(), pairs[1::2] | np.uint64(1)
+
+
+def _scramble(words: _Words, mask: np.uint64 | _Words, multiplier: np.uint64 | _Words, out: _Words) -> _Words:
+    np.bitwise_xor(words, mask, out)
+    out *= multiplier
+    out ^= out >> np.uint64(32)
+    return out
+
+
+@lru_cache(maxsize=16)
+def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
+    """The two terms of each of the span's rows, as views of its table, which starts on a cache line."""
+    mask, multiplier = np.frombuffer(_span_key(key, index), _WORD)
+    memory = np.empty(len(_BASE) + _LINE_WORDS, _WORD)
+    table = _scramble(
+        _BASE, mask, multiplier | np.uint64(1), memory[-memory.ctypes.data // 8 % _LINE_WORDS :][: len(_BASE)]
+    )
+    shape, line = (_ROWS, _ROW_WORDS), 8 * _LINE_WORDS
+    return np.ndarray(shape, _WORD, table, 0, (line, 8)), np.ndarray(shape, _WORD, table, line, (2 * line, 8))
+
+
+@lru_cache(maxsize=4)
+def _stretch_probes(key: bytes, stretch: int) -> bytes:
+    """The first word of each block of several spans at once, as a numpy call with a cold cache is dear.
+
+    Only the first word of each cache line of a table goes into them.
+    """
+    masks, multipliers = _span_keys(key, range(stretch * _STRETCH_SPANS, (stretch + 1) * _STRETCH_SPANS))
+    lines = _scramble(
+        _BASE_LINES, masks[:, None], multipliers[:, None], np.empty((_STRETCH_SPANS, len(_BASE_LINES)), _WORD)
+    )
+    probes: _Words = lines.take(_LEADING_LINES, axis=1)
+    probes += lines.take(_LAGGED_LINES, axis=1)
+    return probes.tobytes()
+
+
+def first_wrong_byte(fill: Fill, found: Buffer, offset: int) -> int | None:
+    """Compare every byte with what `fill` makes. Returns the stream offset of the first wrong one."""
+    step = 2 * ROW_BYTES
+    scratch = np.empty(min(step, len(found)), np.uint8)
+    for start in range(0, len(found), step):
+        piece = found[start : start + step]
+        wanted = scratch[: len(piece)]
+        fill(wanted, offset + start)
+        unit = np.uint8 if len(piece) % 8 else np.uint64
+        if not np.array_equal(piece.view(unit), wanted.view(unit)):
+            return offset + start + int(np.argmax(piece != wanted))
+    return None
+
+
+class Payload:
+    """One endless stream, named within a run. Safe to share between threads."""
+
+    def __init__(self, recipe: Recipe, name: str) -> None:
+        self._key = hashlib.blake2b(f"{recipe.seed}/{name}".encode(), digest_size=32).digest()
+        self._dedup_ratio = recipe.dedup_ratio
+        self._kept_bytes = round(BLOCK_BYTES / recipe.compress_ratio)
+        self._reducible = recipe.dedup_ratio != 1 or self._kept_bytes != BLOCK_BYTES
+
+    def fill(self, out: Buffer, offset: int) -> None:
+        """Set `out` to the stream's bytes from `offset` on."""
+        index, start = divmod(offset, _SPAN_BYTES)
+        end = start + len(out)
+        if not ((start | end) % ROW_BYTES or end > _SPAN_BYTES or self._reducible):
+            # The usual chunk. The kernel's copy has just emptied the CPU's cache, so every call here costs.
+            leading, lagged = _span(self._key, index)
+            first, last = start // ROW_BYTES, end // ROW_BYTES
+            np.add(leading[first:last], lagged[first:last], np.ndarray((last - first, _ROW_WORDS), _WORD, out))
+            if start < _SPAN_BYTES // 2 <= end:  # one thread makes the next table, or all would on reaching it
+                _span(self._key, index + 1)
+        elif (start | end) % BLOCK_BYTES:
+            self._fill_ragged(out, offset)
+        elif self._reducible:
+            self._fill_reducible(out.reshape(-1, BLOCK_BYTES), offset // BLOCK_BYTES)
+        else:
+            self._fill_unique(out.view(_WORD), offset // 8)
+
+    def first_difference(self, found: Buffer, offset: int) -> int | None:
+        return first_wrong_byte(self.fill, found, offset)
+
+    def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
+        """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""
+        stretch, start = divmod(offset, _STRETCH_BYTES)
+        whole = len(found) // BLOCK_BYTES * BLOCK_BYTES
+        if not whole or start % BLOCK_BYTES or self._dedup_ratio != 1:
+            return self.first_difference(found, offset)
+        checked = min(whole, _STRETCH_BYTES - start)
+        words: _Words = np.ndarray(checked // BLOCK_BYTES, _WORD, found, 0, (BLOCK_BYTES,))
+        if not _stretch_probes(self._key, stretch).startswith(words.tobytes(), start // _BLOCK_WORDS):
+            return self.first_difference(found, offset)
+        return self.first_sampled_difference(found[checked:], offset + checked) if checked < len(found) else None
+
+    def first_words(self, offsets: NDArray[np.int64]) -> _Words:
+        """The first word of the blocks at scattered offsets, without building any span's table."""
+        blocks = offsets // BLOCK_BYTES
+        if self._dedup_ratio != 1:
+            blocks = (blocks / self._dedup_ratio).astype(np.int64)
+        spans, within = np.divmod(blocks, _SPAN_BYTES // BLOCK_BYTES)
+        masks, multipliers = _span_keys(self._key, range(1 << int(spans.max(initial=0)).bit_length()))
+        terms = _BLOCK_TERMS.take(within, axis=1)
+        _scramble(terms, masks.take(spans), multipliers.take(spans), terms)
+        words: _Words = terms[0] + terms[1]
+        return words
+
+    def _fill_unique(self, out: _Words, position: int) -> None:
+        while len(out):
+            index, within = divmod(position, _ROWS * _ROW_WORDS)
+            row, column = divmod(within, _ROW_WORDS)
+            leading, lagged = _span(self._key, index)
+            rows = 0 if column else min(len(out) // _ROW_WORDS, _ROWS - row)
+            if rows:
+                count = rows * _ROW_WORDS
+                np.add(leading[row : row + rows], lagged[row : row + rows], out[:count].reshape(rows, _ROW_WORDS))
+            else:
+                count = min(len(out), _ROW_WORDS - column)
+                np.add(leading[row, column : column + count], lagged[row, column : column + count], out[:count])
+            out, position = out[count:], position + count
+
+    def _fill_reducible(self, blocks: Buffer, first: int) -> None:
+        """Block b repeats unique block floor(b / dedup_ratio), and ends in zeros to be compressible."""
+        for start in range(0, len(blocks), 64):
+            piece = blocks[start : start + 64]
+            sources = ((first + start + np.arange(len(piece))) / self._dedup_ratio).astype(np.int64)
+            unique = np.empty((sources[-1] - sources[0] + 1, _BLOCK_WORDS), _WORD)
+            self._fill_unique(unique.reshape(-1), int(sources[0]) * _BLOCK_WORDS)
+            np.take(unique, sources - sources[0], axis=0, out=piece.view(_WORD), mode="clip")
+            piece[:, self._kept_bytes :] = 0
+
+    def _fill_ragged(self, out: Buffer, offset: int) -> None:
+        """Whole blocks in place, and the partial block at each end through a scratch block."""
+        head = min(len(out), -offset % BLOCK_BYTES)
+        tail = head + (len(out) - head) // BLOCK_BYTES * BLOCK_BYTES
+        if tail > head:
+            self.fill(out[head:tail], offset + head)
+        block = np.empty(BLOCK_BYTES, np.uint8)
+        for start, end in ((0, head), (tail, len(out))):
+            if end > start:
+                skip = (offset + start) % BLOCK_BYTES
+                self.fill(block, offset + start - skip)
+                out[start:end] = block[skip : skip + end - start]

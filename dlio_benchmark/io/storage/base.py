@@ -1,0 +1,248 @@
+"""The storage interface. Workloads know only this; each back end is one file behind it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from dlio_benchmark.io.buffers import Buffer, Slots
+from dlio_benchmark.measure.clock import ends_of
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a back end can do, and the settings that suit it."""
+
+    chunk_bytes: int
+    least_threads: int  # calls to keep in flight, however few CPUs there are
+    most_threads: int
+    alignment: int = 1  # of offsets and buffer addresses
+    keeps_data: bool = True
+    client_cache: bool = True
+    least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
+    most_parts: int = 2**62
+    random_writes: bool = True  # if not, a file is written front to back, by one thread
+    whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
+    read_chunk_bytes: int = 0  # these three, where one large file does better with other values than many small ones
+    least_read_threads: int = 0
+    least_write_threads: int = 0
+    buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
+
+    def for_writing(self) -> "Traits":
+        return replace(self, least_threads=self.least_write_threads or self.least_threads)
+
+    def for_reading(self) -> "Traits":
+        return replace(
+            self,
+            chunk_bytes=self.read_chunk_bytes or self.chunk_bytes,
+            least_threads=self.least_read_threads or self.least_threads,
+        )
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a mount was seen to do. `&` gives what two hosts' mounts can both do."""
+
+    rename: bool = True
+    locks: bool = True
+    random_writes: bool = True
+    alignment: int = 1  # that O_DIRECT needs, if it was tried
+
+    def __and__(self, other: "Abilities") -> "Abilities":
+        return Abilities(
+            self.rename and other.rename,
+            self.locks and other.locks,
+            self.random_writes and other.random_writes,
+            max(self.alignment, other.alignment),
+        )
+
+
+class FileStatus(NamedTuple):
+    size_bytes: int
+    modified_ns: int  # by the storage's own clock
+    changed_ns: int  # unlike the time of modification, a copy or a move cannot set this back
+    is_file: bool = True
+    is_folder: bool = False
+
+
+class Eviction(NamedTuple):
+    size_bytes: int
+    cached_bytes: int | None  # that stayed in the cache; None if that cannot be told
+
+
+class Space(NamedTuple):
+    """What is free. None where there is no known limit."""
+
+    size_bytes: int | None = None
+    files: int | None = None
+    block_bytes: int = 1
+
+
+class Upload(NamedTuple):
+    """An object that was begun in parts, and neither completed nor aborted."""
+
+    key: str
+    id: str
+    started_ns: int
+
+
+class Part(NamedTuple):
+    number: int  # from 1
+    size_bytes: int
+    md5: str
+
+
+class Writer(Protocol):
+    def write_at(self, offset: int, data: Buffer) -> None:
+        """Write all of `data`. Several threads may call this at once."""
+
+    def write_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        """Write slot i at offset i, one call after another. Returns the time at which each ended."""
+        return ends_of(map(self.write_at, offsets, slots.pieces))
+
+    def commit(self, durable: bool) -> None:
+        """End the writing. With `durable`, return only once the data would survive a power cut."""
+
+    def close(self) -> None:
+        """Let go after `commit`. Errors count: some file systems report a failed write only here."""
+
+    def abort(self) -> None:
+        """Let go after a failure. Never raises."""
+
+
+class Reader(Protocol):
+    size_bytes: int
+
+    def read_into(self, offset: int, out: Buffer) -> None:
+        """Fill all of `out`, or raise. Several threads may call this at once."""
+
+    def read_each(self, offsets: list[int], slots: Slots) -> list[float]:
+        """Fill slot i from offset i, one call after another. Returns the time at which each ended."""
+        return ends_of(map(self.read_into, offsets, slots.pieces))
+
+    def for_thread(self) -> "Reader":
+        """The same file for one more thread, to be closed by it. Read-ahead follows each descriptor apart."""
+        return self
+
+    def close(self) -> None: ...
+
+
+class Storage(Protocol):
+    """A folder, or its like. Keys are relative to it, with `/` between their parts.
+
+    `size`, `list` and `get` always see what another host has finished. The other calls are made for millions of
+    files, or while a clock runs, so they rely on a `refresh` of their folder after another host has changed it.
+    """
+
+    traits: Traits
+
+    def locate(self, key: str = "") -> str:
+        """The key as a user would name it."""
+
+    def try_abilities(self) -> Abilities:
+        """Try what the folder can do, on files that are gone afterwards."""
+        return Abilities()
+
+    def adapt(self, abilities: Abilities) -> None:
+        """Keep to these from now on. It may change the traits."""
+        return
+
+    def try_reading(self, key: str) -> None:
+        """For a job that may not write: adapt to what reading this file needs."""
+        return
+
+    def refresh(self, key: str = "") -> None:
+        """Forget what this host has cached about a path, and about the names in it."""
+        return
+
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
+        """Start a new file, which will come in chunks of that size. It is an error if the key exists."""
+
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
+        """Start a file of unknown length, written front to back. It appears under its key only when closed."""
+
+    def settle(self) -> None:
+        """Wait until what was written without a sync is on the storage."""
+
+    def update(self, key: str, chunk_bytes: int) -> Writer:
+        """Open a file, or make it, for writes at any offset and from any rank, as far as the traits allow."""
+
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
+        """Open for reading. It is an error if `size_bytes` is given and the file has another length.
+
+        `cold` first drops the file from this host's cache.
+        """
+
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+        """A look at parts of a file, at any offsets."""
+        with closing(self.open(key)) as reader:
+            for piece in pieces:
+                reader.read_into(piece.start, content := np.empty(len(piece), np.uint8))
+                yield content.tobytes()
+
+    def status(self, key: str) -> FileStatus | None:
+        """Of whatever has that name: a link is not followed. None if there is nothing."""
+
+    def size(self, key: str) -> int | None:
+        """None if there is no such file."""
+
+    def list(self, folder: str = "") -> Iterator[str]:
+        """The names directly in a folder; none if it does not exist."""
+
+    def remove(self, key: str) -> None:
+        """Remove a file if it is there."""
+
+    def make_folder(self, folder: str = "") -> bool:
+        """Make a folder and its parents. Returns whether it is new."""
+
+    def remove_folder(self, folder: str = "") -> None:
+        """Remove a folder if it is there and empty."""
+
+    def put(self, key: str, content: bytes, durable: bool) -> None:
+        """Store a small file, replacing any other. After a crash, either it or its `draft_of` is whole."""
+
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        """A small file's content, up to the limit. None if there is no such file."""
+
+    def is_locked(self, key: str) -> bool:
+        """Whether a living process is known to hold the key."""
+        return False
+
+    def lock(self, key: str, content: bytes) -> None:
+        """Store `content` under the key, and hold it. Of several that try at once, one's content stays."""
+
+    def unlock(self, key: str) -> None:
+        """Give up a key that `lock` may have taken, without removing it."""
+        return
+
+    def evict(self, key: str) -> Eviction:
+        """Drop a file from this host's cache."""
+        return Eviction(0, 0)
+
+    def free_space(self) -> Space:
+        return Space()
+
+    def open_uploads(self) -> Sequence[Upload]:
+        return ()
+
+    def parts_of(self, upload: Upload) -> Sequence[Part]:
+        return ()
+
+    def abort_upload(self, upload: Upload) -> None:
+        return
+
+    def describe(self) -> dict[str, str | bool | None]:
+        """Facts for the result's environment."""
+
+
+def draft_of(key: str) -> str:
+    """Where `put` may keep a small file's new content until that is whole."""
+    return f"{key}.draft"
+
+
+def true_location(storage: Storage) -> str:
+    """The same however the folder was spelt."""
+    return os.path.realpath(where) if os.path.isabs(where := storage.locate()) else where

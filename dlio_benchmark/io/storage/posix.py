@@ -1,0 +1,276 @@
+"""A folder on any mounted file system, through the page cache."""
+
+import contextlib
+import errno
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from dlio_benchmark import machine
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.io.storage import namecache, pagecache, small_files
+from dlio_benchmark.io.storage.abilities import try_mount
+from dlio_benchmark.io.storage.base import Abilities, Eviction, FileStatus, Reader, Space, Storage, Traits, Writer
+from dlio_benchmark.io.storage.oserrors import explained, wrong_length
+from dlio_benchmark.io.storage.posix_files import (
+    CachingWriter,
+    DraftWriter,
+    FileReader,
+    FileWriter,
+    LazyWriter,
+    WriteBehindWriter,
+)
+from dlio_benchmark.units import MIB
+
+# A local write is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
+_MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, read_chunk_bytes=2 * MIB)
+# A second reader keeps a disk busy while the first checks its data.
+_DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_threads=2)
+# Threads take turns at Python's lock twice for each chunk, so several of them need larger chunks.
+_NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
+# A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
+_FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
+_OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
+
+
+def _traits_of(mount: machine.Mount) -> Traits:
+    if mount.is_fuse:
+        return _FUSE
+    if mount.is_network:
+        return _NETWORK
+    return _MEMORY if mount.is_memory else _DISK
+
+
+class PosixStorage(Storage):
+    def __init__(self, folder: str, activity: Activity, network: bool = False, write_behind: bool = True) -> None:
+        self._folder = folder
+        self._activity = activity
+        self._mount = machine.mount_of(folder)
+        self._write_behind = write_behind and not self._mount.is_memory
+        self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
+        self._abilities = Abilities()
+        self._locks: dict[str, int] = {}
+        self.traits = _NETWORK if network else _traits_of(self._mount)
+
+    def locate(self, key: str = "") -> str:
+        return f"{self._folder}/{key}" if key else self._folder
+
+    def try_abilities(self) -> Abilities:
+        with explained("write", self._folder):
+            return try_mount(self._folder, direct=False)
+
+    def adapt(self, abilities: Abilities) -> None:
+        self._abilities = abilities
+        self.traits = replace(self.traits, random_writes=abilities.random_writes, whole_files=abilities.rename)
+
+    def refresh(self, key: str = "") -> None:
+        if not self._mount.is_local:
+            namecache.refresh(self.locate(key))
+
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
+        path = self.locate(key)
+        return self._growing_writer(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), path)
+
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
+        path = self.locate(key)
+        draft = self.locate(hidden_draft_of(key)) if self._abilities.rename else path
+        fd = self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        return DraftWriter(self._growing_writer(fd, path), draft, path)
+
+    def settle(self) -> None:
+        if not self._mount.is_memory:
+            with explained("syncfs", self._folder):
+                pagecache.sync_file_system(self._folder, self._activity.advance)
+
+    def update(self, key: str, chunk_bytes: int) -> Writer:
+        path = self.locate(key)
+        fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
+        return CachingWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
+
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
+        path = self.locate(key)
+        fd = self._open(path, os.O_RDONLY)
+        with contextlib.ExitStack() as on_failure, explained("stat", path):
+            on_failure.callback(os.close, fd)
+            found_bytes = os.fstat(fd).st_size
+            if size_bytes not in (None, found_bytes):  # FUSE does not renew a cached length on open
+                found_bytes = self._status(path, follow_links=True).size_bytes
+            if size_bytes is not None and found_bytes != size_bytes:
+                raise wrong_length(path, found_bytes, size_bytes)
+            if cold:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            on_failure.pop_all()
+        return self._reader(fd, path, found_bytes)
+
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+        path = self.locate(key)
+        with explained("read", path), namecache.retrying(path, lambda: open(path, "rb")) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            for piece in pieces:
+                file.seek(piece.start)
+                yield file.read(len(piece))
+
+    def status(self, key: str) -> FileStatus | None:
+        return self._status_if_there(self.locate(key), follow_links=False)
+
+    def size(self, key: str) -> int | None:
+        self.refresh(key)
+        status = self._status_if_there(self.locate(key), follow_links=True)
+        if status and not status.is_file:
+            raise InputError("a file belongs here, but this is something else. Move it away.", self.locate(key))
+        return status.size_bytes if status else None
+
+    def list(self, folder: str = "") -> Iterator[str]:
+        self.refresh(folder)
+        path = self.locate(folder)
+        with explained("list", path), contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
+            yield from (entry.name for entry in entries)
+
+    def remove(self, key: str) -> None:
+        path = self.locate(key)
+        with explained("remove", path):
+            try:
+                os.unlink(path)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                namecache.refresh(path)
+                with _unless_gone():
+                    os.unlink(path)
+
+    def make_folder(self, folder: str = "") -> bool:
+        path = self.locate(folder)
+        with explained("making the folder", path):
+            try:
+                namecache.retrying(path, partial(os.makedirs, path))
+            except FileExistsError:
+                self.refresh(folder)
+                if not os.path.isdir(path):
+                    raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
+                return False
+        return True
+
+    def remove_folder(self, folder: str = "") -> None:
+        with contextlib.suppress(OSError):  # it holds someone else's files, or is a mount point
+            os.rmdir(self.locate(folder))
+
+    def put(self, key: str, content: bytes, durable: bool) -> None:
+        with explained("write", self.locate(key)):
+            small_files.replace(self.locate(key), content, durable)
+
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        if self.size(key) is None:
+            return None
+        path = self.locate(key)
+        with explained("read", path), _unless_gone(), open(path, "rb") as file:
+            return file.read(limit_bytes)
+        return None
+
+    def is_locked(self, key: str) -> bool:
+        """A shared lock needs no right to write, and the hosts of one job can all try it at once."""
+        try:
+            with open(self.locate(key), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def lock(self, key: str, content: bytes) -> None:
+        path = self.locate(key)
+        with explained("write", path):
+            try:
+                small_files.write_new(path, content, durable=False)
+            except FileExistsError:
+                return
+        # It was closed first, as some mounts show a file to others only then.
+        with contextlib.suppress(OSError):
+            os.chmod(path, 0o644)  # whatever the umask, another user must be able to see that it is dead
+        with contextlib.suppress(OSError):  # without locks, the content still shows who came last
+            self._locks[key] = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            fcntl.flock(self._locks[key], fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it when a job is killed
+
+    def unlock(self, key: str) -> None:
+        if key in self._locks:
+            with contextlib.suppress(OSError):
+                os.close(self._locks.pop(key))
+
+    def evict(self, key: str) -> Eviction:
+        path = self.locate(key)
+        if self._mount.is_fuse:
+            namecache.forget(path)
+        with explained("cache eviction", path), namecache.retrying(path, lambda: open(path, "rb", 0)) as file:
+            size_bytes = self._status(path, follow_links=True).size_bytes
+            pagecache.evict(file.fileno(), size_bytes, self._activity.advance)
+            # For a file that the caller could not write, mincore claims that every page is resident.
+            is_writable = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(path, os.W_OK)
+            if self._mount.type in _OWN_CACHE or not is_writable:
+                return Eviction(size_bytes, None)
+            return Eviction(size_bytes, pagecache.resident_bytes(file.fileno(), size_bytes, self._activity.advance))
+
+    def free_space(self) -> Space:
+        with explained("statvfs", self._folder):
+            found = os.statvfs(machine.nearest_existing(self._folder))
+        free_bytes = found.f_bavail * found.f_frsize if found.f_blocks else None
+        if self._mount.is_memory and (room_bytes := machine.container_room_bytes()) is not None:
+            # Files in memory count against the writer's container, which is killed when it overflows.
+            free_bytes = room_bytes if free_bytes is None else min(free_bytes, room_bytes)
+        # A network file system gives its transfer size in place of a block size.
+        return Space(
+            free_bytes, found.f_favail if found.f_files else None, found.f_frsize if self._mount.is_local else 1
+        )
+
+    def describe(self) -> dict[str, str | bool | None]:
+        return {
+            "location": self._folder,
+            "io_mode": "buffered",
+            "write_behind": self._write_behind,
+            "file_system": self._mount.type,
+            "mount_point": self._mount.point,
+            "mount_options": self._mount.options,
+            "striping": machine.striping_of(self._folder),
+        }
+
+    def _status(self, path: str, follow_links: bool) -> FileStatus:
+        return (namecache.local_status if self._mount.is_local else namecache.server_status)(path, follow_links)
+
+    def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
+        if self._mount.is_fuse:
+            namecache.forget(path)
+        with explained("stat", path), _unless_gone():
+            return self._status(path, follow_links)
+        return None
+
+    def _open(self, path: str, flags: int) -> int:
+        with explained("open", path):
+            if flags & os.O_CREAT:
+                return small_files.open_new(path, flags)
+            return namecache.retrying(path, partial(os.open, path, flags))
+
+    def _growing_writer(self, fd: int, path: str) -> Writer:
+        if self._write_behind:
+            return WriteBehindWriter(fd, path, self._activity, self._dirty_limit_bytes)
+        return FileWriter(fd, path) if self._mount.is_memory else LazyWriter(fd, path, self._activity)
+
+    def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:
+        return FileReader(fd, path, size_bytes)
+
+
+def hidden_draft_of(key: str) -> str:
+    """Where `create_whole` writes a file until it is whole."""
+    folder, name = os.path.split(key)
+    return os.path.join(folder, f".{name}.draft")
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A stale handle means that another host has removed the file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in namecache.STALE_ERRORS:
+            raise

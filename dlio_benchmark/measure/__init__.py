@@ -1,0 +1,1 @@
+"""Private: clocks, and counts that add up over threads and ranks."""

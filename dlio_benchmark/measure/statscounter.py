@@ -1,0 +1,192 @@
+"""Counting: a Meter for each thread, a Stopwatch for each rank, and a Tally that adds up over ranks."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dlio_benchmark.machine import peak_rss_bytes
+from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.histogram import Floats, Histogram, Timeline
+
+_STRAGGLERS = 5
+_PENDING_CALLS = 2048
+
+
+class Meter:
+    """One thread's I/O calls. Recording is an append; the arithmetic is done in batches."""
+
+    def __init__(self, origin: float) -> None:
+        self.size_bytes = 0
+        self.io_seconds = 0.0
+        self.fill_seconds = 0.0
+        self.latency = Histogram()
+        self.timeline = Timeline()
+        self._origin = origin
+        self._pending: list[float] = []
+        self._batches: list[tuple[float, Floats]] = []
+        self._batch_bytes = self._batched_calls = 0
+
+    def record(self, started: float, ended: float, size_bytes: int) -> None:
+        self._pending += (started, ended, size_bytes)
+        if len(self._pending) >= 3 * _PENDING_CALLS:
+            self.settle()
+
+    def record_each(self, started: float, ends: list[float], size_bytes: int) -> None:
+        """Calls of the meter's one size, each of which began when the one before it ended."""
+        self._batches.append((started, np.fromiter(ends, float, len(ends))))
+        self._batch_bytes = size_bytes
+        self._batched_calls += len(ends)
+        if self._batched_calls >= 8 * _PENDING_CALLS or len(self._batches) >= _PENDING_CALLS:
+            self.settle()
+
+    def settle(self) -> None:
+        self._add(*np.array(self._pending, float).reshape(-1, 3).T)
+        if self._batches:
+            ended = np.concatenate([ends for _, ends in self._batches])
+            started = np.roll(ended, 1)
+            firsts = np.cumsum([0] + [len(ends) for _, ends in self._batches[:-1]])
+            started[firsts] = [first for first, _ in self._batches]
+            self._add(started, ended, np.full(len(ended), float(self._batch_bytes)))
+        self._pending, self._batches, self._batched_calls = [], [], 0
+
+    def _add(self, started: Floats, ended: Floats, sizes: Floats) -> None:
+        self.size_bytes += int(sizes.sum())
+        self.io_seconds += float((ended - started).sum())
+        self.latency.add(ended - started)
+        self.timeline.add(ended - self._origin, sizes)
+
+
+@dataclass(frozen=True)
+class HostSpan:
+    """From the first start to the last finish among one host's ranks, on that host's clock."""
+
+    started: float
+    ended: float
+    size_bytes: int
+    cpu_seconds: float
+    threads: int
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    def __add__(self, other: "HostSpan") -> "HostSpan":
+        return HostSpan(
+            min(self.started, other.started),
+            max(self.ended, other.ended),
+            self.size_bytes + other.size_bytes,
+            self.cpu_seconds + other.cpu_seconds,
+            self.threads + other.threads,
+        )
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One timed span, for any set of ranks. Its size depends on the hosts, not on the ranks."""
+
+    hosts: dict[int, HostSpan]
+    rank_seconds: Histogram
+    stragglers: list[tuple[float, int]]  # (seconds, rank), slowest first
+    latency: Histogram = field(default_factory=Histogram)
+    timeline: Timeline = field(default_factory=Timeline)
+    totals: Counter[str] = field(default_factory=Counter)  # summed over ranks
+    peaks: dict[str, float] = field(default_factory=dict)  # the largest of any rank
+
+    @property
+    def seconds(self) -> float:
+        """From the opening barrier until the slowest rank is done.
+
+        A host's span, not a rank's own: a rank that is slow to leave the barrier starts its clock late.
+        """
+        return max(span.seconds for span in self.hosts.values())
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(span.size_bytes for span in self.hosts.values())
+
+    @property
+    def threads(self) -> int:
+        return sum(span.threads for span in self.hosts.values())
+
+    def lasting(self, seconds: float) -> "Tally":
+        """With every host's span drawn out alike, by a last step that all of them waited for."""
+        extra = max(0.0, seconds - self.seconds)
+        return replace(self, hosts={host: replace(span, ended=span.ended + extra) for host, span in self.hosts.items()})
+
+    def __add__(self, other: "Tally") -> "Tally":
+        hosts = self.hosts | other.hosts
+        hosts.update({host: self.hosts[host] + other.hosts[host] for host in self.hosts.keys() & other.hosts})
+        return Tally(
+            hosts,
+            self.rank_seconds + other.rank_seconds,
+            sorted(self.stragglers + other.stragglers, reverse=True)[:_STRAGGLERS],
+            self.latency + other.latency,
+            self.timeline + other.timeline,
+            self.totals + other.totals,
+            {name: max(self.peaks.get(name, 0), other.peaks.get(name, 0)) for name in self.peaks | other.peaks},
+        )
+
+
+class Stopwatch:
+    """One rank's part in one timed span. It starts when it is made, unless an earlier moment is given."""
+
+    def __init__(self, threads: int, started: float | None = None) -> None:
+        self.ended = clock()
+        self.started = self.ended if started is None else started
+        self.started_epoch_seconds = time.time() - self.seconds
+        self.meters = [Meter(self.started) for _ in range(threads)]
+        self.totals: Counter[str] = Counter()
+        self.parts: dict[str, float] = {}
+        self._cpu_started = self._cpu_ended = time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Time a part of the span apart, such as `sync_seconds`."""
+        started = clock()
+        yield
+        self.parts[name] = self.parts.get(name, 0.0) + clock() - started
+
+    def since(self, moment: float) -> "Stopwatch":
+        """The same work, as a span that started at another moment."""
+        other = copy.copy(self)
+        other.started = moment
+        return other
+
+    def stop(self) -> None:
+        self.ended, self._cpu_ended = clock(), time.process_time()
+
+    def settled_bytes(self) -> int:
+        for meter in self.meters:
+            meter.settle()
+        return sum(meter.size_bytes for meter in self.meters)
+
+    def tally(self, rank: int, host: int) -> Tally:
+        size_bytes = self.settled_bytes()
+        span = HostSpan(self.started, self.ended, size_bytes, self._cpu_ended - self._cpu_started, len(self.meters))
+        own_seconds = Histogram()
+        own_seconds.add(np.array([self.seconds]))
+        totals = self.totals + Counter(
+            fill_nanoseconds=round(1e9 * sum(meter.fill_seconds for meter in self.meters)),
+            io_nanoseconds=round(1e9 * sum(meter.io_seconds for meter in self.meters)),
+        )
+        return Tally(
+            {host: span},
+            own_seconds,
+            [(self.seconds, rank)],
+            sum((meter.latency for meter in self.meters), Histogram()),
+            sum((meter.timeline for meter in self.meters), Timeline()),
+            totals,
+            {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},
+        )
+
+
+TimedStep = Callable[[Stopwatch], None]  # one rank's work within a timed span

@@ -1,0 +1,271 @@
+"""One rank's view of the job.
+
+The main thread alone calls MPI, and it never touches storage: steps run on a worker thread while it keeps
+watch. So a rank that is stuck in a system call can still say so, and any rank can be stopped at once.
+"""
+
+import contextlib
+import math
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import RunSettings
+from dlio_benchmark.mpi.background import BackgroundBarrier
+from dlio_benchmark.mpi.failure import Fault, Stop, end_job, fault_from, lost
+from dlio_benchmark.mpi.launcher import SRUN, find_launch
+from dlio_benchmark.mpi.messenger import Messenger
+from dlio_benchmark.mpi.neighbour import find_neighbour
+from dlio_benchmark.mpi.tree import Tree
+from dlio_benchmark.units import format_seconds
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.05
+_RELAY_SECONDS = 0.005
+_BEAT_SECONDS = 0.25
+_SHORTEST_NAP_SECONDS = 50e-6
+_LONGEST_NAP_SECONDS = 0.005
+_SPIN_SECONDS = 0.007  # longer than a nap, after which the last rank arrives
+_SUSPENDED_SECONDS = 2.0
+_JUST_WOKEN_SECONDS = 3.0  # Open MPI sends SIGTERM a second after SIGCONT
+
+
+class Group:
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        launch = find_launch()
+        self.launcher = launch.launcher if launch else None
+        self._messenger = Messenger(launch)
+        self._neighbour = find_neighbour(self._messenger) if self.launcher == SRUN else None
+        self._tree = Tree(self._messenger)
+        self.rank, self.size, self.mpi_library = self._messenger.rank, self._messenger.size, self._messenger.library
+        self.host = socket.gethostname()
+        self.activity = Activity()
+        self.stall_timeout = RunSettings.stall_timeout
+        self.on_progress: Callable[[int], None] | None = None
+        self._background: BackgroundBarrier | None = None
+        self._cleanups: list[Callable[[], None]] = []
+        self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._step_lock = threading.Lock()
+        self._watched_at = time.monotonic()
+        self._woke_at = -math.inf
+        self._beat_at = 0.0
+        self._beat_about: tuple[str, str | None] | None = None
+        self._moved = (0, self._watched_at)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == 0
+
+    def supervise(self, job: Callable[[], None], report: Callable[[Fault], None]) -> None:
+        """Run the job on every rank. If it fails on any, one rank calls `report` and every process exits."""
+        # SIGUSR1 would end the process unreported. `mpiexec -disable-auto-cleanup` sends it when a rank has died.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        try:
+            job()
+            self._neighbour = None  # it may exit as soon as it has passed the barrier
+            self.barrier()
+        except Stop as stop:
+            self._fail(stop.fault, report)
+        except Exception as error:
+            self._fail(fault_from(error, self.rank, self.host, self.activity), report)
+        self._messenger.finish()
+
+    def open_background_barrier(self) -> BackgroundBarrier:
+        """For a background thread that must keep in step with those of the other ranks. There is one at a time."""
+        self._background = BackgroundBarrier(self._tree, self.activity)
+        return self._background
+
+    def defer(self, cleanup: Callable[[], None]) -> None:
+        """Have `cleanup` called by `clean_up`, or else when the job fails."""
+        self._cleanups.append(cleanup)
+
+    def clean_up(self) -> None:
+        while self._cleanups:
+            self.run(self._cleanups.pop())
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run a step of this rank's under the watchdog."""
+        outcome: Future[T] = Future()
+        finished = threading.Event()
+        outcome.add_done_callback(lambda _: finished.set())
+        self._steps.put((step, outcome))
+        self.wait_for_own(finished.wait)
+        return outcome.result()
+
+    def wait_for_own(self, ready: Callable[[float], bool]) -> None:
+        """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument."""
+        self._moved = self.activity.beats, time.monotonic()
+        while not ready(self._watch_seconds):
+            self.watch()
+            beats, since = self._moved
+            if self.activity.beats != beats:
+                self._moved = self.activity.beats, self._watched_at
+            elif self._watched_at - since > self.stall_timeout:
+                side = self._background
+                self._stall(side.activity if side and side.activity.is_awaited else self.activity)
+
+    def from_root(self, step: Callable[[], T]) -> T:
+        """Run a step on rank 0 alone, and give every rank its result."""
+        result: T = self.broadcast(self.run(step) if self.is_root else None)
+        return result
+
+    def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Merge values up the tree. Only rank 0's result covers every rank."""
+        for child in self._tree.children:
+            value = merge(value, self._receive(child, "up"))
+        if self._tree.parent is not None:
+            self._send(self._tree.parent, "up", value)
+        return value
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        if self._tree.parent is not None:
+            value = self._receive(self._tree.parent, "down")
+        for child in self._tree.children:
+            self._tree.send(child, "down", value)
+        self._nap_until(self._messenger.all_sent)
+        return value
+
+    def combine(self, value: T, merge: Callable[[T, T], T]) -> T:
+        merged: T = self.broadcast(self.reduce(value, merge))
+        return merged
+
+    def barrier(self) -> None:
+        """Wait for every rank, asleep: a rank that waits must not take the CPU from one that works."""
+        self.combine(None, lambda *_: None)
+
+    def start_together(self, spin_seconds: float = _SPIN_SECONDS) -> None:
+        """A barrier that ranks leave all but at once. It spins briefly, then naps for 1% of its wait."""
+        passed, entered = self._messenger.start_barrier(), time.monotonic()
+        while True:
+            if (now := time.monotonic()) > self._watched_at + self._watch_seconds:
+                self.watch()
+            if passed():
+                return
+            if now < entered + spin_seconds:
+                os.sched_yield()
+            else:
+                time.sleep(min(max((now - entered) / 100, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
+
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (remaining := end - time.monotonic()) > 0:
+            time.sleep(min(remaining, self._watch_seconds))
+            self.watch()
+
+    def watch(self) -> None:
+        """Take in messages, give a sign of life, and stop if this rank or another has failed."""
+        tree, activity, now = self._tree, self.activity, time.monotonic()
+        suspended = now - self._watched_at > _SUSPENDED_SECONDS  # the whole job may have been: start afresh
+        if suspended:
+            self._woke_at = now
+        tree.pump()
+        if self._neighbour and not tree.alarmed and self._neighbour.has_died():
+            tree.announce_death(self._neighbour.rank)
+            self._neighbour = None
+        if self._signal is not None:
+            self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
+        if activity.error:
+            raise activity.error
+        if tree.alarmed:
+            raise Stop
+        if side := self._background:
+            side.relay()
+            if side.silent_seconds(suspended) > self.stall_timeout:
+                self._stall(side.activity)
+        if suspended:
+            self._moved = activity.beats, now
+            for peer in tree.peers.values():
+                peer.heard_at = now
+        self._watched_at = now
+        if now < self._beat_at + _BEAT_SECONDS and self._beat_about == (activity.phase, activity.file):
+            return
+        self._beat_at, self._beat_about = now, (activity.phase, activity.file)
+        done = activity.done + sum(tree.peers[child].done for child in tree.children)
+        tree.beat(self.host, activity.phase, activity.file, done)
+        if self.on_progress:
+            self.on_progress(done)
+        for rank in tree.watched:
+            if now - tree.peers[rank].heard_at > self.stall_timeout + 4 * _BEAT_SECONDS:
+                raise Stop(lost(tree, rank))
+
+    @property
+    def _watch_seconds(self) -> float:
+        """Short for a busy sideline, but not at the cost of a step that is being timed, until it is needed."""
+        side = self._background
+        urgent = side and side.is_busy and (side.is_meeting or not self._step_lock.locked())
+        return _RELAY_SECONDS if urgent else _WATCH_SECONDS
+
+    def _stall(self, activity: Activity) -> NoReturn:
+        message = (
+            f"stuck, with no progress for {format_seconds(self.stall_timeout)}. Check the storage from "
+            "that host, or raise run.stall_timeout if one call can really take that long."
+        )
+        raise Stop(Fault("stalled", message, self.rank, self.host, activity.phase, activity.slowest_file()))
+
+    def _stop(self, kind: str, message: str) -> NoReturn:
+        raise Stop(Fault(kind, message, self.rank, self.host, self.activity.phase, self.activity.slowest_file()))
+
+    def _send(self, rank: int, kind: str, value: object) -> None:
+        self._tree.send(rank, kind, value)
+        self._nap_until(self._messenger.all_sent)
+
+    def _receive(self, rank: int, kind: str) -> Any:
+        self._nap_until(lambda: self._tree.has(rank, kind))
+        return self._tree.take(rank, kind)
+
+    def _nap_until(self, condition: Callable[[], bool]) -> None:
+        nap = _SHORTEST_NAP_SECONDS
+        self.watch()
+        while not condition():
+            time.sleep(nap)
+            nap = min(1.5 * nap, _LONGEST_NAP_SECONDS)
+            self.watch()
+
+    def _work(self) -> None:
+        while True:
+            step, outcome = self._steps.get()
+            with self._step_lock:
+                try:
+                    outcome.set_result(step())
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+    def _fail(self, fault: Fault | None, report: Callable[[Fault], None]) -> NoReturn:
+        self.activity.cancelled = True
+
+        def attempt(cleanup: Callable[[], None]) -> None:
+            with contextlib.suppress(Exception):  # the first fault is the one to report
+                cleanup()
+
+        def tidy() -> None:
+            with self._step_lock:  # the step in hand ends first
+                for cleanup in self._cleanups[::-1]:
+                    attempt(cleanup)
+
+        urgent: list[Callable[[], None]] = [partial(attempt, cleanup) for cleanup in list(self.activity.on_cancel)]
+        tidiers = [threading.Thread(target=target, daemon=True) for target in (*urgent, tidy)]
+        for tidier in tidiers:
+            tidier.start()
+        end_job(
+            self._tree,
+            fault,
+            time.monotonic() < self._woke_at + _JUST_WOKEN_SECONDS,
+            lambda: self._signal is not None,
+            lambda: not any(tidier.is_alive() for tidier in tidiers),
+            lambda: bool(self.activity.on_cancel),
+            report,
+        )

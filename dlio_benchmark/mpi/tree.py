@@ -1,0 +1,98 @@
+"""The ranks as a tree. A rank talks only to its parent and children, so no rank hears from thousands."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlio_benchmark.activity import START_UP
+from dlio_benchmark.mpi.messenger import Messenger
+
+FAN_OUT = 32
+DEPUTY = 1  # watches rank 0, and speaks for the job if rank 0 cannot
+
+
+def parent_of(rank: int) -> int | None:
+    return (rank - 1) // FAN_OUT if rank else None
+
+
+def watcher_of(rank: int) -> int:
+    """The rank that gets this one's heartbeats, and so knows what it was doing."""
+    parent = parent_of(rank)
+    return DEPUTY if parent is None else parent
+
+
+def children_of(rank: int, size: int) -> range:
+    return range(rank * FAN_OUT + 1, min((rank + 1) * FAN_OUT + 1, size))
+
+
+@dataclass
+class Peer:
+    """What was last heard from a neighbour."""
+
+    heard_at: float = field(default_factory=time.monotonic)
+    host: str = "unknown"
+    phase: str = START_UP
+    file: str | None = None
+    done: int = 0  # by it and all ranks below it
+    has_died: bool = False  # known for certain, from a rank on its host
+    mail: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class Tree:
+    def __init__(self, messenger: Messenger) -> None:
+        self.messenger = messenger
+        self.parent = parent_of(messenger.rank)
+        self.children = children_of(messenger.rank, messenger.size)
+        self.peers = {rank: Peer() for rank in (self.parent, *self.children) if rank is not None}
+        self.watched = [*self.children, 0] if messenger.rank == DEPUTY else list(self.children)
+        self.alarmed = False
+        self.hurried = False  # the launcher is about to kill every rank
+
+    @property
+    def height(self) -> int:
+        """Levels below this rank."""
+        levels, rank = 0, self.messenger.rank
+        while below := children_of(rank, self.messenger.size):
+            levels, rank = levels + 1, below[0]
+        return levels
+
+    def send(self, rank: int, kind: str, content: object = None) -> None:
+        self.messenger.send(rank, (self.messenger.rank, kind, content))
+
+    def beat(self, host: str, phase: str, file: str | None, done: int) -> None:
+        if self.messenger.size > 1:
+            self.send(watcher_of(self.messenger.rank), "beat", (host, phase, file, done))
+
+    def announce_death(self, rank: int) -> None:
+        """Tell that rank's watcher, wherever it is: an alarm along the tree could not get past the dead rank."""
+        if watcher_of(rank) == self.messenger.rank:
+            self._note_death(rank)
+        else:
+            self.send(watcher_of(rank), "died", rank)
+
+    def pump(self) -> None:
+        """Sort whatever has arrived."""
+        self.messenger.all_sent()
+        while message := self.messenger.receive():
+            rank, kind, content = message
+            if kind == "died":
+                self._note_death(content)
+                continue
+            peer = self.peers[rank]
+            peer.heard_at = time.monotonic()
+            if kind == "beat":
+                peer.host, peer.phase, peer.file, peer.done = content
+            else:
+                if kind == "alarm":
+                    self.alarmed = True
+                    self.hurried |= content
+                peer.mail.setdefault(kind, []).append(content)
+
+    def has(self, rank: int, kind: str) -> bool:
+        return bool(self.peers[rank].mail.get(kind))
+
+    def take(self, rank: int, kind: str) -> Any:
+        return self.peers[rank].mail[kind].pop(0)
+
+    def _note_death(self, rank: int) -> None:
+        self.peers[rank].has_died = self.alarmed = self.hurried = True

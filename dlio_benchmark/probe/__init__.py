@@ -1,1 +1,0 @@
-"""Private: what the bandwidth and metadata probes put on storage, and where."""

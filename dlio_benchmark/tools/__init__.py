@@ -1,0 +1,1 @@
+"""Private: the commands that work on stored files: diff, dedup and clean."""

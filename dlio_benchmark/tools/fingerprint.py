@@ -1,0 +1,107 @@
+"""A file's Merkle trees over an error-bounded hash, which can be kept for the next comparison."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dlio_benchmark import machine
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.tools.tensors import Tensor, tensors_in
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of_each, levels_of
+
+_FORMAT = "dlio_benchmark tree"
+_VERSION = 1
+_MEMORY_BYTES_PER_CHUNK = 80  # for one side, with the descent's working space
+
+
+@dataclass(frozen=True)
+class Method:
+    chunk_bytes: int
+    tolerance: float = 0.0
+    raw_dtype: str | None = None
+
+
+def bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
+    """Bytes that two chunks share only if no two of their values differ by more than the tolerance.
+
+    Each value is rounded down to a multiple of a power of two within the tolerance. Dividing by that is exact,
+    so no rounding error can hide a difference.
+    """
+    if not tolerance or not tensor.is_float:
+        return data
+    values, width = tensor.values(data), math.ldexp(0.5, math.frexp(tolerance)[1])
+    with np.errstate(all="ignore"):
+        floors = np.floor(values / width) * width + 0.0  # the addition makes -0.0 into 0.0
+    return np.where(np.isfinite(floors), floors, np.where(np.isnan(values), np.nan, values)).tobytes()
+
+
+class HashedFile:
+    def __init__(self, path: Path, method: Method) -> None:
+        self.path, self.bytes_read, self._method = path, 0, method
+        self._file = path.open("rb")
+        self._status = os.fstat(self._file.fileno())
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.tensors = tensors_in(self._file, path, self._status.st_size, method.raw_dtype)
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def chunk(self, tensor: Tensor, number: int) -> bytes:
+        start = number * self._method.chunk_bytes
+        wanted_bytes = min(self._method.chunk_bytes, tensor.size_bytes - start)
+        self._file.seek(tensor.offset + start)
+        if len(data := self._file.read(wanted_bytes)) < wanted_bytes:
+            raise InputError("it shrank while it was being read. Compare it once it is at rest.", str(self.path))
+        self.bytes_read += wanted_bytes
+        return np.frombuffer(data, tensor.dtype).byteswap().tobytes() if tensor.big_endian else data
+
+    def trees(self, kept_in: Path | None) -> dict[str, list[Digests]]:
+        counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
+        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_limit_bytes():
+            raise InputError(
+                "its digests could take more memory than this host has. Raise --chunk-size.", str(self.path)
+            )
+        kept = kept_in and kept_in / f"{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:32]}.tree"
+        leaves = self._load(kept, sum(counts)) if kept else None
+        if leaves is None:
+            pieces = (
+                (tensor, number)
+                for tensor, count in zip(self.tensors.values(), counts, strict=True)
+                for number in range(count)
+            )
+            leaves = digests_of_each(
+                bounded(tensor, self.chunk(tensor, number), self._method.tolerance) for tensor, number in pieces
+            )
+            if kept:
+                self._store(kept, leaves)
+        return dict(zip(self.tensors, map(levels_of, np.split(leaves, np.cumsum(counts, dtype=int))), strict=False))
+
+    def _heading(self, leaves: bytes) -> bytes:
+        """A tree counts only for the same file, unchanged, hashed in the same way."""
+        status = self._status
+        facts = {"format": _FORMAT, "version": _VERSION, **vars(self._method), "size_bytes": status.st_size}
+        facts |= {"inode": status.st_ino, "mtime_ns": status.st_mtime_ns, "ctime_ns": status.st_ctime_ns}
+        return json.dumps(facts | {"sha256": hashlib.sha256(leaves).hexdigest()}).encode() + b"\n"
+
+    def _load(self, kept: Path, count: int) -> Digests | None:
+        """A kept tree is only a cache: one that is stale, damaged or of another version is made again."""
+        with contextlib.suppress(FileNotFoundError), kept.open("rb") as file:
+            heading, leaves = file.readline(1000), file.read(count * DIGEST.itemsize)
+            if heading == self._heading(leaves):
+                return np.frombuffer(leaves, DIGEST)
+        return None
+
+    def _store(self, kept: Path, leaves: Digests) -> None:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        (draft := kept.with_suffix(f".{os.getpid()}.draft")).write_bytes(
+            self._heading(leaves.tobytes()) + leaves.tobytes()
+        )
+        draft.replace(kept)

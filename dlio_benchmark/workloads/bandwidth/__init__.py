@@ -1,0 +1,1 @@
+"""Private: the bandwidth probe, as IOR does it."""

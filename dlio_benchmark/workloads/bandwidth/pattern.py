@@ -1,0 +1,105 @@
+"""Where each of a rank's transfers goes, in IOR's layouts, and the record of what a write left behind.
+
+A rank's k-th write carries the k-th piece of its payload stream, wherever it lands. So even random writes
+make their data in long runs, and a reader works back from an offset to the piece that belongs there.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.kinds import Flag, Positive
+from dlio_benchmark.config.load import load_section
+from dlio_benchmark.config.schema import Ways
+from dlio_benchmark.io.payload import Payload, Recipe
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.permutation import Indices, Permutation
+
+
+@dataclass(frozen=True)
+class Pattern:
+    ranks: Ways
+    block_bytes: Annotated[int, fields.size(1)]
+    transfer_bytes: Annotated[int, fields.size(1)]
+    segments: Positive
+    file_per_process: Flag
+    random: Flag
+
+    @property
+    def rank_bytes(self) -> int:
+        return self.block_bytes * self.segments
+
+    @property
+    def transfers(self) -> int:
+        return self.rank_bytes // self.transfer_bytes
+
+    def key(self, name: str, rank: int) -> str:
+        return f"{name}.{rank:08d}" if self.file_per_process else name
+
+    def keys(self, name: str) -> list[str]:
+        return [self.key(name, rank) for rank in range(self.ranks if self.file_per_process else 1)]
+
+    def positions(self, rank: int, first: int, end: int) -> Indices:
+        """Where transfers first .. end - 1 fall, among the rank's own bytes laid end to end."""
+        order = np.arange(first, end)
+        return (Permutation(self.transfers, rank).apply(order) if self.random else order) * self.transfer_bytes
+
+    def offsets(self, rank: int, positions: Indices) -> Indices:
+        """In a shared file, a segment holds one block of every rank."""
+        if self.file_per_process:
+            return positions
+        segment, within = np.divmod(positions, self.block_bytes)
+        offsets: Indices = (segment * self.ranks + rank) * self.block_bytes + within
+        return offsets
+
+    def stream_offsets(self, rank: int, positions: Indices) -> Indices:
+        """Which of the rank's payload bytes a write in this pattern put at each position."""
+        if not self.random:
+            return positions
+        piece, within = np.divmod(positions, self.transfer_bytes)
+        offsets: Indices = Permutation(self.transfers, rank).invert(piece) * self.transfer_bytes + within
+        return offsets
+
+
+@dataclass(frozen=True)
+class BandwidthManifest:
+    """The manifest of a bandwidth probe's files. It marks them as ours, to replace or remove."""
+
+    pattern: Pattern
+    recipe: Recipe
+    hosts: tuple[str, ...]
+    host_of_rank: tuple[int, ...]
+    transfers: tuple[int, ...] = ()  # how many each rank wrote; empty until all ranks have finished
+    file_bytes: tuple[int, ...] = ()  # the length of each file then
+
+    def payload_of(self, rank: int) -> Payload:
+        return Payload(self.recipe, str(rank))
+
+
+def manifest_key(name: str) -> str:
+    return f".{name}.manifest.json"
+
+
+def store(storage: Storage, name: str, written: BandwidthManifest, durable: bool) -> None:
+    _FORMAT.store(storage, manifest_key(name), asdict(written), durable)
+
+
+def load(storage: Storage, name: str) -> BandwidthManifest | None:
+    return _FORMAT.load(storage, manifest_key(name))
+
+
+def _decode(document: dict[str, Any]) -> BandwidthManifest:
+    pattern, counts = load_section(Pattern, document["pattern"], "", []), fields.list_of(fields.whole(0, 2**62))
+    hosts = fields.list_of(fields.text)(document["hosts"])
+    host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
+    transfers, file_bytes = counts(document["transfers"]), counts(document["file_bytes"])
+    finished = (pattern.ranks, len(pattern.keys("")))
+    if len(host_of_rank) != pattern.ranks or (len(transfers), len(file_bytes)) not in ((0, 0), finished):
+        raise ValueError("its fields disagree")
+    return BandwidthManifest(pattern, recipe_from(document["recipe"]), hosts, host_of_rank, transfers, file_bytes)
+
+
+_FORMAT = Format("dlio_benchmark bandwidth files", 1, _decode)

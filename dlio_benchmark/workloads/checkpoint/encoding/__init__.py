@@ -1,0 +1,1 @@
+"""Private: what is stored for a checkpoint."""

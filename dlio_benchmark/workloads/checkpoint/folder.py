@@ -1,0 +1,165 @@
+"""A run's checkpoints in one folder: clearing the way for them, announcing, committing and removing them."""
+
+import copy
+from dataclasses import replace
+
+from dlio_benchmark.errors import StorageError
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.mpi.background import Team
+from dlio_benchmark.runtime.claim import Claim, refusing
+from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.ownership.proof import Examiner, NotOurs, remove_manifest
+from dlio_benchmark.runtime.ownership.uploads import abort_own_uploads
+from dlio_benchmark.workloads.checkpoint import manifests
+from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
+from dlio_benchmark.workloads.checkpoint.earlier import EarlierCheckpoints, load_if_sound
+from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest
+from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.versions import Versions
+
+
+class CheckpointFolder:
+    """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
+
+    def __init__(
+        self, job: Job, storage: Storage, claim: Claim, plan: Plan, names: list[str], drains_to: str | None = None
+    ) -> None:
+        self._team: Team = job.group
+        self._job, self._storage, self._names = job, storage, names
+        self.versions = Versions(job.settings, len(names))
+        self._durable = job.settings.checkpoint.fsync
+        self._claim = claim
+        self._oldest = 0
+        hosts, local_ranks = tuple(host.name for host in job.cluster.hosts), None
+        if self._claim.is_folder_owner and not self._claim.is_shared:
+            local_ranks = self._claim.ranks
+        self._template = Manifest(
+            "",
+            plan,
+            job.recipe,
+            hosts,
+            tuple(job.cluster.host_index),
+            local_ranks,
+            run_started_utc=job.started_utc,
+            drains_to=drains_to,
+        )
+        with refusing():
+            self._earlier = job.group.run(self._find_earlier)
+
+    def worked_by(self, team: Team, storage: Storage) -> "CheckpointFolder":
+        """For other threads to take over, once the earlier checkpoints are cleared."""
+        other = copy.copy(self)
+        other._team, other._storage = team, storage
+        return other
+
+    def manifest(self, number: int) -> Manifest:
+        settings, earlier = self._job.settings.incremental, self._names[self.versions.chain_start(number) : number]
+        link = ChainLink(settings, number, tuple(earlier)) if settings.is_on else None
+        return replace(self._template, name=self._names[number], link=link)
+
+    def require_space(self, own_bytes: int, remedy: str) -> None:
+        replaced_bytes = sum(size for sizes in self._earlier.values() for size in sizes.values())
+        self._claim.require_space(own_bytes, replaced_bytes, remedy)
+
+    def clear_earlier(self) -> None:
+        """All at once, so that a run that is cut off never leaves a mix of its own and earlier checkpoints."""
+        self._remove({name: list(sizes) for name, sizes in self._earlier.items()})
+
+    def announce(self, number: int) -> None:
+        def step() -> None:
+            self._team.activity.file = self._storage.locate(self._names[number])
+            self._storage.make_folder(self._names[number])
+            self._store(self._names[number], self.manifest(number))
+
+        self._claim.as_folder_owner(step, self._team)
+        self._team.run(lambda: self._storage.refresh(self._names[number]))
+
+    def commit(self, number: int) -> None:
+        whole = replace(self.manifest(number), complete=True)
+        self._claim.as_folder_owner(lambda: self._store(whole.name, whole), self._team)
+
+    def retire_before(self, newest: int) -> None:
+        """Apply `run.keep_checkpoints`."""
+        self.keep_from(newest + 1 - self.versions.keep)
+
+    def keep_from(self, number: int) -> None:
+        """Remove what neither this checkpoint nor any later one needs."""
+        if (start := self.versions.chain_start(number)) > self._oldest:
+            self._team.activity.enter("removing old checkpoints")
+            manifests_found = [self.manifest(each) for each in range(self._oldest, start)]
+            files = self._team.run(
+                lambda: {manifest.name: self._unchanged_keys(manifest) for manifest in manifests_found}
+            )
+            self._team.barrier()
+            self._remove(files)
+            self._oldest = start
+
+    def evict(self, number: int) -> None:
+        """By the writer too, so that a reader on another host leaves nothing for a later run here."""
+        if number >= self._oldest:
+            keys = self.manifest(number).own_keys(self._job.group.rank)
+            self._team.run(lambda: [self._storage.evict(key) for key in keys])
+
+    def _find_earlier(self) -> dict[str, dict[str, int]]:
+        """For each checkpoint to be replaced, the size of each old file that falls to this rank, by key."""
+        job, claim = self._job, self._claim
+        search = EarlierCheckpoints(
+            self._storage, self.manifest(0), job.settings.run.replace_unmarked, job.group.activity
+        )
+        ranks, found = claim.ranks, {}
+        for name in self._names:
+            own = search.own_files(name, job.group.rank)
+            others = search.other_files(name, ranks) if claim.is_folder_owner else None
+            if own or others is not None:
+                found[name] = own | (others or {})
+        return found | (search.dependents(self._names) if claim.is_folder_owner else {})
+
+    def _unchanged_keys(self, manifest: Manifest) -> list[str]:
+        """This rank's files of one of this run's checkpoints. A long run gives others time to write here too."""
+        coverage = coverage_of(manifest.name, replace(manifest, complete=True), [self._job.group.rank])
+        self._storage.refresh(manifest.name)
+        try:
+            Examiner(self._storage, coverage, self._team.activity).require_ours(coverage.files(), "")
+        except NotOurs as error:
+            message = (
+                "it is no longer as this run wrote it, so it was not removed. "
+                "Check the storage, and that nothing else writes here."
+            )
+            raise StorageError(message, error.file) from None
+        return [file.key for file in coverage.files()]
+
+    def _store(self, name: str, manifest: Manifest) -> None:
+        self._team.activity.file = self._storage.locate(f"{name}/{manifests.FILE_NAME}")
+        manifests.store(self._storage, name, manifest, self._durable)
+
+    def _remove(self, keys_by_name: dict[str, list[str]]) -> None:
+        """The manifest is marked first and removed last, so a half-removed checkpoint is never taken for whole."""
+        team, storage = self._team, self._storage
+
+        def mark() -> None:
+            for name in reversed(keys_by_name):  # an increment before what it builds on
+                old = load_if_sound(storage, name)
+                if old and old.complete:
+                    self._store(name, replace(old, complete=False))
+                elif old:
+                    abort_own_uploads(storage, coverage_of(name, old))
+                team.activity.advance()
+
+        def remove_own_files() -> None:
+            for keys in keys_by_name.values():
+                for key in keys:
+                    team.activity.file = storage.locate(key)
+                    storage.remove(key)
+                    team.activity.advance()
+
+        def remove_folders() -> None:
+            for name in keys_by_name:
+                remove_manifest(storage, f"{name}/{manifests.FILE_NAME}")
+                storage.remove_folder(name)
+                team.activity.advance()
+
+        team.activity.enter("removing old checkpoints")
+        self._claim.as_folder_owner(mark, team)
+        team.run(remove_own_files)
+        team.barrier()
+        self._claim.as_folder_owner(remove_folders, team)

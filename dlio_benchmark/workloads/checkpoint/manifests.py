@@ -1,0 +1,134 @@
+"""The small file that says how a checkpoint was made, and whether it is whole.
+
+It is stored as `writing` before any data, and replaced by `complete` only once every rank is durable. So a
+checkpoint with data and no manifest is another tool's, never one of ours that was cut off.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.load import load_section
+from dlio_benchmark.config.schema import MAX_CHECKPOINTS, MAX_RANKS, Model
+from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.io.payload import Payload, Recipe
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
+from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
+
+FILE_NAME = ".manifest.json"
+
+
+@dataclass(frozen=True)
+class ChainLink:
+    """An incremental checkpoint's place in its chain."""
+
+    settings: IncrementalSettings
+    number: int  # among the run's checkpoints, from 0
+    earlier: tuple[str, ...]  # the checkpoints that it builds on, from the full one on
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    plan: Plan
+    recipe: Recipe
+    hosts: tuple[str, ...]
+    host_of_rank: tuple[int, ...]
+    local_ranks: tuple[int, ...] | None = None  # in a node-local folder, the ranks whose files are here
+    complete: bool = False
+    run_started_utc: str = ""
+    link: ChainLink | None = None
+    drains_to: str | None = None  # in scratch, the checkpoint folder that this belongs to
+
+    @property
+    def method(self) -> str:
+        return self.link.settings.method if self.link else "full"
+
+    def file_names(self, ranks: Iterable[int] | None = None) -> set[str]:
+        if not self.link:
+            return self.plan.file_names(ranks)
+        return {f"rank_{rank}.delta" for rank in ranks or range(self.plan.ranks) if self.plan.bytes_by_rank[rank]}
+
+    def own_keys(self, rank: int) -> list[str]:
+        return [f"{self.name}/{file}" for file in sorted(self.file_names([rank]))]
+
+    def needed_keys(self, rank: int) -> list[str]:
+        """All that a restart reads, oldest first."""
+        names = (*self.link.earlier, self.name) if self.link else (self.name,)
+        return [f"{name}/{file}" for name in names for file in sorted(self.file_names([rank]))]
+
+    def payload_of(self, file_name: str) -> Payload:
+        return Payload(self.recipe, f"{self.name}/{file_name}")
+
+    def state_of(self, rank: int) -> State:
+        """As it was at the run's first checkpoint."""
+        assert self.link
+        return State(self.recipe, rank, self.plan.bytes_by_rank[rank], self.link.settings)
+
+
+def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
+    content = {
+        "state": "complete" if manifest.complete else "writing",
+        "name": manifest.name,
+        "size_bytes": manifest.plan.size_bytes,
+        "files": manifest.plan.file_count,
+        "layout": dataclasses.asdict(manifest.plan),
+        "payload": dataclasses.asdict(manifest.recipe),
+        "hosts": manifest.hosts,
+        "host_of_rank": manifest.host_of_rank,
+        "local_ranks": manifest.local_ranks,
+        "run_started_utc": manifest.run_started_utc,
+        "drains_to": manifest.drains_to,
+        "incremental": manifest.link and dataclasses.asdict(manifest.link),
+    }
+    _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable)
+
+
+def load(storage: Storage, name: str) -> Manifest | None:
+    return _FORMAT.load(storage, f"{name}/{FILE_NAME}".lstrip("/"))
+
+
+def load_whole(storage: Storage, name: str) -> Manifest | None:
+    manifest = load(storage, name)
+    if manifest and not manifest.complete:
+        raise CorruptError(
+            "this checkpoint was cut off before every rank had finished, or is still being written. Write it again.",
+            storage.locate(name),
+        )
+    return manifest
+
+
+def _decode(document: dict[str, Any]) -> Manifest:
+    layout, count = document["layout"], fields.whole(1, MAX_RANKS)
+    model, recipe = load_section(Model, layout["model"], "model.", []), recipe_from(document["payload"])
+    scale, subset = fields.real(1e-12, 1)(layout["scale"]), fields.flag(layout["subset"])
+    plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset))
+    hosts = fields.list_of(fields.text)(document["hosts"])
+    host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
+    local = document["local_ranks"] and fields.list_of(fields.whole(0, plan.ranks - 1))(document["local_ranks"])
+    if (document["size_bytes"], len(host_of_rank)) != (plan.size_bytes, plan.ranks):
+        raise ValueError("its fields disagree")
+    name, complete = fields.text(document["name"]), document["state"] == "complete"
+    started, link = fields.text(document.get("run_started_utc", "")), document.get("incremental")
+    found = Manifest(name, plan, recipe, hosts, host_of_rank, local or None, complete, started)
+    drains_to = document.get("drains_to") and fields.text(document["drains_to"])
+    return dataclasses.replace(found, link=_link(link) if link else None, drains_to=drains_to)
+
+
+def _link(document: dict[str, Any]) -> ChainLink:
+    settings = load_section(IncrementalSettings, document["settings"], "incremental.", [])
+    number, earlier = (
+        fields.whole(0, MAX_CHECKPOINTS)(document["number"]),
+        fields.list_of(fields.text)(document["earlier"]),
+    )
+    if not settings.is_on or len(earlier) != number % settings.full_every or not all(map(checkpoint_order, earlier)):
+        raise ValueError("its chain is not one")
+    return ChainLink(settings, number, earlier)
+
+
+_FORMAT = Format("dlio_benchmark checkpoint", 1, _decode)

@@ -1,0 +1,1 @@
+"""Private: where a checkpoint goes, and when it is durable."""

@@ -1,0 +1,1 @@
+"""Private: finding checkpoints, and reading them back."""

@@ -1,0 +1,1 @@
+"""Private: the metadata probe, as mdtest does it."""

@@ -1,0 +1,108 @@
+"""The metadata probe's tree. Every name comes from an index, so nothing is listed and nothing is remembered."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.kinds import Flag
+from dlio_benchmark.config.load import load_section
+from dlio_benchmark.config.schema import Iterations, Ways
+from dlio_benchmark.io.payload import Payload, Recipe
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.runtime.ownership.proof import remove_manifest
+
+MAX_FOLDERS = 10_000_000
+_MANIFEST = ".manifest.json"
+
+
+@dataclass(frozen=True)
+class Shape:
+    ranks: Ways
+    items: Annotated[int, fields.whole(1, 10**12)]
+    files: Flag
+    directories: Flag
+    directory_per_rank: Flag
+    depth: Annotated[int, fields.whole(0, 100)]
+    branching: Annotated[int, fields.whole(1, 10**6)]
+    write_bytes: Annotated[int, fields.size(0)]
+    iterations: Iterations
+
+    @property
+    def folders(self) -> int:
+        return sum(self.branching**level for level in range(self.depth + 1))
+
+    @property
+    def items_per_folder(self) -> int:
+        """As in mdtest, items are spread over every level, and a remainder is dropped."""
+        return self.items // self.folders
+
+    @property
+    def kinds(self) -> list[str]:
+        return ["directory"] * self.directories + ["file"] * self.files
+
+    def folder(self, root: str, iteration: int, rank: int, node: int) -> str:
+        """Nodes are numbered level by level, so a parent comes before its children."""
+        parts = []
+        while node:
+            parts.append(f"tree.{node}")
+            node = (node - 1) // self.branching
+        top = f"rank.{rank}" if self.directory_per_rank else "shared"
+        return posixpath.join(root, f"iteration.{iteration}", top, *reversed(parts))
+
+    def spread(self, root: str, iteration: int, rank: int) -> Iterator[tuple[str, range]]:
+        """Each folder, with the numbers of the rank's items in it."""
+        each = self.items_per_folder
+        for node in range(self.folders):
+            yield self.folder(root, iteration, rank, node), range(node * each, (node + 1) * each)
+
+    def entries(self, node: int, makers: int) -> int:
+        """The least that a listing of the folder must show, once that many ranks have made their items in it."""
+        children = self.branching if node * self.branching + 1 < self.folders else 0
+        return children + makers * self.items_per_folder
+
+
+def item_names(kind: str, rank: int, numbers: range) -> list[bytes]:
+    """One format and one split take a third of the time of a format for each name."""
+    return (f"{kind}.{rank}.%d ".encode() * len(numbers) % tuple(numbers)).split()
+
+
+@dataclass(frozen=True)
+class TreeManifest:
+    """The manifest of a tree. It marks the tree as ours, and tells a later job what is in it."""
+
+    shape: Shape
+    recipe: Recipe
+    complete: bool = False
+
+    def payload_of(self, iteration: int, rank: int) -> Payload:
+        return Payload(self.recipe, f"{iteration}/{rank}")
+
+
+def manifest_key(root: str) -> str:
+    return posixpath.join(root, _MANIFEST)
+
+
+def store(storage: Storage, root: str, manifest: TreeManifest) -> None:
+    _FORMAT.store(storage, manifest_key(root), asdict(manifest), durable=False)
+
+
+def load(storage: Storage, root: str) -> TreeManifest | None:
+    return _FORMAT.load(storage, manifest_key(root))
+
+
+def forget(storage: Storage, root: str) -> None:
+    remove_manifest(storage, manifest_key(root))
+    storage.remove_folder(root)
+
+
+def _decode(document: dict[str, Any]) -> TreeManifest:
+    shape = load_section(Shape, document["shape"], "", [])
+    if shape.folders > MAX_FOLDERS:
+        raise ValueError("its tree is too large")
+    return TreeManifest(shape, recipe_from(document["recipe"]), fields.flag(document["complete"]))
+
+
+_FORMAT = Format("dlio_benchmark metadata tree", 1, _decode)

@@ -1,0 +1,1 @@
+"""Private: generating a dataset, and emulated training that reads it."""

@@ -1,0 +1,94 @@
+"""From the tallies of training passes to their figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from statistics import fmean, pstdev
+from typing import Any
+
+from dlio_benchmark.measure.histogram import Histogram
+from dlio_benchmark.measure.statscounter import Tally
+from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.results import figures
+from dlio_benchmark.stall import StallModel
+from dlio_benchmark.units import MIB
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PassTally:
+    """One pass, for any set of ranks. Apart from `reads` and `io_seconds`, it covers only the counted steps."""
+
+    reads: Tally
+    step_seconds: Histogram
+    ranks: int
+    utilisation: float  # these three are summed over ranks
+    compute_seconds: float
+    stall_seconds: float
+    seconds: float  # these two are the largest rank's
+    io_seconds: float  # that the readers need for one batch
+
+    def __add__(self, other: "PassTally") -> "PassTally":
+        return PassTally(
+            self.reads + other.reads,
+            self.step_seconds + other.step_seconds,
+            self.ranks + other.ranks,
+            self.utilisation + other.utilisation,
+            self.compute_seconds + other.compute_seconds,
+            self.stall_seconds + other.stall_seconds,
+            max(self.seconds, other.seconds),
+            max(self.io_seconds, other.io_seconds),
+        )
+
+
+def pass_figures(tally: PassTally, batch: int, overlapped: bool) -> Json:
+    steps = tally.step_seconds.count
+    model = StallModel(tally.compute_seconds / steps, max(tally.io_seconds, 1e-12))
+    return {
+        "duration_seconds": tally.reads.seconds,
+        "bytes": tally.reads.size_bytes,
+        "samples_per_second": steps * batch / tally.seconds,
+        "au_percent": 100 * tally.utilisation / tally.ranks if tally.compute_seconds else None,
+        "predicted_au_percent": 100 * (1 - model.stall_fraction(overlapped)) if tally.compute_seconds else None,
+        "stall_seconds": tally.stall_seconds / tally.ranks,
+        "compute_seconds_per_step": model.compute_seconds,
+        "io_seconds_per_step": model.io_seconds,
+        "step_seconds": tally.step_seconds.as_json(),
+        "cached_fraction": figures.cached_fraction([tally.reads]),
+    }
+
+
+def read_figures(tallies: Sequence[PassTally], cluster: Cluster) -> Json:
+    reads = [tally.reads for tally in tallies]
+    total = reduce(add, reads)
+    return {
+        "measured_mib_per_second": sum(tally.size_bytes for tally in reads)
+        / MIB
+        / sum(tally.seconds for tally in reads),
+        "hosts": figures.host_figures(reads, cluster),
+        "latency_seconds": total.latency.as_json(),
+        "io_calls": total.latency.count,
+        "peak_rss_bytes": total.peaks["peak_rss_bytes"],
+    }
+
+
+def dlio_metrics(prefix: str, passes: Sequence[Json], record_bytes: float, least_au: float) -> Json:
+    """DLIO's keys, whose MB is MiB, and whose bandwidth is samples times their nominal size."""
+    rates = [found["samples_per_second"] for found in passes]
+    metric: Json = {
+        f"{prefix}_throughput_samples_per_second": rates,
+        f"{prefix}_throughput_mean_samples_per_second": fmean(rates),
+        f"{prefix}_throughput_stdev_samples_per_second": pstdev(rates),
+        f"{prefix}_io_mean_MB_per_second": fmean(rates) * record_bytes / MIB,
+        f"{prefix}_io_stdev_MB_per_second": pstdev(rates) * record_bytes / MIB,
+    }
+    if percents := [found["au_percent"] for found in passes if found["au_percent"]]:
+        metric |= {
+            f"{prefix}_au_percentage": percents,
+            f"{prefix}_au_mean_percentage": fmean(percents),
+            f"{prefix}_au_stdev_percentage": pstdev(percents),
+            f"{prefix}_au_meet_expectation": "success" if fmean(percents) >= 100 * least_au else "fail",
+        }
+    return metric

@@ -1,0 +1,35 @@
+"""Emulated compute: a sleep that is true on average, even for steps of a few hundred microseconds."""
+
+import contextlib
+import ctypes
+import time
+
+from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.mpi.group import Group
+
+_PR_SET_TIMERSLACK = 29
+_UNWATCHED_SECONDS = 0.05
+
+
+class Pacer:
+    """It does not spin, which would take a CPU from the readers. What one sleep overshoots, the next makes up."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._owed_seconds = 0.0
+        with contextlib.suppress(AttributeError):  # by default Linux lets a sleep run 50 microseconds over
+            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1), 0, 0, 0)
+
+    def compute(self, seconds: float) -> float:
+        """Returns the time that it really took."""
+        if not seconds:
+            return 0.0
+        started = clock()
+        end = started + seconds - self._owed_seconds
+        if end - started > _UNWATCHED_SECONDS:
+            self._group.sleep(end - started - _UNWATCHED_SECONDS)
+        if (remaining := end - clock()) > 0:
+            time.sleep(remaining)
+        took = clock() - started
+        self._owed_seconds += took - seconds
+        return took

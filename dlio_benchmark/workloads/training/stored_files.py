@@ -1,0 +1,108 @@
+"""A dataset's old files: showing that they are ours, and removing them. The ranks of one folder share the work."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.posix import hidden_draft_of
+from dlio_benchmark.runtime.claim import Claim
+from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.ownership.proof import (
+    Coverage,
+    Examiner,
+    NotOurs,
+    Usage,
+    remove_manifest,
+    require_own_manifest,
+)
+from dlio_benchmark.runtime.ownership.uploads import abort_own_uploads
+from dlio_benchmark.workloads.training.dataset import manifest
+from dlio_benchmark.workloads.training.dataset.coverage import coverage_of, drafts_of, stored_indices
+from dlio_benchmark.workloads.training.dataset.layout import Split
+from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest
+
+_LOCK_NAME = ".dlio-lock-dataset"
+_REMEDY = "It was not generated here. Use the dataset as it is, or choose another data_folder."
+
+
+def claim_dataset(job: Job, storage: Storage, splits: list[Split]) -> Claim:
+    def earlier() -> Iterator[Coverage]:
+        for split in splits:
+            if generated := manifest.load(storage, split):
+                yield coverage_of(storage, split, generated)
+
+    return Claim(job, storage, earlier, _LOCK_NAME)
+
+
+class StoredSplit:
+    """What lies in a split's place, as this rank sees it."""
+
+    def __init__(self, job: Job, storage: Storage, claim: Claim, split: Split) -> None:
+        self.generated: DatasetManifest | None = None
+        self.usage = Usage()  # of this rank's share of the old files
+        self._job, self._storage, self._claim, self._split = job, storage, claim, split
+        self._drafts: list[str] = []
+
+    def examine(self) -> None:
+        """Raise NotOurs if a file with one of the split's names, or its old layout's, is not ours. Not a collective."""
+        storage, split, activity = self._storage, self._split, self._job.group.activity
+        require_own_manifest(storage, split.manifest_key, _REMEDY)
+        self.generated = manifest.load(storage, split)
+        old = manifest.split_as_generated(split, self.generated) if self.generated else None
+        if self._claim.is_folder_owner and not (old and old.folders == split.folders):
+            for index, is_draft in stored_indices(storage, split, activity):
+                key = hidden_draft_of(split.key(index)) if is_draft else split.key(index)
+                if not old or old.key(index) != split.key(index):
+                    raise NotOurs(storage.locate(key), _REMEDY)
+        if not old or not self.generated:
+            return
+        coverage = coverage_of(storage, split, self.generated)
+        refresh_folders(storage, old, activity)
+        self.usage = Examiner(storage, coverage, activity).require_ours(coverage.files(self._claim.share), _REMEDY)
+        if self._claim.is_folder_owner:
+            indices = [index for index, is_draft in stored_indices(storage, old, activity) if is_draft]
+            drafts = drafts_of(coverage, indices)
+            Examiner(storage, drafts, activity).require_ours(drafts.files(), _REMEDY)
+            self._drafts = [file.key for file in drafts.files()]
+
+    def remove_drafts(self) -> None:
+        """A collective."""
+
+        def remove() -> None:
+            for key in self._drafts:
+                self._storage.remove(key)
+                self._job.group.activity.advance()
+            if self.generated:
+                abort_own_uploads(self._storage, coverage_of(self._storage, self._split, self.generated))
+
+        self._claim.as_folder_owner(remove)
+
+    def remove(self) -> None:
+        """A collective. The manifest is marked first and removed last, so that a crash leaves nothing unowned."""
+        group, storage, split, generated = self._job.group, self._storage, self._split, self.generated
+
+        def mark() -> None:
+            if generated:
+                manifest.store(storage, split, replace(generated, complete=False))
+
+        def remove_files() -> None:
+            if generated and self.usage.files:
+                old = manifest.split_as_generated(split, generated)
+                for index in range(old.total)[self._claim.share]:
+                    group.activity.file = storage.locate(old.key(index))
+                    storage.remove(old.key(index))
+                    group.activity.advance()
+
+        group.activity.enter("removing the dataset")
+        self._claim.as_folder_owner(mark)
+        group.run(remove_files)
+        group.barrier()
+        self._claim.as_folder_owner(lambda: remove_manifest(storage, split.manifest_key))
+        self.generated = None
+
+
+def refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:
+    for index in range(split.folders):
+        storage.refresh(split.folder(index))
+        activity.advance()

@@ -1,0 +1,58 @@
+"""Run by `make test` under mpirun, with --only-mpi."""
+
+import threading
+import time
+from operator import add
+
+import pytest
+
+from dlio_benchmark.mpi import tree
+from dlio_benchmark.mpi.cluster import survey
+from dlio_benchmark.mpi.group import Group
+
+pytestmark = pytest.mark.mpi(min_size=3)
+
+
+@pytest.fixture(scope="module")
+def group():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tree, "FAN_OUT", 1)  # a chain, so that three ranks make a tree with a middle
+        yield Group()
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+
+
+def test_values_go_up_and_down_the_tree(group):
+    assert group.combine([group.rank], add) == list(range(group.size))
+    assert group.from_root(lambda: bytes([group.rank]) * 1_000_000) == bytes(1_000_000)
+
+
+def test_one_entry_for_the_one_host(group):
+    assert [host.ranks for host in survey(group).hosts] == [tuple(range(group.size))]
+
+
+def test_a_waiting_rank_sleeps(group):
+    group.barrier()
+    wall, cpu = time.monotonic(), time.process_time()
+    if group.rank == 2:
+        group.run(lambda: time.sleep(1))
+    group.barrier()
+    assert time.process_time() - cpu < 0.25 * (time.monotonic() - wall)
+
+
+def test_background_threads_keep_in_step_while_the_main_threads_do_other_things(group):
+    side, passed = group.open_background_barrier(), []
+
+    def work():
+        for turn in range(2 * group.size):
+            time.sleep(0.05 * (turn % group.size == group.rank))
+            arrived = time.monotonic()
+            side.barrier()
+            passed.append((arrived, time.monotonic()))
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    while group.combine(thread.is_alive(), max):
+        group.sleep(0.001)
+    for turn in zip(*group.combine([passed], add), strict=True):
+        assert max(arrived for arrived, _ in turn) < min(left for _, left in turn)
