@@ -11,7 +11,7 @@ extras = $(1)$(if $(MPI_EXTRA),$(comma)$(MPI_EXTRA))
 # Everything here runs on this host alone: over loopback, as any user, on any number of cores.
 ONE_HOST := unset PYTHONDONTWRITEBYTECODE; set -a; . ./tests/one-host.env; set +a; PATH="$(BIN):$$PATH";
 
-.PHONY: run test test-cluster lint bench clean
+.PHONY: run test test-cluster lint schema bench clean
 
 run: $(VENV)/.run
 	@$(ONE_HOST) folder=$$(mktemp -d "$$PWD/checkpoints.XXXXXX") && trap 'rm -rf "$$folder"' EXIT && \
@@ -20,7 +20,7 @@ run: $(VENV)/.run
 		workload.checkpoint.num_checkpoints_write=3 workload.checkpoint.num_checkpoints_read=3
 
 test: $(VENV)/.test
-	@$(ONE_HOST) python -m pytest -q -n 4 -m "not cluster$(if $(ALL),, and not slow)" $(ARGS) && mpirun -n 3 python -m pytest -q --only-mpi -p no:cacheprovider tests/mpi/test_group.py
+	@$(ONE_HOST) python -m pytest -q -n 4 -m "not cluster$(if $(ALL),, and not slow)" $(ARGS) && mpirun -n 3 python -m pytest -q -p no:cacheprovider tests/mpi/test_group.py
 
 test-cluster: $(VENV)/.test
 	@$(ONE_HOST) python -m pytest -q -m cluster $(ARGS)
@@ -30,6 +30,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: $(VENV)/.run
+	$(BIN)/python -m dlio_benchmark.results.schema.summary > docs/summary.schema.json
 
 bench: $(VENV)/.test
 	@$(ONE_HOST) python -m benchmarks $(ARGS)

@@ -17,9 +17,9 @@ _GENERATE_THEN_HASH = """
 import time
 from mpi4py import MPI
 from xxhash import xxh3_128_digest
-from dlio_benchmark import buffers, payload
+from dlio_benchmark.io import buffers, payload
 from dlio_benchmark.config.strategy import IncrementalSettings
-from dlio_benchmark.incremental.state import State
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 window, state = buffers.allocate(1, 1 << 20)[0], State(payload.Recipe("seed"), 0, 1 << 30, IncrementalSettings())
 chunks, seconds = [chunk.data for chunk in window.reshape(-1, 64 << 10)], 0
 for number in range(10):

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from dlio_benchmark.errors import Cancelled
 
 START_UP = "start-up"
+CHECKS = "the checks before the run"
 
 
 class Activity:

@@ -1,4 +1,6 @@
 # Recommendation: narrow rows, of whose 200 columns 40 are read.
+# The figures are MLPerf Storage's (github.com/mlcommons/storage, Apache-2.0). The counts and sizes are those of
+# mlpstorage 3.0.26, and the columns are those of its configs/dlio/workload/dlrm_b200.yaml.
 model: {name: dlrm}
 framework: pytorch
 workflow: {generate_data: true, train: false, checkpoint: false}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from dlio_benchmark.analysis.spec import Requirement
 from dlio_benchmark.analysis.text import number
-from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
+from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import GIB, MIB
 
 
@@ -36,18 +36,22 @@ class Check:
 
 
 def is_large_transfer(series: Series) -> bool:
-    return not series.workload.get("random") and series.workload.get("transfer_bytes", MIB) >= MIB
+    """Checkpoints and training data count as large."""
+    section = series.section
+    return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
 
 
 def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
     """A check for each series that a requirement speaks of. Where several runs have it, the worst counts."""
     checks = []
     for requirement in requirements:
-        found = []
-        for run in runs:
-            with blaming(run.source):
-                values = ((series, _measured(requirement, run, series)) for series in run.series.values())
-                found += [Check(requirement, series, value) for series, value in values if value is not None]
+        found = [
+            Check(requirement, series, value)
+            for run in runs
+            for series in run.series.values()
+            if run.stores_data and series.is_plain and _speaks_of(requirement, series)
+            if (value := _measured(requirement, run, series)) is not None
+        ]
         worst: dict[str, Check] = {}
         for check in sorted(_most_fitting(requirement, found), key=lambda check: check.margin_percent or 0):
             worst.setdefault(check.series.name if check.series else "", check)
@@ -63,25 +67,38 @@ def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
     return [check for check in checks if check.series and is_large_transfer(check.series) == wants_large] or checks
 
 
-def _measured(requirement: Requirement, run: Run, series: Series) -> float | None:
+def _speaks_of(requirement: Requirement, series: Series) -> bool:
+    """A series' name has the form PROBE.OPERATION, or for metadata PROBE.KIND_OPERATION."""
     words = requirement.words
     probe, _, name = series.name.rpartition(".")
     kind, _, operation = name.rpartition("_")
-    default_kind = "file" if kind and (operation not in ("read", "write") or "calls" not in words) else ""
-    order = "random" if series.workload.get("random") else "sequential"
-    facts = {"probe": probe, "operation": operation, "order": order}
-    measures_storage = series.workload["stores_data"] and series.is_plain
-    if not measures_storage or any(words.get(role, fact) != fact for role, fact in facts.items()):
-        return None
-    if words.get("kind", default_kind) != kind:
-        return None
+    is_random = isinstance(series.section, BandwidthSection) and series.section.random
+    facts = {"probe": probe, "operation": operation, "order": "random" if is_random else "sequential"}
+    if any(words.get(role, fact) != fact for role, fact in facts.items()):
+        return False
+    if "kind" in words:
+        return words["kind"] == kind
+    means_data_calls = operation in ("read", "write") and "calls" in words  # "read IOPS" are not file reads
+    return not kind or (kind == "file" and not means_data_calls)
+
+
+def _measured(requirement: Requirement, run: Run, series: Series) -> float | None:
     if requirement.measure == "seconds":
-        latency: float | None = series.figures.get("latency_seconds", {}).get(words["percentile"])
-        return latency
+        latency = series.phase.latency_seconds
+        return latency.at(requirement.words["percentile"]) if latency else None
     if requirement.measure == "percent":
         return series.mean if series.unit == "%" else None
-    if requirement.measure == "bytes":
-        total = series.aggregate * GIB if series.unit == "GiB/s" else None
-    else:
-        total = series.aggregate if series.unit in ("ops/s", "samples/s") else series.figures.get("iops")
-    return total and total / {"host": run.hosts, "rank": run.ranks}.get(words.get("per", ""), 1)
+    total = _bytes_per_second(series) if requirement.measure == "bytes" else _calls_per_second(series)
+    if total is None:
+        return None
+    return total / {"host": run.hosts, "rank": run.ranks}.get(requirement.words.get("per", ""), 1)
+
+
+def _bytes_per_second(series: Series) -> float | None:
+    return series.aggregate * GIB if series.unit == "GiB/s" else None
+
+
+def _calls_per_second(series: Series) -> float | None:
+    if series.unit in ("ops/s", "samples/s"):
+        return series.aggregate
+    return series.phase.iops if isinstance(series.phase, BandwidthPhase) else None

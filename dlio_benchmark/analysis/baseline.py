@@ -4,17 +4,35 @@ import re
 from datetime import datetime, timezone
 from pathlib import Path
 
+import msgspec
+
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.discover import Found, discover
 from dlio_benchmark.results.folder import write_json
-from dlio_benchmark.results.jsonfile import blaming, read_json
+from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.base import Record
 
 FORMAT = "dlio_benchmark baseline"
 VERSION = 1
 SUFFIX = ".baseline.json"
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+class _StoredRun(Record):
+    path: str
+    summary: Json
+
+
+class _Heading(Record):
+    format: str
+    version: int
+
+
+class _Baseline(_Heading, kw_only=True):
+    saved_utc: str | None = None
+    runs: list[_StoredRun]
 
 
 def path_of(folder: Path, name: str) -> Path:
@@ -36,15 +54,15 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
             raise InputError("this baseline exists. Choose another name, or add --force to replace it.", str(path))
         if read_json(path).get("format") != FORMAT:
             raise InputError("is not a baseline, so it is not replaced. Choose another name.", str(path))
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "saved_utc": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "runs": [{"path": str(run.path), "summary": run.summary} for run in runs],
-    }
+    content = _Baseline(
+        FORMAT,
+        VERSION,
+        saved_utc=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        runs=[_StoredRun(str(run.path), run.document) for run in runs],
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(path, document, indent=1)
+        write_json(path, msgspec.to_builtins(content), indent=1)
     except OSError as error:
         raise InputError(
             f"cannot be written: {error.strerror}. Choose another folder with --baselines.", str(path)
@@ -54,12 +72,12 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
 
 def load(path: Path) -> list[Run]:
     document = read_json(path)
-    with blaming(path):
-        if document["format"] != FORMAT or not document["runs"]:
-            raise ValueError("it is no baseline")
-        if document["version"] > VERSION:
-            raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))
-        return [Run(Path(entry["path"]), entry["summary"], path) for entry in document["runs"]]
+    heading = parse_as(_Heading, document, path)
+    if heading.format == FORMAT and heading.version > VERSION:
+        raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))
+    if heading.format != FORMAT or not (stored := parse_as(_Baseline, document, path).runs):
+        raise damaged(path, "it is no baseline")
+    return [Run(Path(run.path), run.summary, path) for run in stored]
 
 
 def resolve(side: str, folder: Path) -> Found:

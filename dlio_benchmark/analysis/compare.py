@@ -1,16 +1,15 @@
 """Two sets of runs, metric by metric: are they alike, what changed, and what is the verdict?"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dlio_benchmark.analysis.verdict import Judgement, judge
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.schema.section import Series
 
-# The first of these that any metric has is the verdict on the whole.
+# Worst first. The verdict on the whole is the worst of the metrics' verdicts.
 _VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
 
 # These set how many samples are taken or where results go, or they repeat a setting.
@@ -101,7 +100,9 @@ def _require_alike(entries: list[tuple[Run, Series]]) -> None:
             )
 
 
-def _changes(kind: str, base: list[Run], new: list[Run], facts_of: Callable[[Run], Json]) -> list[Change]:
+def _changes(
+    kind: str, base: list[Run], new: list[Run], facts_of: Callable[[Run], Mapping[str, object]]
+) -> list[Change]:
     """Different tools record different facts, so between tools only those that both have count."""
     sides: list[dict[str, set[str]]] = [{}, {}]
     for values, runs in zip(sides, (base, new), strict=True):

@@ -7,11 +7,12 @@ from dlio_benchmark.analysis.accept import Check, is_large_transfer
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.notices import REMEDIES
 from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.schema.probes import MetadataSection
+from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import format_seconds
 
+_MOST_CPU_FINDINGS = 3
 _SHARED_RATIO = 3
 _TAIL_RATIO = 20
 _TAIL_LEAST_SECONDS = 0.02
@@ -39,12 +40,10 @@ class Finding:
 
 def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
     findings = [finding for check in checks for finding in _under_spec(check)]
-    for run in runs:
-        with blaming(run.source):
-            findings += [finding for series in run.series.values() for finding in _in_figures(series)]
+    findings += [finding for run in runs for series in run.series.values() for finding in _in_figures(series)]
     findings += _shared_directory([series for run in runs for series in run.series.values()])
     busy = [finding for finding in findings if finding.code == "client_cpu"]
-    return list(dict.fromkeys(finding for finding in findings if finding not in busy[3:]))
+    return list(dict.fromkeys(finding for finding in findings if finding not in busy[_MOST_CPU_FINDINGS:]))
 
 
 def _under_spec(check: Check) -> Iterator[Finding]:
@@ -61,20 +60,19 @@ def _under_spec(check: Check) -> Iterator[Finding]:
 
 
 def _in_figures(series: Series) -> Iterator[Finding]:
-    notices = symptoms.rate_step(series.name, series.spans) if series.spans and "bytes" in series.spans[0] else []
-    if hosts := series.figures.get("hosts"):
-        notices += symptoms.slow_host(series.name, hosts) + symptoms.client_cpu(series.name, hosts)
-    yield from (Finding(notice.code, notice.finding) for notice in notices)
-    if (latency := series.figures.get("latency_seconds")) and series.figures["io_calls"] >= _TAIL_LEAST_CALLS:
-        usual, tail = latency["p50"], latency["p99"]
-        if tail >= max(_TAIL_RATIO * usual, _TAIL_LEAST_SECONDS):
-            times = f"{format_seconds(tail)} or more, against a median of {format_seconds(usual)}"
-            yield Finding("long_tail", f"One call in a hundred in {series.name} took {times}.")
+    phase, latency = series.phase, series.phase.latency_seconds
+    for symptom in (symptoms.rate_step, symptoms.slow_host, symptoms.client_cpu):
+        yield from (Finding(notice.code, notice.finding) for notice in symptom(series.name, phase))
+    if not latency or (phase.io_calls or 0) < _TAIL_LEAST_CALLS:
+        return
+    if latency.p99 >= max(_TAIL_RATIO * latency.p50, _TAIL_LEAST_SECONDS):
+        times = f"{format_seconds(latency.p99)} or more, against a median of {format_seconds(latency.p50)}"
+        yield Finding("long_tail", f"One call in a hundred in {series.name} took {times}.")
 
 
 def _shared_directory(every: list[Series]) -> Iterator[Finding]:
     """Only between series that differ in nothing else."""
-    metadata = [series for series in every if "directory_per_rank" in series.workload]
+    metadata = [series for series in every if isinstance(series.section, MetadataSection)]
 
     def likeness(series: Series) -> str:
         return repr([series.operation, sorted((series.workload | {"directory_per_rank": None}).items())])
@@ -82,7 +80,7 @@ def _shared_directory(every: list[Series]) -> Iterator[Finding]:
     apart = {likeness(series): series for series in metadata if series.workload["directory_per_rank"]}
     for shared in metadata:
         own = apart.get(likeness(shared))
-        changes_it = shared.operation.endswith(("create", "remove")) and shared.workload["ranks"] > 1
-        if own and changes_it and own.aggregate >= _SHARED_RATIO * shared.aggregate:
+        is_contended = shared.operation.endswith(("create", "remove")) and shared.workload["ranks"] != 1
+        if own and is_contended and own.aggregate >= _SHARED_RATIO * shared.aggregate:
             rates = f"{number(shared.aggregate)} a second in a shared directory, and {number(own.aggregate)}"
             yield Finding("shared_directory", f"{shared.operation} ran at {rates} with one for each rank.")

@@ -2,58 +2,101 @@
 
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+
+from msgspec import UNSET, UnsetType
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.jsonfile import Json, blaming, positive
+from dlio_benchmark.results.jsonfile import parse_as
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.strategy import PLAIN, label_of
-from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Rule
+from dlio_benchmark.results.schema.base import NotNegative, Positive, Record
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, Rule
+from dlio_benchmark.results.schema.training import TrainingSection
+from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT
 
 MAX_GAP_SECONDS = 30
 
 
+class PhaseScore(Record, kw_only=True):
+    """A training row has only the two rates and the timing."""
+
+    count: int | None = None
+    rate_mean_gib_per_second: float
+    aggregate_gib_per_second: float | None
+    gap_percent: float | None = None
+    duration_mean_seconds: float | None = None
+    timing: str
+    rank0_rate_mean_gib_per_second: float | None = None
+    all_rank_estimate_gib_per_second: float | UnsetType | None = UNSET
+
+
+class Row(Record, kw_only=True):
+    """One line of the score, as `--json` prints it. A training row has no `write`."""
+
+    system: str
+    model: str
+    mode: str
+    tool: str
+    start: str
+    ranks: int
+    hosts: int
+    warnings: list[str]
+    runs: list[str]
+    size_bytes: int | None = None
+    write: PhaseScore | None
+    read: PhaseScore
+    gap_seconds: float | UnsetType | None = UNSET
+    au_percent: float | UnsetType | None = UNSET
+    samples_per_second: float | None = None
+    rules: list[Rule]
+
+
+class _TrainingFacts(Record, rename={"least_au": "metric.au"}):
+    """What a training score takes from DLIO's `metric` and from the settings."""
+
+    train_io_mean_MB_per_second: Positive
+    least_au: NotNegative = 0.9
+
+
 @dataclass(frozen=True)
-class _Half:
-    """A checkpoint run, with what decides whether another run is its other half."""
-
+class _CheckpointRun:
     run: Run
-    system: Path
-    identity: tuple[object, ...]
-    seed: str | None
-    write: Json | None
-    read: Json | None
+    section: CheckpointSection
+
+    @property
+    def pairing_key(self) -> tuple[object, ...]:
+        """Equal for a write-only run and the run that read its checkpoints."""
+        run, section = self.run, self.section
+        shape = section.model, section.mode, section.size_bytes, run.ranks
+        if section.payload and section.payload.seed:  # it names the very checkpoints, wherever they are mounted
+            return *shape, section.payload.seed
+        folder = run.environment.get("storage.location") or run.settings.get("checkpoint.checkpoint_folder", "")
+        return *shape, system_folder(run), os.path.normpath(str(folder))
+
+    @property
+    def unpaired(self) -> str:
+        own, other = ("write", "later read") if self.section.save else ("read", "earlier write")
+        return f"{self.run.path}: a {own}-only run, unpaired: no {other} has the same system, model, size and folder."
 
 
-def score(runs: list[Run]) -> tuple[list[Json], list[str]]:
+def score(runs: list[Run]) -> tuple[list[Row], list[str]]:
     """The rows, and the runs that were skipped. `runs` come oldest first."""
-    rows: list[Json] = []
-    skipped: list[str] = []
-    waiting: dict[object, _Half] = {}  # the newest write-only run, by its seed or else by its place
+    rows, skipped, checkpoint_runs = [], [], []
     for run in runs:
         try:
-            with blaming(run.source):
-                if "training" in run.summary:
-                    rows.append(_training_row(run))
-                    continue
-                half = _half(run)
+            if run.summary.training:
+                rows.append(_training_row(run, run.summary.training))
+            elif run.summary.checkpointing:
+                checkpoint_runs.append(_CheckpointRun(run, run.summary.checkpointing))
+            else:
+                raise InputError("MLPerf has no score for this workload. See dlio report.", str(run.path))
         except InputError as error:
             skipped.append(str(error))
-            continue
-        key = (half.seed or half.system, half.identity)
-        earlier = waiting.pop(key, None)
-        if half.write and earlier:
-            skipped.append(_unpaired(earlier))
-        if half.write and not half.read:
-            waiting[key] = half
-        elif writer := half if half.write else earlier:
-            rows.append(_row(writer, half))
-        else:
-            skipped.append(_unpaired(half))
-    skipped += map(_unpaired, waiting.values())
-    return sorted(rows, key=lambda row: (row["system"], row["model"], row["mode"], row["start"])), skipped
+    pairs, alone = _pair(checkpoint_runs)
+    rows += [_checkpoint_row(writer, reader) for writer, reader in pairs]
+    rows.sort(key=lambda row: (row.system, row.model, row.mode, row.start))
+    return rows, skipped + [run.unpaired for run in alone]
 
 
 def system_folder(run: Run) -> Path:
@@ -62,115 +105,99 @@ def system_folder(run: Run) -> Path:
     for parent in list(parents)[:3]:
         if parent.name in ("checkpointing", "training"):
             return parent.parent
-    return parents[1] if parents[0].name == run.settings.get("model.name") else parents[0]
+    if not parents:
+        return run.path
+    return parents[0].parent if parents[0].name == run.settings.get("model.name") else parents[0]
 
 
-def _half(run: Run) -> _Half:
-    if "checkpointing" not in run.summary:
-        raise InputError("MLPerf has no score for this workload. See dlio report.", str(run.path))
-    section = run.summary["checkpointing"]
-    folder = run.environment.get("storage.location") or run.settings.get("checkpoint.checkpoint_folder", "")
-    seed = (section.get("payload") or {}).get("seed")
-    # A seed names the very checkpoints, wherever another host mounts them.
-    identity = (
-        str(section["model"]),
-        str(section["mode"]),
-        section["size_bytes"],
-        run.ranks,
-        seed or os.path.normpath(folder),
+def _pair(runs: list[_CheckpointRun]) -> tuple[list[tuple[_CheckpointRun, _CheckpointRun]], list[_CheckpointRun]]:
+    """Each writer with its reader, which may be the same run; and the runs that have no other half."""
+    pairs, alone = [], []
+    waiting: dict[object, _CheckpointRun] = {}  # the newest write-only run
+    for run in runs:
+        earlier = waiting.pop(run.pairing_key, None)
+        if run.section.save and earlier:
+            alone.append(earlier)
+        if run.section.save and run.section.load:
+            pairs.append((run, run))
+        elif run.section.save:
+            waiting[run.pairing_key] = run
+        elif earlier:
+            pairs.append((earlier, run))
+        else:
+            alone.append(run)
+    return pairs, [*alone, *waiting.values()]
+
+
+def _phase_score(phase: CheckpointPhase) -> PhaseScore:
+    return PhaseScore(
+        count=phase.count or len(phase.durations_seconds),
+        rate_mean_gib_per_second=phase.rate_mean_gib_per_second,
+        aggregate_gib_per_second=phase.aggregate_gib_per_second,
+        gap_percent=100 * (phase.rate_mean_gib_per_second / phase.aggregate_gib_per_second - 1),
+        duration_mean_seconds=phase.mean_seconds,
+        timing=phase.timed_by,
+        rank0_rate_mean_gib_per_second=phase.rank0_rate_mean_gib_per_second,
+        all_rank_estimate_gib_per_second=phase.all_rank_estimate_gib_per_second,
     )
-    write, read = (_phase(section.get(phase)) for phase in ("save", "load"))
-    return _Half(run, system_folder(run), identity, seed and str(seed), write, read)
 
 
-def _phase(figures: Json | None) -> Json | None:
-    if not figures:
-        return None
-    mean, aggregate = (positive(figures[f"{name}_gib_per_second"]) for name in ("rate_mean", "aggregate"))
-    optional = ("rank0_rate_mean_gib_per_second", "all_rank_estimate_gib_per_second")
-    return {
-        "count": int(figures.get("count") or len(figures["durations_seconds"])),
-        "rate_mean_gib_per_second": mean,
-        "aggregate_gib_per_second": aggregate,
-        "gap_percent": 100 * (mean / aggregate - 1),
-        "duration_mean_seconds": fmean(figures["durations_seconds"]),
-        "timing": str(figures.get("timing", "slowest_rank")),
-        **{name: figures[name] and positive(figures[name]) for name in optional if name in figures},
-    }
-
-
-def _unpaired(half: _Half) -> str:
-    own, other = ("write", "later read") if half.write else ("read", "earlier write")
-    return f"{half.run.path}: a {own}-only run, unpaired: no {other} has the same system, model, size and folder."
-
-
-def _row(writer: _Half, reader: _Half) -> Json:
-    assert writer.write and reader.read
-    runs = [writer.run] if writer is reader else [writer.run, reader.run]
-    section = writer.run.summary["checkpointing"]
-    counts = writer.write["count"], reader.read["count"]
-    rules = [
-        Rule(
-            "4.7.1",
-            counts == (RULE_COUNT, RULE_COUNT),
-            f"10 writes and 10 reads are required; found {counts[0]} and {counts[1]}.",
-        )
-    ]
+def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
+    assert writer.section.save and reader.section.load
+    write, read = _phase_score(writer.section.save), _phase_score(reader.section.load)
+    halves = [writer] if writer is reader else [writer, reader]
     gap_seconds = None if writer is reader else (reader.run.started - writer.run.ended).total_seconds()
+    counts = f"10 writes and 10 reads are required; found {write.count} and {read.count}."
+    rules = [Rule("4.7.1", write.count == read.count == RULE_COUNT, counts), *_gap_rules(gap_seconds)]
+    mode = writer.section.mode
+    if other := next((half.section for half in halves if not half.section.is_plain), None):
+        rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {other.label}."))
+        mode = str(other.strategy)  # which keeps the row out of MLPerf's columns
+    row = _row([half.run for half in halves], writer.section.model, mode, write, read, rules)
+    row.size_bytes, row.gap_seconds = writer.section.size_bytes, gap_seconds
+    return row
+
+
+def _gap_rules(gap_seconds: float | None) -> list[Rule]:
     if gap_seconds is None:
-        rules.append(Rule("2.1.23", True, "One or two runs are allowed; this is one."))
+        return [Rule("2.1.23", True, "One or two runs are allowed; this is one.")]
+    message = f"At most {MAX_GAP_SECONDS} s may pass between the two runs; found {gap_seconds:.1f} s."
+    if gap_seconds < 0:
+        in_time = Rule("4.7.1", None, f"{message} The hosts' clocks or time zones disagree.")
     else:
-        skew = " The hosts' clocks or time zones disagree." if gap_seconds < 0 else ""
-        message = f"At most {MAX_GAP_SECONDS} s may pass between the two runs; found {gap_seconds:.1f} s.{skew}"
-        rules += [
-            Rule("2.1.23", True, "One or two runs are allowed; this is two."),
-            Rule("4.7.1", None if skew else gap_seconds <= MAX_GAP_SECONDS, message),
-        ]
-    # A mode that is not MLPerf's keeps the row out of MLPerf's columns.
-    other = next((found for run in runs if label_of(found := run.summary["checkpointing"]) != PLAIN), None)
-    if other:
-        rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {label_of(other)}."))
-    return {
-        **_identity(runs, section["model"], other["strategy"] if other else section["mode"]),
-        "size_bytes": section["size_bytes"],
-        "write": writer.write,
-        "read": reader.read,
-        "gap_seconds": gap_seconds,
-        "rules": [asdict(rule) for rule in rules],
-    }
+        in_time = Rule("4.7.1", gap_seconds <= MAX_GAP_SECONDS, message)
+    return [Rule("2.1.23", True, "One or two runs are allowed; this is two."), in_time]
 
 
-def _identity(runs: list[Run], model: object, mode: object) -> Json:
-    return {
-        "system": system_folder(runs[0]).name,
-        "model": re.sub(r"^llama3?[_-](8b|70b|405b|1t)$", r"llama3-\1", str(model)),
-        "mode": str(mode) if all(series.workload["stores_data"] for series in runs[0].series.values()) else "discard",
-        "tool": runs[0].tool,
-        "start": runs[0].when,
-        "ranks": runs[0].ranks,
-        "hosts": runs[0].hosts,
-        "warnings": sorted({code for run in runs for code, _ in run.warnings}),
-        "runs": [str(run.path) for run in runs],
-    }
-
-
-def _training_row(run: Run) -> Json:
+def _training_row(run: Run, section: TrainingSection) -> Row:
     """MLPerf's training bandwidth is samples a second times their nominal size."""
-    metric, au, measured = run.summary["metric"], run.series.get("training.au"), run.series.get("training.read")
-    least = 100 * float(run.settings.get("metric.au", 0.9))
-    found = f"{au.mean:.2f}%" if au else "none"
-    rule = Rule(
-        "3.3.2", bool(au and au.mean >= least), f"Accelerator utilisation must reach {least:g}%; found {found}."
+    facts = parse_as(_TrainingFacts, run.settings | (run.summary.metric or {}), run.source)
+    au, measured = run.series.get("training.au"), run.series.get("training.read")
+    least, found = 100 * facts.least_au, f"{au.mean:.2f}%" if au else "none"
+    message = f"Accelerator utilisation must reach {least:g}%; found {found}."
+    read = PhaseScore(
+        rate_mean_gib_per_second=facts.train_io_mean_MB_per_second / 1024,
+        aggregate_gib_per_second=measured.aggregate if measured else None,
+        timing="slowest_rank",
     )
-    return {
-        **_identity([run], run.summary["training"]["model"], "training"),
-        "write": None,
-        "read": {
-            "rate_mean_gib_per_second": positive(metric["train_io_mean_MB_per_second"]) / 1024,
-            "aggregate_gib_per_second": measured and measured.aggregate,
-            "timing": "slowest_rank",
-        },
-        "au_percent": au and au.mean,
-        "samples_per_second": run.series["training.samples"].mean,
-        "rules": [asdict(rule)],
-    }
+    row = _row([run], section.model, "training", None, read, [Rule("3.3.2", bool(au and au.mean >= least), message)])
+    row.au_percent, row.samples_per_second = au.mean if au else None, run.series["training.samples"].mean
+    return row
+
+
+def _row(runs: list[Run], model: str, mode: str, write: PhaseScore | None, read: PhaseScore, rules: list[Rule]) -> Row:
+    first = runs[0]
+    return Row(
+        system=system_folder(first).name,
+        model=re.sub(r"^llama3?[_-](8b|70b|405b|1t)$", r"llama3-\1", model),
+        mode=mode if first.stores_data else "discard",
+        tool=first.tool,
+        start=first.when,
+        ranks=first.ranks,
+        hosts=first.hosts,
+        warnings=sorted({code for run in runs for code, _ in run.warnings}),
+        runs=[str(run.path) for run in runs],
+        write=write,
+        read=read,
+        rules=rules,
+    )

@@ -1,99 +1,89 @@
 """Score rows as a table, and as CSV with mlpstorage's columns."""
 
-from collections.abc import Iterator
-
+from dlio_benchmark.analysis.score import PhaseScore, Row
 from dlio_benchmark.analysis.text import as_csv, number, printable
-from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
 
 _MODELS = {f"llama3-{label.lower()}": label for label in ("8B", "70B", "405B", "1T")}
 _MLPERF_MODES = ("full", "subset", "scaled")
-_PHASES = ("write", "read")
-_PHASE_COLUMNS = {
-    "Mean of Rates (GiB/s)": "rate_mean_gib_per_second",
-    "Aggregate (GiB/s)": "aggregate_gib_per_second",
-    "Gap (%)": "gap_percent",
-    "Duration (secs)": "duration_mean_seconds",
-    "Timing": "timing",
-    "All-Rank Estimate (GiB/s)": "all_rank_estimate_gib_per_second",
-}
+_PHASE_COLUMNS = (
+    "Mean of Rates (GiB/s)",
+    "Aggregate (GiB/s)",
+    "Gap (%)",
+    "Duration (secs)",
+    "Timing",
+    "All-Rank Estimate (GiB/s)",
+)
 
 
-def _broken_rules(row: Json) -> list[str]:
-    return [f"{rule['id']}: {rule['message']}" for rule in row["rules"] if not rule["ok"]]
-
-
-def _timing(phase: Json) -> str:
-    if phase["timing"] != "rank0":
-        return "slowest rank"
-    estimate = phase.get("all_rank_estimate_gib_per_second")
-    return "rank 0 only" + (f"; all ranks: {number(estimate)} (estimate)" if estimate else "")
-
-
-def _checkpoint_lines(row: Json) -> Iterator[list[str]]:
-    lead = [
-        *(printable(row[name]) for name in ("system", "model", "mode")),
-        format_size(row["size_bytes"]),
-        str(row["ranks"]),
-    ]
-    for name in _PHASES:
-        phase = row[name]
-        rates = [number(phase[f"{kind}_gib_per_second"]) for kind in ("rate_mean", "aggregate")]
-        yield [
-            *lead,
-            name,
-            *rates,
-            f"{phase['gap_percent']:.1f}%",
-            format_seconds(phase["duration_mean_seconds"]),
-            _timing(phase),
-        ]
-        lead = [""] * len(lead)
-
-
-def _training_line(row: Json) -> list[str]:
-    rates = [row["read"][f"{kind}_gib_per_second"] for kind in ("rate_mean", "aggregate")]
-    figures = map(number, [row["ranks"], row["au_percent"], row["samples_per_second"], *rates])
-    return [*(printable(row[name]) for name in ("system", "model", "mode")), *figures]
-
-
-def score_table(rows: list[Json]) -> str:
+def score_table(rows: list[Row]) -> str:
     checkpoints = [
         ["system", "model", "mode", "size", "ranks", "", "mean GiB/s", "aggregate", "gap", "mean time", "timed by"]
     ]
-    checkpoints += [line for row in rows if row["write"] for line in _checkpoint_lines(row)]
     training = [["system", "model", "mode", "ranks", "AU %", "samples/s", "read GiB/s", "measured GiB/s"]]
-    training += [_training_line(row) for row in rows if not row["write"]]
     notes = []
     for row in rows:
+        names = [printable(name) for name in (row.system, row.model, row.mode)]
+        if row.write:
+            lead = [*names, format_size(row.size_bytes or 0), str(row.ranks)]
+            checkpoints.append([*lead, "write", *_table_cells(row.write)])
+            checkpoints.append([*[""] * len(lead), "read", *_table_cells(row.read)])
+        else:
+            rates = row.read.rate_mean_gib_per_second, row.read.aggregate_gib_per_second
+            training.append([*names, *map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])])
         findings = [f"rule {rule}" for rule in _broken_rules(row)]
-        findings += [f"warnings: {', '.join(row['warnings'])}"] if row["warnings"] else []
-        notes += [printable(f"{row['system']} {row['model']}, {row['start']}: {finding}") for finding in findings]
-    return "\n\n".join(
-        filter(None, [*(format_table(table) for table in (checkpoints, training) if table[1:]), "\n".join(notes)])
-    )
+        if row.warnings:
+            findings.append(f"warnings: {', '.join(row.warnings)}")
+        notes += [printable(f"{row.system} {row.model}, {row.start}: {finding}") for finding in findings]
+    tables = [format_table(table) for table in (checkpoints, training) if len(table) > 1]
+    return "\n\n".join(filter(None, [*tables, "\n".join(notes)]))
 
 
-def score_csv(rows: list[Json]) -> str:
+def score_csv(rows: list[Row]) -> str:
     header = ["System", "Model", "Mode", "Start", "Ranks", "Hosts", "Checkpoint Size (GiB)"]
-    header += [f"{label} - {phase.title()} B/W (GiB/s)" for label in _MODELS.values() for phase in _PHASES]
-    header += [f"{phase.title()} {column}" for phase in _PHASES for column in _PHASE_COLUMNS]
-    lines: list[list[object]] = [[*header, "AU (%)", "Samples per Second", "Broken Rules", "Warnings"]]
-    for row in rows:
-        line = [
-            *(row[name] for name in ("system", "model", "mode", "start", "ranks", "hosts")),
-            row["size_bytes"] / GIB if row["write"] else None,
-        ]
-        for model in _MODELS:
-            counts = row["model"] == model and row["mode"] in _MLPERF_MODES
-            line += [row[phase]["rate_mean_gib_per_second"] if counts else None for phase in _PHASES]
-        line += [(row[phase] or {}).get(key) for phase in _PHASES for key in _PHASE_COLUMNS.values()]
-        lines.append(
-            [
-                *line,
-                row.get("au_percent"),
-                row.get("samples_per_second"),
-                " ".join(_broken_rules(row)),
-                " ".join(row["warnings"]),
-            ]
-        )
-    return as_csv(lines)
+    header += [f"{label} - {phase} B/W (GiB/s)" for label in _MODELS.values() for phase in ("Write", "Read")]
+    header += [f"{phase} {column}" for phase in ("Write", "Read") for column in _PHASE_COLUMNS]
+    header += ["AU (%)", "Samples per Second", "Broken Rules", "Warnings"]
+    return as_csv([header, *map(_csv_line, rows)])
+
+
+def _broken_rules(row: Row) -> list[str]:
+    return [f"{rule.id}: {rule.message}" for rule in row.rules if not rule.ok]
+
+
+def _table_cells(phase: PhaseScore) -> list[str]:
+    timed_by = "rank 0 only" if phase.timing == "rank0" else "slowest rank"
+    if phase.all_rank_estimate_gib_per_second:
+        timed_by += f"; all ranks: {number(phase.all_rank_estimate_gib_per_second)} (estimate)"
+    return [
+        number(phase.rate_mean_gib_per_second),
+        number(phase.aggregate_gib_per_second),
+        f"{phase.gap_percent:.1f}%",
+        format_seconds(phase.duration_mean_seconds or 0),
+        timed_by,
+    ]
+
+
+def _csv_line(row: Row) -> list[object]:
+    line: list[object] = [row.system, row.model, row.mode, row.start, row.ranks, row.hosts]
+    line.append(row.size_bytes / GIB if row.size_bytes else None)
+    for model in _MODELS:
+        if row.write and row.model == model and row.mode in _MLPERF_MODES:
+            line += [row.write.rate_mean_gib_per_second, row.read.rate_mean_gib_per_second]
+        else:
+            line += [None, None]
+    line += _csv_cells(row.write) + _csv_cells(row.read)
+    return [*line, row.au_percent or None, row.samples_per_second, " ".join(_broken_rules(row)), " ".join(row.warnings)]
+
+
+def _csv_cells(phase: PhaseScore | None) -> list[object]:
+    if not phase:
+        return [None] * len(_PHASE_COLUMNS)
+    return [
+        phase.rate_mean_gib_per_second,
+        phase.aggregate_gib_per_second,
+        phase.gap_percent,
+        phase.duration_mean_seconds,
+        phase.timing,
+        phase.all_rank_estimate_gib_per_second or None,
+    ]

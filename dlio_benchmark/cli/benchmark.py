@@ -10,7 +10,7 @@ from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
 from dlio_benchmark.errors import EXIT_OK
 
 if TYPE_CHECKING:
-    from dlio_benchmark.runtime.job import Request
+    from dlio_benchmark.runtime.request import Request
 
 PROGRAM = "dlio_benchmark"
 

@@ -1,5 +1,7 @@
 """Hydra's part: from a workload's name and overrides to plain data. It runs on rank 0 alone."""
 
+import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -8,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra import compose, initialize
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -56,12 +57,21 @@ def expand_sweeps(overrides: list[str]) -> list[list[str]]:
         parsed = OverridesParser.create().parse_overrides(
             [_for_hydra(override, sweeping=True) for override in overrides]
         )
-        runs = 1
-        for override in filter(lambda override: override.is_sweep_override(), parsed):
-            runs *= len(list(zip(override.sweep_string_iterator(), range(MAX_SWEEP_RUNS + 1), strict=False)))
-        if not 0 < runs <= MAX_SWEEP_RUNS:
-            raise InputError(f"a sweep must have between 1 and {MAX_SWEEP_RUNS:,} runs. Change its values.")
-        return BasicSweeper.split_arguments(parsed, None)[0]
+        # As in Hydra, a key that is given twice keeps its first place and takes its last value.
+        choices = {override.get_key_element(): _choices(override) for override in parsed}
+    if not 0 < math.prod(map(len, choices.values())) <= MAX_SWEEP_RUNS:
+        raise InputError(f"a sweep must have between 1 and {MAX_SWEEP_RUNS:,} runs. Change its values.")
+    return [list(run) for run in itertools.product(*choices.values())]
+
+
+def _choices(override: Override) -> list[str]:
+    """The plain overrides that one stands for, but not many more than a sweep may have."""
+    key = override.get_key_element()
+    if not override.is_sweep_override():
+        return [f"{key}={override.get_value_element_as_str()}"]
+    if not override.is_discrete_sweep():
+        raise InputError(f"{key} cannot be swept over an interval. List its values, or use range().")
+    return [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_SWEEP_RUNS + 1)]
 
 
 def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:

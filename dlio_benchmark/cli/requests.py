@@ -13,7 +13,8 @@ from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.runtime.job import Request
+from dlio_benchmark.results.schema.summary import Sweep
+from dlio_benchmark.runtime.request import Request
 
 _PROBE_KINDS = ("bandwidth", "metadata")
 
@@ -33,7 +34,7 @@ def read_requests(argv: list[str], overrides: list[str], config_dir: str | None,
     for number, (run, composed) in enumerate(runs):
         request = _request(command, run, replace(composed, run_dir=sweep_dir), config_dir, str(number))
         own = redact({key.removeprefix("workload."): values[number][key] for key in swept})
-        requests.append(replace(request, sweep={"id": sweep_id, "number": number, "values": own}))
+        requests.append(replace(request, sweep=Sweep(sweep_id, number, own)))
     return requests
 
 

@@ -109,6 +109,15 @@ class StorageSettings:
     endpoint_uris: Annotated[tuple[str, ...], list_of(text)] = ()
     storage_options: Annotated[dict[str, Any], mapping] = field(default_factory=dict)
 
+    # For checks that come before a back end is opened. After that, its traits answer.
+    @property
+    def keeps_data(self) -> bool:
+        return self.storage_type != "discard"
+
+    @property
+    def is_buffered(self) -> bool:
+        return self.storage_type in ("local_fs", "parallel_fs")
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -211,6 +220,6 @@ class Settings:
     output: Output = field(default_factory=Output)
 
     @property
-    def has_strategy(self) -> bool:
-        """Whether checkpoints are anything but MLPerf's full, synchronous writes."""
-        return self.incremental.is_on or self.tiering.is_on
+    def checkpoints_are_plain(self) -> bool:
+        """Whether they are MLPerf's: whole, and written straight to their folder."""
+        return not self.incremental.is_on and not self.tiering.is_on

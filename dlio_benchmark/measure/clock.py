@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 clock = time.perf_counter  # CLOCK_MONOTONIC, which all ranks of a host share
+sleep = time.sleep  # for emulated work, whose length is measured with `clock`
 
 
 def ends_of(calls: Iterable[object]) -> list[float]:

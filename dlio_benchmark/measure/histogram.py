@@ -48,9 +48,6 @@ class Histogram:
                 return min(max(math.pow(2, (index + 0.5) / _BUCKETS_PER_DOUBLING), self.least), self.most)
         return 0.0
 
-    def as_json(self) -> dict[str, float]:
-        return {**{f"p{percent}": self.percentile(percent) for percent in (50, 90, 99)}, "max": self.most}
-
 
 @dataclass
 class Timeline:
@@ -74,8 +71,9 @@ class Timeline:
             total._widen()
         return Timeline(total.bin_seconds, total.bins + coarse.bins)
 
-    def as_json(self) -> dict[str, object]:
-        return {"bin_seconds": self.bin_seconds, "bytes": np.trim_zeros(self.bins, "b").astype(int).tolist()}
+    def bytes_by_slice(self) -> list[int]:
+        """Up to the last slice in which something was completed."""
+        return [int(size_bytes) for size_bytes in np.trim_zeros(self.bins, "b")]
 
     def _widen(self) -> None:
         self.bins = np.concatenate([self.bins[::2] + self.bins[1::2], np.zeros(_TIMELINE_BINS // 2)])

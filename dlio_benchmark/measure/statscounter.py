@@ -68,6 +68,7 @@ class HostSpan:
     started: float
     ended: float
     size_bytes: int
+    calls: int
     cpu_seconds: float
     threads: int
 
@@ -80,9 +81,14 @@ class HostSpan:
             min(self.started, other.started),
             max(self.ended, other.ended),
             self.size_bytes + other.size_bytes,
+            self.calls + other.calls,
             self.cpu_seconds + other.cpu_seconds,
             self.threads + other.threads,
         )
+
+    def followed_by(self, later: "HostSpan") -> "HostSpan":
+        """The same threads' work in two spans, with the time between them left out."""
+        return replace(self + later, started=0.0, ended=self.seconds + later.seconds, threads=self.threads)
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,10 @@ class Tally:
     @property
     def size_bytes(self) -> int:
         return sum(span.size_bytes for span in self.hosts.values())
+
+    @property
+    def calls(self) -> int:
+        return self.latency.count
 
     @property
     def threads(self) -> int:
@@ -171,7 +181,9 @@ class Stopwatch:
 
     def tally(self, rank: int, host: int) -> Tally:
         size_bytes = self.settled_bytes()
-        span = HostSpan(self.started, self.ended, size_bytes, self._cpu_ended - self._cpu_started, len(self.meters))
+        latency = sum((meter.latency for meter in self.meters), Histogram())
+        cpu_seconds = self._cpu_ended - self._cpu_started
+        span = HostSpan(self.started, self.ended, size_bytes, latency.count, cpu_seconds, len(self.meters))
         own_seconds = Histogram()
         own_seconds.add(np.array([self.seconds]))
         totals = self.totals + Counter(
@@ -182,7 +194,7 @@ class Stopwatch:
             {host: span},
             own_seconds,
             [(self.seconds, rank)],
-            sum((meter.latency for meter in self.meters), Histogram()),
+            latency,
             sum((meter.timeline for meter in self.meters), Timeline()),
             totals,
             {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},

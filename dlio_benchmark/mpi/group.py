@@ -40,11 +40,12 @@ _JUST_WOKEN_SECONDS = 3.0  # Open MPI sends SIGTERM a second after SIGCONT
 
 
 class Group:
-    def __init__(self) -> None:
+    def __init__(self, messenger: Messenger | None = None) -> None:
+        """By default it joins the job that the launcher started."""
         self._signal: int | None = None
-        launch = find_launch()
+        launch = None if messenger else find_launch()
         self.launcher = launch.launcher if launch else None
-        self._messenger = Messenger(launch)
+        self._messenger = messenger or Messenger(launch)
         self._neighbour = find_neighbour(self._messenger) if self.launcher == SRUN else None
         self._tree = Tree(self._messenger)
         self.rank, self.size, self.mpi_library = self._messenger.rank, self._messenger.size, self._messenger.library
@@ -61,7 +62,7 @@ class Group:
         self._beat_at = 0.0
         self._beat_about: tuple[str, str | None] | None = None
         self._moved = (0, self._watched_at)
-        threading.Thread(target=self._work, daemon=True).start()
+        self._worker: threading.Thread | None = None
 
     @property
     def is_root(self) -> bool:
@@ -98,6 +99,9 @@ class Group:
 
     def run(self, step: Callable[[], T]) -> T:
         """Run a step of this rank's under the watchdog."""
+        if not self._worker:
+            self._worker = threading.Thread(target=self._work, daemon=True)
+            self._worker.start()
         outcome: Future[T] = Future()
         finished = threading.Event()
         outcome.add_done_callback(lambda _: finished.set())
@@ -114,8 +118,8 @@ class Group:
             if self.activity.beats != beats:
                 self._moved = self.activity.beats, self._watched_at
             elif self._watched_at - since > self.stall_timeout:
-                side = self._background
-                self._stall(side.activity if side and side.activity.is_awaited else self.activity)
+                background = self._background
+                self._stall(background.activity if background and background.activity.is_awaited else self.activity)
 
     def from_root(self, step: Callable[[], T]) -> T:
         """Run a step on rank 0 alone, and give every rank its result."""
@@ -182,10 +186,10 @@ class Group:
             raise activity.error
         if tree.alarmed:
             raise Stop
-        if side := self._background:
-            side.relay()
-            if side.silent_seconds(suspended) > self.stall_timeout:
-                self._stall(side.activity)
+        if background := self._background:
+            background.relay()
+            if background.silent_seconds(suspended) > self.stall_timeout:
+                self._stall(background.activity)
         if suspended:
             self._moved = activity.beats, now
             for peer in tree.peers.values():
@@ -204,9 +208,9 @@ class Group:
 
     @property
     def _watch_seconds(self) -> float:
-        """Short for a busy sideline, but not at the cost of a step that is being timed, until it is needed."""
-        side = self._background
-        urgent = side and side.is_busy and (side.is_meeting or not self._step_lock.locked())
+        """Short while a background barrier needs its messages relayed. Otherwise a timed step is left in peace."""
+        background = self._background
+        urgent = background and background.is_busy and (background.is_meeting or not self._step_lock.locked())
         return _RELAY_SECONDS if urgent else _WATCH_SECONDS
 
     def _stall(self, activity: Activity) -> NoReturn:

@@ -11,12 +11,25 @@ from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
 from dlio_benchmark.results.foreign import dlio, ior, mdtest
-from dlio_benchmark.results.jsonfile import MAX_BYTES, Json, blaming, read_json
+from dlio_benchmark.results.foreign.peer import parsing
+from dlio_benchmark.results.jsonfile import MAX_BYTES, parse_as, read_json
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.base import Record
+from dlio_benchmark.results.schema.summary import Summary, to_json
 
 _PEER_SUFFIXES = ("", ".txt", ".out", ".log", ".json", ".stdout")
 _OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$")
 _HEAD_BYTES = 16384
+
+
+class _Error(Record):
+    message: str
+
+
+class _Failure(Record):
+    """What is needed of a failure.json."""
+
+    error: _Error
 
 
 @dataclass
@@ -57,18 +70,18 @@ def discover(paths: Iterable[str | Path]) -> Found:
 
 def _read_file(path: Path) -> list[Run]:
     if translate := _peer_translator(path):
-        with blaming(path):
-            return [
-                Run(path, summary, path) for summary in translate("\n".join(read_text(path, MAX_BYTES).splitlines()))
-            ]
-    summary = read_json(path)
-    if "schema_version" not in summary:
-        with blaming(path):
-            summary = dlio.translate(path.parent, summary)
-    return [Run(path.parent, summary, path)]
+        text = "\n".join(read_text(path, MAX_BYTES).splitlines())
+        with parsing(path):
+            documents = [to_json(summary) for summary in translate(text)]
+        return [Run(path, document, path) for document in documents]
+    document = read_json(path)
+    if "schema_version" not in document:
+        with parsing(path):
+            document = to_json(dlio.translate(path.parent, document))
+    return [Run(path.parent, document, path)]
 
 
-def _peer_translator(path: Path) -> Callable[[str], list[Json]] | None:
+def _peer_translator(path: Path) -> Callable[[str], list[Summary]] | None:
     """IOR and mdtest write wherever their output is sent, so their files are known by their first lines."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         head = file.read(_HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n").decode(errors="ignore")
@@ -78,8 +91,8 @@ def _peer_translator(path: Path) -> Callable[[str], list[Json]] | None:
 
 def _read_folder(folder: Path, names: set[str]) -> list[Run]:
     if FAILURE in names:
-        with blaming(folder / FAILURE):
-            reason = str(read_json(folder / FAILURE)["error"]["message"]).splitlines()[0]
+        failure = parse_as(_Failure, read_json(folder / FAILURE), folder / FAILURE)
+        reason = failure.error.message.partition("\n")[0]
         raise InputError(f"the run failed: {reason}", str(folder))
     if SUMMARY in names:
         return _read_file(folder / SUMMARY)

@@ -1,112 +1,114 @@
-"""From tallies to the figures in summary.json. Each figure is derived here, once."""
+"""From tallies to the figures that all workloads share. Each figure is derived here, once."""
 
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
 from statistics import fmean, pstdev
-from typing import Any
+from typing import TypeVar
 
 from dlio_benchmark.io.streaming import Tuning
-from dlio_benchmark.measure.statscounter import Tally
-from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.measure.histogram import Histogram
+from dlio_benchmark.measure.statscounter import HostSpan, Tally
+from dlio_benchmark.mpi.cluster import Cluster, Host
+from dlio_benchmark.results.schema.phases import (
+    Buffers,
+    HostTransfers,
+    Latency,
+    Phase,
+    Span,
+    Straggler,
+    Timeline,
+    TransferPhase,
+    TransferSpan,
+)
 from dlio_benchmark.units import GIB
 
-Json = dict[str, Any]
+SpanKind = TypeVar("SpanKind", bound=TransferSpan)
+PhaseKind = TypeVar("PhaseKind", bound=TransferPhase)
 
-_MAX_TIMELINES = 100
-
-
-def span_figures(tally: Tally, cluster: Cluster) -> Json:
-    """One timed span: a checkpoint, or an iteration of a probe."""
-    slowest_rank = tally.stragglers[0][1]
-    return {
-        "bytes": tally.size_bytes,
-        "duration_seconds": tally.seconds,
-        **{name: tally.peaks.get(name, 0.0) for name in ("open_seconds", "sync_seconds", "close_seconds")},
-        "fastest_rank_seconds": tally.rank_seconds.least,
-        "median_rank_seconds": tally.rank_seconds.percentile(50),
-        "slowest_rank": slowest_rank,
-        "slowest_host": cluster.host_of(slowest_rank).name,
-        "stragglers": [
-            {"rank": rank, "host": cluster.host_of(rank).name, "seconds": seconds} for seconds, rank in tally.stragglers
-        ],
-    }
+_MOST_TIMELINES = 100
 
 
-def transfer_figures(tallies: Sequence[Tally], cluster: Cluster, tuning: Tuning, list_name: str) -> Json:
-    """A phase that moved data in one or more timed spans."""
-    total = reduce(add, tallies)
+def transfer_span(kind: type[SpanKind], tally: Tally, cluster: Cluster) -> SpanKind:
+    span = kind(bytes=tally.size_bytes, duration_seconds=tally.seconds)
+    add_rank_times(span, tally, cluster)
+    return span
+
+
+def add_rank_times(span: Span, tally: Tally, cluster: Cluster) -> None:
+    span.open_seconds = tally.peaks.get("open_seconds", 0.0)
+    span.sync_seconds = tally.peaks.get("sync_seconds", 0.0)
+    span.close_seconds = tally.peaks.get("close_seconds", 0.0)
+    span.fastest_rank_seconds = tally.rank_seconds.least
+    span.median_rank_seconds = tally.rank_seconds.percentile(50)
+    span.stragglers = [Straggler(rank, cluster.host_of(rank).name, seconds) for seconds, rank in tally.stragglers]
+    span.slowest_rank, span.slowest_host = span.stragglers[0].rank, span.stragglers[0].host
+
+
+def add_timelines(spans: Sequence[TransferSpan], tallies: Sequence[Tally]) -> None:
+    for span, tally in zip(spans[:_MOST_TIMELINES], tallies, strict=False):
+        span.timeline = Timeline(tally.timeline.bin_seconds, tally.timeline.bytes_by_slice())
+
+
+def transfer_phase(kind: type[PhaseKind], tallies: Sequence[Tally], cluster: Cluster, tuning: Tuning) -> PhaseKind:
+    """The caller adds the spans."""
     durations = [tally.seconds for tally in tallies]
     rates = [tally.size_bytes / GIB / tally.seconds for tally in tallies]
-    spans = [span_figures(tally, cluster) for tally in tallies]
-    for span, tally in zip(spans[:_MAX_TIMELINES], tallies, strict=False):
-        span["timeline"] = tally.timeline.as_json()
-    fill_seconds, io_seconds = (
-        total.totals[f"{part}_nanoseconds"] / 1e9 / tallies[0].threads for part in ("fill", "io")
+    phase = kind(
+        durations_seconds=durations,
+        rate_mean_gib_per_second=fmean(rates),
+        rate_stdev_gib_per_second=pstdev(rates),
+        aggregate_gib_per_second=sum(tally.size_bytes for tally in tallies) / GIB / sum(durations),
+        hosts=host_transfers(tallies, cluster),
+        buffers=_buffers(tallies, tuning),
     )
-    return {
-        "durations_seconds": durations,
-        "rate_mean_gib_per_second": fmean(rates),
-        "rate_stdev_gib_per_second": pstdev(rates),
-        "aggregate_gib_per_second": sum(tally.size_bytes for tally in tallies) / GIB / sum(durations),
-        list_name: spans,
-        "hosts": host_figures(tallies, cluster),
-        "latency_seconds": total.latency.as_json(),
-        "io_calls": total.latency.count,
-        "buffers": {
-            "chunk_bytes": tuning.chunk_bytes,
-            "count": total.peaks["threads"],
-            "limit_bytes": tuning.limit_bytes,
-            "peak_bytes": total.peaks["threads"] * tuning.thread_bytes,
-            "fill_seconds": fill_seconds,
-            "io_seconds": io_seconds,
-            "wait_seconds": max(0.0, sum(durations) - fill_seconds - io_seconds),
-        },
-        "peak_rss_bytes": total.peaks["peak_rss_bytes"],
-    }
+    add_call_figures(phase, tallies)
+    return phase
 
 
-def operation_figures(tallies: Sequence[Tally], cluster: Cluster) -> Json:
-    """A metadata phase. Its tallies count each operation as one byte."""
-    durations = [tally.seconds for tally in tallies]
-    rates = [tally.size_bytes / tally.seconds for tally in tallies]
-    spans = [span_figures(tally, cluster) for tally in tallies]
-    for span in spans:
-        span["operations"] = span.pop("bytes")
+def add_call_figures(phase: Phase, tallies: Sequence[Tally]) -> None:
     total = reduce(add, tallies)
-    return {
-        "durations_seconds": durations,
-        "rates_per_second": rates,
-        "rate_mean_per_second": fmean(rates),
-        "aggregate_per_second": sum(tally.size_bytes for tally in tallies) / sum(durations),
-        "iterations": spans,
-        "hosts": host_figures(tallies, cluster, ("operations", "per_second", 1)),
-        "latency_seconds": total.latency.as_json(),
-        "io_calls": total.latency.count,
-        "peak_rss_bytes": total.peaks["peak_rss_bytes"],
-    }
+    phase.latency_seconds = latency_of(total.latency)
+    phase.io_calls = total.latency.count
+    phase.peak_rss_bytes = int(total.peaks["peak_rss_bytes"])
 
 
-def host_figures(
-    tallies: Sequence[Tally], cluster: Cluster, units: tuple[str, str, int] = ("bytes", "gib_per_second", GIB)
-) -> list[Json]:
-    amount_name, rate_name, unit = units
-    figures = []
-    for index, host in enumerate(cluster.hosts):
-        spans = [tally.hosts[index] for tally in tallies]
-        seconds, size_bytes = sum(span.seconds for span in spans), sum(span.size_bytes for span in spans)
-        cpu_capacity_seconds = seconds * min(host.cpus, spans[0].threads)
-        figures.append(
-            {
-                "host": host.name,
-                "ranks": len(host.ranks),
-                amount_name: size_bytes,
-                "seconds": seconds,
-                rate_name: size_bytes / unit / seconds,
-                "cpu_fraction": min(1.0, sum(span.cpu_seconds for span in spans) / cpu_capacity_seconds),
-            }
+def add_read_evidence(phase: Phase, tallies: Sequence[Tally], verification: str, shifted: bool) -> None:
+    """What shows that a read was a true one."""
+    phase.cached_fraction = cached_fraction(tallies)
+    phase.verified, phase.verification = verification != "none", verification
+    phase.rank_shifted = shifted
+
+
+def latency_of(histogram: Histogram) -> Latency:
+    return Latency(histogram.percentile(50), histogram.percentile(90), histogram.percentile(99), histogram.most)
+
+
+def host_transfers(tallies: Sequence[Tally], cluster: Cluster) -> list[HostTransfers]:
+    return [
+        HostTransfers(
+            host=host.name,
+            ranks=len(host.ranks),
+            seconds=work.seconds,
+            cpu_fraction=cpu_fraction(host, work),
+            bytes=work.size_bytes,
+            gib_per_second=work.size_bytes / GIB / work.seconds,
         )
-    return figures
+        for host, work in work_by_host(tallies, cluster)
+    ]
+
+
+def work_by_host(tallies: Sequence[Tally], cluster: Cluster) -> list[tuple[Host, HostSpan]]:
+    """Each host's spans, laid end to end."""
+    return [
+        (host, reduce(HostSpan.followed_by, (tally.hosts[index] for tally in tallies)))
+        for index, host in enumerate(cluster.hosts)
+    ]
+
+
+def cpu_fraction(host: Host, work: HostSpan) -> float:
+    """Of the CPU time that the host's threads could have used."""
+    return min(1.0, work.cpu_seconds / (work.seconds * min(host.cpus, work.threads)))
 
 
 def cached_fraction(tallies: Sequence[Tally]) -> float | None:
@@ -117,30 +119,25 @@ def cached_fraction(tallies: Sequence[Tally]) -> float | None:
     return totals["cached_bytes"] / max(1, totals["probed_bytes"])
 
 
-def read_figures(tallies: Sequence[Tally], verification: str, shifted: bool) -> Json:
-    """The evidence that a read was a true one."""
-    return {
-        "cached_fraction": cached_fraction(tallies),
-        "verified": verification != "none",
-        "verification": verification,
-        "rank_shifted": shifted,
-    }
-
-
-def evidence(phase: Json, fsync: bool) -> str:
+def evidence(phase: Phase, fsync: bool) -> str:
     """A few words on why a read's or a write's figure can be believed."""
-    if "verified" not in phase:
+    if phase.verified is None:
         return "fsync" if fsync else "no fsync"
-    cached = "cache unknown" if phase["cached_fraction"] is None else f"{phase['cached_fraction']:.0%} cached"
-    return f"{'verified' if phase['verified'] else 'unverified'}, {cached}"
+    cached = "cache unknown" if phase.cached_fraction is None else f"{phase.cached_fraction:.0%} cached"
+    return f"{'verified' if phase.verified else 'unverified'}, {cached}"
 
 
-def checkpoint_metrics(phase: str, figures: Json) -> dict[str, float]:
-    """DLIO's keys, whose GB is GiB. Only plain numbers may go into `metric`: mlpstorage averages lists."""
-    return {
-        f"{phase}_checkpoint_io_mean_GB_per_second": figures["rate_mean_gib_per_second"],
-        f"{phase}_checkpoint_io_stdev_GB_per_second": figures["rate_stdev_gib_per_second"],
-        f"{phase}_checkpoint_io_aggregate_GB_per_second": figures["aggregate_gib_per_second"],
-        f"{phase}_checkpoint_duration_mean_seconds": fmean(figures["durations_seconds"]),
-        f"{phase}_checkpoint_duration_stdev_seconds": pstdev(figures["durations_seconds"]),
-    }
+def _buffers(tallies: Sequence[Tally], tuning: Tuning) -> Buffers:
+    total, all_threads = reduce(add, tallies), tallies[0].threads
+    rank_threads = int(total.peaks["threads"])
+    fill_seconds = total.totals["fill_nanoseconds"] / 1e9 / all_threads
+    io_seconds = total.totals["io_nanoseconds"] / 1e9 / all_threads
+    return Buffers(
+        chunk_bytes=tuning.chunk_bytes,
+        count=rank_threads,
+        limit_bytes=tuning.limit_bytes,
+        peak_bytes=rank_threads * tuning.thread_bytes,
+        fill_seconds=fill_seconds,
+        io_seconds=io_seconds,
+        wait_seconds=max(0.0, sum(tally.seconds for tally in tallies) - fill_seconds - io_seconds),
+    )

@@ -16,7 +16,6 @@ FAILURE = "failure.json"
 UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only if nothing was left alive to report
 EPOCH_STATS = "0_per_epoch_stats.json"
 RANK_OUTPUT = "0_output.json"
-SCHEMA_VERSION = 1
 
 
 def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
@@ -70,12 +69,10 @@ class ResultFolder:
             self._lock_fd = None
 
     def _make_and_lock(self) -> None:
-        name = self.path.name
-        for number in itertools.count(2):
-            with contextlib.suppress(*[FileExistsError] * self._numbered):
-                self.path.mkdir(parents=True, exist_ok=not self._numbered)
-                break
-            self.path = self.path.with_name(f"{name}-{number}")
+        if self._numbered:
+            self._make_numbered()
+        else:
+            self.path.mkdir(parents=True, exist_ok=True)
         self._lock_fd = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -83,6 +80,15 @@ class ResultFolder:
             raise OSError(errno.EEXIST, "another job is writing its results here") from None
         except OSError:
             pass  # a file system that cannot lock a folder
+
+    def _make_numbered(self) -> None:
+        """Make NAME, or if that is taken NAME-2, and so on."""
+        name = self.path.name
+        for number in itertools.count(2):
+            try:
+                return self.path.mkdir(parents=True)
+            except FileExistsError:
+                self.path = self.path.with_name(f"{name}-{number}")
 
     def log(self, text: str) -> None:
         with (self.path / self._log_name).open("a", encoding="utf-8", errors="backslashreplace") as file:

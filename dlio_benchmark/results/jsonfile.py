@@ -2,28 +2,23 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import MIB
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 MAX_BYTES = 64 * MIB
 
 
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a file's content is picked apart is that file's fault."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
-        raise InputError(f"is damaged, or is not a result ({detail}). Restore it, or run again.", str(path)) from None
+def damaged(path: Path, detail: object) -> InputError:
+    return InputError(f"is damaged, or is not a result ({detail!s:.200}). Restore it, or run again.", str(path))
 
 
 def parse_json(text: str) -> Json:
@@ -35,14 +30,19 @@ def parse_json(text: str) -> Json:
 
 
 def read_json(path: Path) -> Json:
-    with blaming(path):
-        return parse_json(read_text(path, MAX_BYTES))
+    text = read_text(path, MAX_BYTES)
+    try:
+        return parse_json(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
 
 
-def positive(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-30 < value < 1e30:
-        raise ValueError(f"expected a positive number, found {value!r:.40}")
-    return value
+def parse_as(kind: type[T], document: object, source: Path) -> T:
+    """From JSON values to a type. Fields that the type does not know are passed over."""
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        raise damaged(source, str(error).replace("`$.", "`")) from None
 
 
 def _finite_or_none(text: str) -> float | None:

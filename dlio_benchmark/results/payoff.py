@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
-from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection, CheckpointSpan
 from dlio_benchmark.units import format_size
 
 _LEAST_SPREAD = 0.2  # points closer together than this give no slope worth having
@@ -35,32 +35,39 @@ class Curve:
         return None if line is None else min(1.0, max(0.0, (self.full_seconds - line[0]) / line[1]))
 
 
-def curve_of(name: str, runs: Sequence[Sequence[Json]], full_seconds: float | None = None) -> Curve:
-    """Each run is its list of saves. Without a measured full save, the chains' own, less their hashing, stand in."""
-    kinds = [[save for save in saves if save["full"] is full] for saves in runs for full in (False, True)]
-    points = [
-        (fmean(save["stored_bytes"] / save["logical_bytes"] for save in kind), fmean(map(_work_seconds, kind)))
-        for kind in filter(None, kinds)
-    ]
-    estimate = fmean(_work_seconds(save) - save["hash_seconds"] for saves in runs for save in saves if save["full"])
-    return Curve(name, points, full_seconds or estimate, bool(full_seconds))
+def curve_of(name: str, runs: Sequence[Sequence[CheckpointSpan]], full_seconds: float | None = None) -> Curve:
+    """Each run is its list of saves, and gives a point for its increments and one for its full saves.
+
+    Without `full_seconds`, the time of a plain save is estimated from the chains' full saves, less their hashing.
+    """
+    points, estimates = [], []
+    for saves in runs:
+        increments, fulls = [save for save in saves if not save.full], [save for save in saves if save.full]
+        for group in filter(None, (increments, fulls)):
+            points.append((fmean(map(_stored_share, group)), fmean(map(_work_seconds, group))))
+        estimates += [_work_seconds(save) - (save.hash_seconds or 0) for save in fulls]
+    return Curve(name, points, full_seconds or fmean(estimates), bool(full_seconds))
 
 
-def curves_of(sections: Sequence[Json]) -> list[Curve]:
-    """One for each method and chunk size among `checkpointing` sections that are otherwise alike."""
-    by_name: dict[str, list[list[Json]]] = {}
-    full: list[float] = []
+def curves_of(sections: Sequence[CheckpointSection]) -> list[Curve]:
+    """One for each method and chunk size, among runs that wrote checkpoints and are otherwise alike."""
+    runs_by_name: dict[str, list[Sequence[CheckpointSpan]]] = {}
+    full_seconds: list[float] = []
     for section in sections:
-        if found := section.get("incremental"):
-            name = f"{found['method']}, {format_size(found['chunk_bytes'])} chunks"
-            by_name.setdefault(name, []).append(section["save"]["checkpoints"])
-        elif "tiering" in section:
-            full += map(_work_seconds, section["save"]["checkpoints"])
-        else:
-            full += section["save"]["durations_seconds"]
-    return [curve_of(name, runs, fmean(full) if full else None) for name, runs in by_name.items()]
+        if increments := section.incremental:
+            name = f"{increments.method}, {format_size(increments.chunk_bytes)} chunks"
+            runs_by_name.setdefault(name, []).append(section.saves)
+        elif section.tiering:
+            full_seconds += map(_work_seconds, section.saves)
+        elif section.save:
+            full_seconds += section.save.durations_seconds
+    return [curve_of(name, runs, fmean(full_seconds) if full_seconds else None) for name, runs in runs_by_name.items()]
 
 
-def _work_seconds(save: Json) -> float:
+def _stored_share(save: CheckpointSpan) -> float:
+    return (save.stored_bytes or 0) / (save.logical_bytes or 1)
+
+
+def _work_seconds(save: CheckpointSpan) -> float:
     """Without the time for which it stood in line."""
-    return float(save["hash_seconds"] + save["write_seconds"] + save.get("drain_seconds", 0.0))
+    return (save.hash_seconds or 0) + (save.write_seconds or 0) + (save.drain_seconds or 0)

@@ -1,51 +1,58 @@
-"""One finished run, of this tool or another, in the shape of our summary.json."""
+"""One finished run, of this tool or another, as the commands that read results see it."""
 
-from datetime import datetime, timezone
+from dataclasses import replace
 from pathlib import Path
 
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.folder import SCHEMA_VERSION
-from dlio_benchmark.results.jsonfile import Json, blaming, positive
-from dlio_benchmark.results.series import series_of
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
+from dlio_benchmark.units import GIB
 
 
 class Run:
-    def __init__(self, path: Path, summary: Json, source: Path) -> None:
-        """`path` is where the run was made, and `source` the file to blame for what is wrong with it."""
-        self.path, self.summary, self.source = path, summary, source
-        with blaming(source):
-            if summary["schema_version"] > SCHEMA_VERSION:
-                raise InputError("a newer release wrote this result. Upgrade dlio_benchmark.", str(source))
-            self.tool = f"{summary['tool']['name']} {summary['tool']['version']}".strip()
-            self.command = str(summary["command"])
-            self.ranks, self.hosts = (int(positive(summary[key])) for key in ("num_accelerators", "num_hosts"))
-            self.started, self.ended = _moment(summary, "started_utc", "start"), _moment(summary, "ended_utc", "end")
-            self.settings: Json = dict(summary["settings"])
-            self.environment = _flat_environment(summary) | {"tool": self.tool}
-            self.warnings = {(str(warning["code"]), str(warning["message"])): None for warning in summary["warnings"]}
-            self.series = series_of(summary)
-            if not self.series:
-                raise InputError("holds no measurement of a kind that this release knows.", str(source))
+    def __init__(self, path: Path, document: Json, source: Path) -> None:
+        """`path` is where the run was made, and `source` the file that the document was read from."""
+        self.path, self.source = path, source
+        self.document = document  # for baselines, which must also keep fields that this release does not know
+        self.summary = summary = summary_from_json(document, source)
+        self.tool = f"{summary.tool.name} {summary.tool.version}".strip()
+        self.ranks, self.hosts = summary.num_accelerators, summary.num_hosts
+        self.started, self.ended = summary.started, summary.ended
+        self.settings = summary.settings
+        self.environment = _flat_environment(summary) | {"tool": self.tool}
+        self.warnings = list(dict.fromkeys((warning.code, warning.message) for warning in summary.warnings))
+        self.stores_data = _stores_data(summary)
+        self.series = {series.name: series for series in self._all_series()}
+        if not self.series:
+            raise InputError("holds no measurement of a kind that this release knows.", str(source))
 
     @property
     def when(self) -> str:
-        return f"{self.started:%Y-%m-%d %H:%M:%S}{' UTC' if 'started_utc' in self.summary else ''}"
+        return f"{self.started:%Y-%m-%d %H:%M:%S}{' UTC' if self.summary.started_utc else ''}"
+
+    def _all_series(self) -> list[Series]:
+        shared_facts = {"ranks": self.ranks, "stores_data": self.stores_data}
+        return [
+            replace(series, workload=series.workload | shared_facts)
+            for section in self.summary.sections
+            for series in section.series(self.settings)
+        ]
 
 
-def _moment(summary: Json, utc_key: str, local_key: str) -> datetime:
-    """In UTC where the run recorded it. Other tools give only local time, which is taken as it stands."""
-    moment = datetime.fromisoformat(summary.get(utc_key) or summary[local_key])
-    return moment.astimezone(timezone.utc) if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+def _stores_data(summary: Summary) -> bool:
+    is_warned = any(warning.code == "discard" for warning in summary.warnings)
+    return not is_warned and summary.settings.get("storage.storage_type") != "discard"
 
 
-def _flat_environment(summary: Json) -> Json:
-    environment = dict(summary["environment"])
-    hosts = environment.pop("hosts", [])
-    flat = flatten(environment) | {"host_count": summary["num_hosts"]}
-    if hosts:
-        names = sorted(str(host["name"]) for host in hosts)
-        flat["hosts"] = ", ".join(names)
-        flat["usable_cpus"] = sum(host["usable_cpus"] for host in hosts)
-        flat["memory_gib"] = round(sum(host["memory_bytes"] for host in hosts) / 2**30)
+def _flat_environment(summary: Summary) -> dict[str, object]:
+    """By dotted names, with the hosts summed up."""
+    facts = to_json(summary.environment)
+    facts.pop("hosts", None)
+    flat = flatten(facts) | {"host_count": summary.num_hosts}
+    if hosts := summary.environment.hosts:
+        flat["hosts"] = ", ".join(sorted(host.name for host in hosts))
+        flat["usable_cpus"] = sum(host.usable_cpus for host in hosts)
+        flat["memory_gib"] = round(sum(host.memory_bytes for host in hosts) / GIB)
     return flat

@@ -6,80 +6,88 @@ share the folder read the same name; that rank is the folder's owner. In node-lo
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from operator import add, and_, or_
 
+from dlio_benchmark.activity import CHECKS
 from dlio_benchmark.errors import BenchmarkError, FullError, InputError, StorageError
 from dlio_benchmark.io.storage.base import Abilities, Storage
 from dlio_benchmark.mpi.background import Team
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.checks import refusing
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.ownership.lock import LOCK_NAME, FolderLock, Holder, in_use
 from dlio_benchmark.runtime.ownership.proof import Coverage
 from dlio_benchmark.runtime.ownership.room import is_full, make_room
 from dlio_benchmark.units import format_size
 
 
-@contextmanager
-def refusing() -> Iterator[None]:
-    """Before the run, a storage error means that the request cannot be met."""
-    try:
-        yield
-    except StorageError as error:
-        raise InputError(error.message, error.file) from None
+def take_claim(
+    context: RunContext, storage: Storage, earlier: Callable[[], Iterable[Coverage]], lock_name: str = LOCK_NAME
+) -> "Claim":
+    """A collective. `earlier` gives what earlier jobs of the same kind left here; it is asked if the disk is full."""
+    claim = Claim(context, storage, earlier, lock_name)
+    claim.take()
+    return claim
 
 
 class Claim:
-    """`earlier` gives what earlier jobs of the same kind left in the folder. It is asked only if the disk is full."""
+    """It lasts until the run ends."""
 
     def __init__(
-        self, job: Job, storage: Storage, earlier: Callable[[], Iterable[Coverage]], lock_name: str = LOCK_NAME
+        self, context: RunContext, storage: Storage, earlier: Callable[[], Iterable[Coverage]], lock_name: str
     ) -> None:
-        self._job, self._storage, self._earlier = job, storage, earlier
-        group, cluster = job.group, job.cluster
-        self._lock = FolderLock(storage, lock_name, Holder(job.run_id, group.rank, group.host))
-        self._made_folder = self._is_put_off = False
-        leads = cluster.leads_host(group.rank)
-        group.activity.enter("the checks before the run")
-        if leads:
-            group.defer(self._release)
+        self._context, self._storage, self._earlier = context, storage, earlier
+        self._lock = FolderLock(storage, lock_name, Holder(context.run_id, context.rank, context.group.host))
+        self._made_folder = False
+        self._is_put_off = False  # on a full disk, the lock waits until the old files are gone
+
+    def take(self) -> None:
+        """A collective."""
+        context, group, host_index = self._context, self._context.group, self._context.cluster.host_index
+        context.activity.enter(CHECKS)
+        own_abilities, seen = Abilities(), {}
         with refusing():
-            self.abilities = group.combine(group.run(self._prepare) if leads else Abilities(), and_)
-            storage.adapt(self.abilities)
-            if leads:
-                group.run(self._take)
+            if context.leads_host:
+                group.defer(self._release)
+                own_abilities = context.run(self._prepare)
+            self.abilities = group.combine(own_abilities, and_)
+            self._storage.adapt(self.abilities)
+            if context.leads_host:
+                context.run(self._take_lock)
             group.barrier()
-            seen = {cluster.host_index[group.rank]: (group.run(self._find_owner), self._made_folder)} if leads else {}
+            if context.leads_host:
+                seen[host_index[context.rank]] = context.run(self._find_owner), self._made_folder
         by_host = group.combine(seen, or_)
-        self._owner_of_rank = [by_host[host][0] for host in cluster.host_index]
-        self._made_folder = (self._owner_of_rank[group.rank], True) in by_host.values()
-        self.is_folder_owner = self._owner_of_rank[group.rank] == group.rank
+        self._owner_of_rank = [by_host[host][0] for host in host_index]
+        own_owner = self._owner_of_rank[context.rank]
+        self._made_folder = any(made and owner == own_owner for owner, made in by_host.values())
+        self.is_folder_owner = own_owner == context.rank
         self.is_shared = len(set(self._owner_of_rank)) == 1
-        job.note_abilities(storage, self.abilities)
+        context.recorder.note_abilities(self._storage, self.abilities)
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """The ranks that see the same folder as this one."""
-        own = self._owner_of_rank[self._job.group.rank]
+        own = self._owner_of_rank[self._context.rank]
         return tuple(rank for rank, owner in enumerate(self._owner_of_rank) if owner == own)
 
     @property
     def share(self) -> slice:
         """This rank's part of numbered work that the ranks of one folder do between them."""
         ranks = self.ranks
-        return slice(ranks.index(self._job.group.rank), None, len(ranks))
+        return slice(ranks.index(self._context.rank), None, len(ranks))
 
     def total(self, amount: int) -> int:
         """A collective: the sum over the ranks that see the same folder as this one."""
-        owner = self._owner_of_rank[self._job.group.rank]
-        return self._job.group.combine(Counter({owner: amount}), add)[owner]
+        owner = self._owner_of_rank[self._context.rank]
+        return self._context.group.combine(Counter({owner: amount}), add)[owner]
 
     def require_space(self, needed_bytes: int, replaced_bytes: int, remedy: str, more_files: int = 0) -> None:
         """Each rank gives what it will write, the size of the old files that it will remove, and the files it adds."""
         needed_bytes, replaced_bytes, more_files = map(self.total, (needed_bytes, replaced_bytes, more_files))
         if not self.is_folder_owner:
             return
-        free = self._job.group.run(self._storage.free_space)
+        free = self._context.run(self._storage.free_space)
         if free.size_bytes is not None and needed_bytes > free.size_bytes + replaced_bytes:
             need, room = format_size(needed_bytes), format_size(free.size_bytes + replaced_bytes)
         elif free.files is not None and more_files > free.files:
@@ -91,7 +99,7 @@ class Claim:
 
     def as_folder_owner(self, step: Callable[[], object], team: Team | None = None) -> None:
         """Run a step once for each folder, while all ranks wait."""
-        team = team or self._job.group
+        team = team or self._context.group
         if self.is_folder_owner:
             team.run(self._confirm)
             team.run(step)
@@ -111,27 +119,27 @@ class Claim:
         except FullError:
             return Abilities()
 
-    def _take(self) -> None:
+    def _take_lock(self) -> None:
         with contextlib.suppress(FullError):
             return self._lock.take()
         self._make_room()
         try:
             self._lock.take()
         except FullError as error:
-            if len(self._job.cluster.hosts) > 1:
+            if len(self._context.cluster.hosts) > 1:
                 message = "there is no room even for the lock. Free some; dlio clean removes the benchmark's own files."
                 raise InputError(message, error.file) from None
-            self._is_put_off = True  # until the old files are gone: one host needs no lock to know its owner
+            self._is_put_off = True  # one host needs no lock to know the folder's owner
 
     def _make_room(self) -> None:
         with contextlib.suppress(BenchmarkError):  # the checks that follow say what is wrong
-            make_room(self._storage, self._earlier(), self._job.group.activity)
+            make_room(self._storage, self._earlier(), self._context.activity)
 
     def _find_owner(self) -> int:
         if self._is_put_off:
-            return self._job.group.rank
+            return self._context.rank
         holder = self._lock.holder()
-        if not holder or holder.run_id != self._job.run_id:
+        if not holder or holder.run_id != self._context.run_id:
             raise in_use(self._storage, holder)
         return holder.rank
 
@@ -144,7 +152,7 @@ class Claim:
                 return
             self._is_put_off = False
         holder = self._lock.holder()
-        if not holder or holder.run_id != self._job.run_id:
+        if not holder or holder.run_id != self._context.run_id:
             message = "another job took over this folder, or its lock was removed. Give each job a folder of its own."
             raise StorageError(message, self._storage.locate(self._lock.key))
 

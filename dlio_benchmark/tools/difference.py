@@ -1,4 +1,4 @@
-"""Where two files differ. Their trees point to chunks; only those are read, and judged value by value."""
+"""Where two files differ. Only the chunks whose digests differ are read again, and judged value by value."""
 
 import sys
 from contextlib import closing
@@ -9,7 +9,7 @@ import numpy as np
 
 from dlio_benchmark.tools.fingerprint import HashedFile, Method
 from dlio_benchmark.tools.tensors import Tensor
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import differing_leaves
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import Digests
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Difference:
 def compare_files(first: Path, second: Path, method: Method, kept_in: Path | None) -> tuple[list[Difference], int]:
     """The differences, and the bytes of data that were read to find them."""
     with closing(HashedFile(first, method)) as ours, closing(HashedFile(second, method)) as theirs:
-        trees, differences = (ours.trees(kept_in), theirs.trees(kept_in)), []
+        own_digests, other_digests, differences = ours.digests(kept_in), theirs.digests(kept_in), []
         for name in ours.tensors | theirs.tensors:
             own, other, found = ours.tensors.get(name), theirs.tensors.get(name), Difference(name)
             found.as_bytes = not any(tensor and tensor.dtype for tensor in (own, other))
@@ -45,15 +45,22 @@ def compare_files(first: Path, second: Path, method: Method, kept_in: Path | Non
                     tensor.size_bytes // tensor.item_bytes for tensor in (own, other) if tensor
                 )
             else:
-                for number in differing_leaves(trees[0][name], trees[1][name]).tolist():
+                for number in _differing_chunks(own_digests[name], other_digests[name]):
                     start = number * method.chunk_bytes // own.item_bytes
                     _judge(found, own, start, ours.chunk(own, number), theirs.chunk(other, number), method.tolerance)
                 if own.size_bytes != other.size_bytes:
                     found.mismatch = f"{own.size_bytes} bytes against {other.size_bytes}"
                     found.differing_elements += abs(own.size_bytes - other.size_bytes) // own.item_bytes
                     found.note_first(own, min(own.size_bytes, other.size_bytes) // own.item_bytes)
-            differences += [found] if found.differing_elements or found.mismatch else []
+            if found.differing_elements or found.mismatch:
+                differences.append(found)
         return differences, ours.bytes_read + theirs.bytes_read
+
+
+def _differing_chunks(ours: Digests, theirs: Digests) -> list[int]:
+    """Among those that both have."""
+    shared = min(len(ours), len(theirs))
+    return [int(number) for number in np.flatnonzero(ours[:shared] != theirs[:shared])]
 
 
 def _judge(found: Difference, tensor: Tensor, start: int, ours: bytes, theirs: bytes, tolerance: float) -> None:

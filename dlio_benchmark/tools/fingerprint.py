@@ -1,4 +1,4 @@
-"""A file's Merkle trees over an error-bounded hash, which can be kept for the next comparison."""
+"""The error-bounded digests of a file's chunks, which can be kept for the next comparison."""
 
 import contextlib
 import hashlib
@@ -13,11 +13,11 @@ import numpy as np
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.tools.tensors import Tensor, tensors_in
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of_each, levels_of
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of_each
 
 _FORMAT = "dlio_benchmark tree"
 _VERSION = 1
-_MEMORY_BYTES_PER_CHUNK = 80  # for one side, with the descent's working space
+_MEMORY_BYTES_PER_CHUNK = 40  # for one side, with working space
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class HashedFile:
         self.bytes_read += wanted_bytes
         return np.frombuffer(data, tensor.dtype).byteswap().tobytes() if tensor.big_endian else data
 
-    def trees(self, kept_in: Path | None) -> dict[str, list[Digests]]:
+    def digests(self, kept_in: Path | None) -> dict[str, Digests]:
+        """By tensor."""
         counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
         if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_limit_bytes():
             raise InputError(
@@ -82,17 +83,17 @@ class HashedFile:
             )
             if kept:
                 self._store(kept, leaves)
-        return dict(zip(self.tensors, map(levels_of, np.split(leaves, np.cumsum(counts, dtype=int))), strict=False))
+        return dict(zip(self.tensors, np.split(leaves, np.cumsum(counts, dtype=int)), strict=False))
 
     def _heading(self, leaves: bytes) -> bytes:
-        """A tree counts only for the same file, unchanged, hashed in the same way."""
+        """Kept digests count only for the same file, unchanged, hashed in the same way."""
         status = self._status
         facts = {"format": _FORMAT, "version": _VERSION, **vars(self._method), "size_bytes": status.st_size}
         facts |= {"inode": status.st_ino, "mtime_ns": status.st_mtime_ns, "ctime_ns": status.st_ctime_ns}
         return json.dumps(facts | {"sha256": hashlib.sha256(leaves).hexdigest()}).encode() + b"\n"
 
     def _load(self, kept: Path, count: int) -> Digests | None:
-        """A kept tree is only a cache: one that is stale, damaged or of another version is made again."""
+        """They are only a cache: if they are stale, damaged or of another version, they are made again."""
         with contextlib.suppress(FileNotFoundError), kept.open("rb") as file:
             heading, leaves = file.readline(1000), file.read(count * DIGEST.itemsize)
             if heading == self._heading(leaves):

@@ -27,8 +27,8 @@ def coverages_of(storage: Storage, name: str, activity: Activity) -> Iterator[Co
     """What the file of this name, at the top of the storage, speaks for. Nothing, unless it is a sound manifest."""
     if name == checkpoint_manifest.FILE_NAME:
         with contextlib.suppress(CorruptError):
-            if stamp := checkpoint_manifest.load(storage, ""):
-                yield checkpoints.coverage_of("", stamp)
+            if checkpoint := checkpoint_manifest.load(storage, ""):
+                yield checkpoints.coverage_of("", checkpoint)
         with contextlib.suppress(CorruptError):
             if manifest := tree.load(storage, ""):
                 yield tree_coverage("", manifest)

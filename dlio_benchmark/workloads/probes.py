@@ -1,38 +1,57 @@
 """One or more bandwidth and metadata probes, run into one result."""
 
-from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
-from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.runtime.job import Job, Workload
-from dlio_benchmark.workloads.bandwidth.run import Bandwidth, make_pattern
-from dlio_benchmark.workloads.metadata.run import Metadata, make_shape
+from dlio_benchmark.config.schema import BandwidthSettings
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.results.schema.probes import BandwidthSection
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.workloads.bandwidth.checks import make_pattern
+from dlio_benchmark.workloads.bandwidth.run import BandwidthProbe
+from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.metadata.run import MetadataProbe, make_shape
 
 
-def check_probes(settings: Settings, probes: list[BandwidthSettings | MetadataSettings], ranks: int) -> None:
-    for probe in probes:
-        if isinstance(probe, BandwidthSettings):
-            make_pattern(probe, ranks, settings.run.scale)
-        else:
-            make_shape(probe, ranks, settings.run.scale)
+class Probes(Workload):
+    def is_asked_for(self) -> bool:
+        return bool(self.request.probes)
 
+    def check(self, ranks: int) -> None:
+        for options in self.request.probes:
+            if isinstance(options, BandwidthSettings):
+                make_pattern(options, ranks, self.settings.run.scale)
+            else:
+                make_shape(options, ranks, self.settings.run.scale)
 
-class Probes:
-    def __init__(self, job: Job, probes: list[BandwidthSettings | MetadataSettings]) -> None:
-        self._probes: list[Workload] = [
-            Bandwidth(job, probe) if isinstance(probe, BandwidthSettings) else Metadata(job, probe) for probe in probes
+    def prepare(self, context: RunContext) -> None:
+        self._probes = [
+            BandwidthProbe(context, options)
+            if isinstance(options, BandwidthSettings)
+            else MetadataProbe(context, options)
+            for options in self.request.probes
         ]
-        run, ranks = job.settings.run, job.group.size
-        if run.scale != 1:
-            job.warn("scaled", f"Block sizes and item counts were scaled to {run.scale:.6g}.")
-        if run.training_ranks and 4 * ranks < run.training_ranks:
-            job.warn("few_ranks", f"{ranks} ranks may not load the storage as a job of {run.training_ranks} will.")
+        for probe in self._probes:
+            probe.prepare()
+        scale, training_ranks = self.settings.run.scale, self.settings.run.training_ranks
+        if scale != 1:
+            context.warn("scaled", f"Block sizes and item counts were scaled to {scale:.6g}.")
+        if training_ranks and 4 * context.ranks < training_ranks:
+            finding = f"{context.ranks} ranks may not load the storage as a job of {training_ranks} will."
+            context.warn("few_ranks", finding)
 
-    def run(self) -> Outcome:
-        outcome = sum((probe.run() for probe in self._probes), Outcome())
-        by_name = outcome.sections
-        outcome.sections = (
-            {"acceptance": by_name} if len(by_name) > 1 else {found["kind"]: found for found in by_name.values()}
-        )
-        outcome.notices = list(
-            {notice.code if notice.code == "small_data" else notice: notice for notice in outcome.notices}.values()
-        )
-        return outcome
+    def run(self) -> None:
+        for probe in self._probes:
+            probe.run()
+
+    def report(self, outcome: Outcome) -> None:
+        sections = [probe.report(outcome) for probe in self._probes]
+        if len(sections) > 1:
+            outcome.summary.acceptance = {section.name: section for section in sections}
+        elif isinstance(sections[0], BandwidthSection):
+            outcome.summary.bandwidth = sections[0]
+        else:
+            outcome.summary.metadata = sections[0]
+        small_data = [notice for notice in outcome.notices if notice.code == "small_data"]
+        for repeat in small_data[:-1]:  # once is enough for the whole suite
+            outcome.notices.remove(repeat)
+
+
+WORKLOADS = (Probes,)

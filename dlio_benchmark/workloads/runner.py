@@ -1,72 +1,94 @@
 """Runs requests on every rank, from the first check to the result or the one error message."""
 
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
+from operator import add
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.errors import InputError
-from dlio_benchmark.mpi.cluster import survey
+from dlio_benchmark.io.payload import new_seed
+from dlio_benchmark.mpi.cluster import Cluster, survey
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.runtime.job import Job, Request, Workload
-from dlio_benchmark.workloads.checkpoint.plan import plan_benchmark
-from dlio_benchmark.workloads.checkpoint.workload import Checkpointing
-from dlio_benchmark.workloads.probes import Probes, check_probes
-from dlio_benchmark.workloads.training.generate import Datagen, splits_of
-from dlio_benchmark.workloads.training.run import Training, schedules_of
-
-
-def _check(request: Request, ranks: int) -> None:
-    """What can be refused without storage. Every run of a sweep passes this before the first one starts."""
-    settings = request.settings
-    if request.probes:
-        check_probes(settings, request.probes, ranks)
-        return
-    flow = settings.workflow
-    if flow.train:
-        schedules_of(settings, ranks)
-    elif flow.checkpoint:
-        plan_benchmark(settings, ranks)
-    elif not (flow.generate_data and splits_of(settings)):
-        raise InputError("nothing to do. Turn on workflow.generate_data, workflow.train or workflow.checkpoint.")
-    if (flow.train or flow.generate_data) and not flow.checkpoint and settings.run.scale != 1:
-        raise InputError("run.scale does not apply to datasets. Lower dataset.num_files_train instead.")
-
-
-def _workloads(job: Job, request: Request) -> list[Workload]:
-    flow = request.settings.workflow
-    if request.probes:
-        return [Probes(job, request.probes)]
-    generator = Datagen(job) if flow.generate_data else None
-    measured = Training(job, generator) if flow.train else Checkpointing(job) if flow.checkpoint else None
-    return [workload for workload in (generator, measured) if workload]
+from dlio_benchmark.runtime.checks import warn_if_reducible
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.recorder import Recorder
+from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.registry import workloads_for
 
 
 def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> None:
     """`read_requests` runs on rank 0 alone. On failure this does not return: every process exits."""
-    group = Group()
-    jobs: list[Job] = []
+    runner = Runner(program, Group())
 
     def run_all() -> None:
-        requests = group.from_root(read_requests)
-        for request in requests if group.is_root else ():
-            group.run(partial(_check, request, group.size))
-        cluster = survey(group)
+        requests = runner.group.from_root(read_requests)
+        runner.check(requests)
         for request in requests:
-            group.activity.enter(START_UP)
-            jobs[:] = [job := Job(group, cluster, request, program)]
-            workloads = _workloads(job, request)
-            job.begin()
-            job.finish(sum((workload.run() for workload in workloads), Outcome()))
+            runner.run(request)
 
-    def report(fault: Fault) -> None:
-        for job in jobs:
-            job.progress.stop()
-        print(f"{program}: error: {fault}", file=sys.stderr, flush=True)
-        for job in jobs:
-            if path := job.record_failure(fault):
-                print(f"What was timed so far is in {path}", file=sys.stderr)
+    runner.group.supervise(run_all, runner.report_fault)
 
-    group.supervise(run_all, report)
+
+class Runner:
+    """One rank's way through the runs of one MPI job."""
+
+    def __init__(self, program: str, group: Group) -> None:
+        self.group = group
+        self._program = program
+        self._cluster: Cluster | None = None
+        self._recorder: Recorder | None = None  # of the run in hand
+
+    def check(self, requests: list[Request]) -> None:
+        if self.group.is_root:
+            for request in requests:
+                for workload in self.group.run(partial(workloads_for, request)):
+                    self.group.run(partial(workload.check, self.group.size))
+
+    def run(self, request: Request) -> None:
+        """A collective."""
+        context = self._new_context(request)
+        warn_if_reducible(context, context.recipe)
+        workloads = workloads_for(request)
+        for workload in workloads:
+            workload.prepare(context)
+        context.recorder.begin()
+        for workload in workloads:
+            workload.run()
+        self._finish(context, workloads)
+
+    def report_fault(self, fault: Fault) -> None:
+        if self._recorder:
+            self._recorder.progress.stop()
+        print(f"{self._program}: error: {fault}", file=sys.stderr, flush=True)
+        if self._recorder and (path := self._recorder.record_failure(fault)):
+            print(f"What was timed so far is in {path}", file=sys.stderr)
+
+    def _new_context(self, request: Request) -> RunContext:
+        group = self.group
+        group.activity.enter(START_UP)
+        self._cluster = self._cluster or survey(group)
+        run_id, started = group.broadcast((new_seed(), time.time()))
+        self._recorder = Recorder(group, self._cluster, request, self._program, started)
+        group.stall_timeout = request.settings.run.stall_timeout
+        group.on_progress = self._recorder.show_progress if group.is_root else None
+        return RunContext(request.settings, group, self._cluster, self._recorder, run_id)
+
+    def _finish(self, context: RunContext, workloads: list[Workload]) -> None:
+        context.activity.enter("writing the results")
+        self.group.clean_up()
+        retries = self.group.combine(context.activity.retries, add)
+        context.activity.retries = 0
+        if context.is_root:
+            outcome = context.recorder.new_outcome(retries)
+            for workload in workloads:
+                workload.report(outcome)
+            if retries:
+                finding = f"{retries:,} requests failed and were made again; the figures include that time."
+                context.warn("retries", finding)
+            if outcome.shares_file_system and outcome.summary.sections:
+                context.warn("shared_file_system", "The results are on the file system under test.")
+            context.recorder.publish(outcome)
+        context.recorder.close()

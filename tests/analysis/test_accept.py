@@ -92,6 +92,7 @@ def test_the_worst_run_counts_and_a_discarded_one_does_not(accept, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dlio, tmpfs):
     settings = SMALL | {"run.training_ranks": 64, "run.folder": tmpfs, "metadata.items": 10**6}
     done = runner.benchmark("workload=acceptance", *overrides(settings), ranks=2)
@@ -144,10 +145,14 @@ def test_an_injected_fault_is_diagnosed(runner, accept, tmpfs, code, workload, s
 
 def test_diagnoses_from_healthy_and_unhealthy_figures(accept, tmp_path):
     def diagnosis(name, seconds=1.0, cpu_fraction=0.2, shared_rate=90_000):
-        hosts = [{"host": f"h{n}", "bytes": GIB, "seconds": 1.0, "cpu_fraction": cpu_fraction} for n in range(4)]
-        hosts[2]["seconds"] = seconds
+        usual = {"ranks": 1, "bytes": GIB, "seconds": 1.0, "gib_per_second": 1.0, "cpu_fraction": cpu_fraction}
+        hosts = [usual | {"host": f"h{n}"} for n in range(4)]
+        hosts[2] |= {"seconds": seconds, "gib_per_second": 1 / seconds}
         summary = json.loads((path := our_run(tmp_path / name, [2.0]) / "summary.json").read_text())
-        summary["checkpointing"]["save"] |= {"hosts": hosts, "latency_seconds": {"p50": 0.004, "p99": 0.03}}
+        summary["checkpointing"]["save"] |= {
+            "hosts": hosts,
+            "latency_seconds": {"p50": 0.004, "p90": 0.01, "p99": 0.03, "max": 0.03},
+        }
         path.write_text(json.dumps(summary))
         (tmp_path / name / "apart.txt").write_text(MDTEST_TEXT.replace("'-n'", "'-u' '-n'"))
         (tmp_path / name / "shared.txt").write_text(MDTEST_TEXT.replace("120000.000", f"{shared_rate}.000"))
@@ -188,6 +193,7 @@ def test_a_sweep_is_plotted_with_its_levelling_point(runner, dlio, tmp_path):
     assert (levelling_point([1, 2, 4]), levelling_point([1, 3.8, 4, 3])) == (None, 1)
 
 
+@pytest.mark.slow
 def test_iors_and_mdtests_output_serve_as_baselines(runner, dlio, peers):
     assert dlio("baseline", "save", "old", peers).status == dlio("report", "old").status == 0
     ours = runner.dlio("ior", *["-w", "-r", "-F", "-e", "-b", "2m", "-t", "1m", "-i", "3"], ranks=8)

@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 from browser import chromium, seen_in_browser
 from fixtures import dlio_run, our_run
 
@@ -8,6 +9,7 @@ HOSTILE = "<img src=x onerror=alert(1)></svg>$\\bad$"
 STEADY = [10.0, 10.1, 9.9, 10.05]
 
 
+@pytest.mark.slow
 def test_a_large_run_in_the_browser(dlio, tmp_path):
     warnings = [{"code": "slow_host", "message": f"Host {HOSTILE} was slow."}]
     run = our_run(

@@ -15,6 +15,7 @@ from dlio_benchmark.results.discover import discover
 TEN = [2.0] * 10
 
 
+@pytest.mark.slow
 def test_real_runs_are_paired_without_mpi(runner):
     write, read = runner.checkpoints(2, 0, ranks=2).summary, runner.checkpoints(0, 2, ranks=2).summary
     done = runner.dlio("score", runner.folder, "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
@@ -108,6 +109,7 @@ def test_failed_and_cut_off_runs_are_named(dlio, tmp_path):
     dlio("score", "nowhere").error(2, "nowhere")
 
 
+@pytest.mark.slow
 def test_the_work_grows_in_line_with_the_number_of_runs(tmp_path):
     def calls_to_score(count):
         for index in range(count // 2):

@@ -1,5 +1,3 @@
-import pickle
-import random
 import struct
 from functools import reduce
 from operator import add
@@ -8,32 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated_mpi import cluster_of, tally_of
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.machine import describe_lustre_layout
 from dlio_benchmark.measure.histogram import Histogram, Timeline
-from dlio_benchmark.measure.statscounter import Stopwatch
-from dlio_benchmark.mpi.cluster import Cluster, Host, merge_hosts
-from dlio_benchmark.mpi.tree import FAN_OUT, children_of
 from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.figures import transfer_figures
+from dlio_benchmark.results.figures import transfer_phase
+from dlio_benchmark.results.schema import phases
+from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.runtime.rank_shift import shifted_readers
-
-GIB = 2**30
-
-
-def tally_of(rank, host, seconds, started=0.0, size_bytes=GIB):
-    watch = Stopwatch(1)
-    watch.meters[0].record(watch.started, watch.started + seconds, size_bytes)
-    watch.started, watch.ended = started, started + seconds
-    return watch.tally(rank, host)
-
-
-def cluster_of(host_of_rank):
-    sightings = [
-        {(f"h{h}", ""): Host(f"h{h}", (r,), 8, GIB, frozenset({0}), 8, "")} for r, h in enumerate(host_of_rank)
-    ]
-    return Cluster(reduce(merge_hosts, sightings))
 
 
 @given(st.lists(st.floats(1e-7, 1e3), min_size=1, max_size=200), st.integers(0, 200), st.sampled_from([50, 90, 99]))
@@ -52,39 +34,19 @@ def test_timelines_merge_as_if_recorded_together(moments):
     together.add(np.array(moments), np.ones(len(moments)))
     for timeline, moment in zip(apart, moments, strict=True):
         timeline.add(np.array([moment]), np.ones(1))
-    assert reduce(add, apart).as_json() == together.as_json()
-    assert sum(together.as_json()["bytes"]) == len(moments)
+    merged = reduce(add, apart)
+    assert (merged.bin_seconds, merged.bytes_by_slice()) == (together.bin_seconds, together.bytes_by_slice())
+    assert sum(together.bytes_by_slice()) == len(moments)
 
 
 def test_both_means_stand_side_by_side():
-    figures = transfer_figures([tally_of(0, 0, 1), tally_of(0, 0, 9)], cluster_of([0]), Tuning(1, 1, 1), "checkpoints")
-    assert figures["rate_mean_gib_per_second"] == pytest.approx((1 + 1 / 9) / 2)
-    assert figures["aggregate_gib_per_second"] == pytest.approx(0.2)
+    phase = transfer_phase(BandwidthPhase, [tally_of(0, 0, 1), tally_of(0, 0, 9)], cluster_of([0]), Tuning(1, 1, 1))
+    assert phase.rate_mean_gib_per_second == pytest.approx((1 + 1 / 9) / 2)
+    assert phase.aggregate_gib_per_second == pytest.approx(0.2) == phase.hosts[0].gib_per_second
 
 
 def test_a_late_start_counts_but_another_hosts_clock_does_not():
     assert (tally_of(0, 0, 1) + tally_of(1, 0, 1, started=0.5) + tally_of(2, 1, 1, started=9999)).seconds == 1.5
-
-
-@pytest.mark.parametrize("ranks", [1024, pytest.param(16384, marks=pytest.mark.slow)])
-def test_gathering_at_scale(ranks):
-    hosts, slow, received = ranks // 8, ranks - 3, {}
-    generator = random.Random(1)
-
-    def gather(rank):
-        own = tally_of(rank, rank % hosts, 30 if rank == slow else generator.uniform(9, 10))
-        below = [gather(child) for child in children_of(rank, ranks)]
-        received[rank] = [len(pickle.dumps(tally)) for tally in below] if rank == 0 else below and [0] * len(below)
-        return reduce(add, below, own)
-
-    total = gather(0)
-    figures = transfer_figures([total], cluster_of([rank % hosts for rank in range(ranks)]), Tuning(1, 1, 1), "spans")
-    assert len(received) == ranks and max(map(len, received.values())) <= FAN_OUT
-    assert sum(received[0]) < 1_200_000 and len(pickle.dumps(total)) < 80 * hosts + 4000
-    assert (figures["durations_seconds"], figures["aggregate_gib_per_second"]) == ([30], ranks / 30)
-    assert (figures["spans"][0]["slowest_rank"], figures["spans"][0]["slowest_host"]) == (slow, f"h{slow % hosts}")
-    assert [host["ranks"] for host in figures["hosts"]] == [8] * hosts
-    assert f"h{slow % hosts} " in symptoms.slow_host("write", figures["hosts"])[0].message
 
 
 @pytest.mark.parametrize(
@@ -104,10 +66,16 @@ def test_steps_are_told_from_noise(rates, position):
 
 
 def test_a_step_within_one_long_write_is_found():
-    timeline = {"bin_seconds": 1, "bytes": [100] * 20 + [20] * 30}
-    span = {"bytes": 2600, "duration_seconds": 50, "fastest_rank_seconds": 50, "timeline": timeline}
-    assert "20 s into the first" in symptoms.rate_step("write", [span])[0].message
-    assert not symptoms.rate_step("write", [span | {"fastest_rank_seconds": 20}])  # some ranks had merely finished
+    def notices(fastest_rank_seconds):
+        timeline = phases.Timeline(1, [100] * 20 + [20] * 30)
+        span = phases.TransferSpan(
+            bytes=2600, duration_seconds=50, fastest_rank_seconds=fastest_rank_seconds, timeline=timeline
+        )
+        phase = BandwidthPhase(durations_seconds=[50], aggregate_gib_per_second=1, iterations=[span])
+        return symptoms.rate_step("write", phase)
+
+    assert "20 s into the first" in notices(50)[0].message
+    assert not notices(20)  # some ranks had merely finished
 
 
 @given(st.lists(st.integers(0, 4), min_size=2, max_size=24).filter(lambda hosts: len(set(hosts)) > 1), st.randoms())

@@ -92,6 +92,7 @@ def test_signals(runner, target, number):
     wait_until(lambda: not processes_with(job.token))
 
 
+@pytest.mark.slow
 def test_a_rank_stuck_in_a_system_call(runner):
     faults = [{"call": "fsync", "rank": 1, "path": SECOND, "sleep": FOREVER}]
     done = runner.checkpoints(3, 0, {"run.stall_timeout": 3}, ranks=2, faults=faults)
@@ -118,7 +119,7 @@ def frozen_in_second_save(rank):
 @pytest.mark.slow
 def test_a_suspended_rank_anywhere_in_a_deep_tree(runner, rank, ranks):
     """The launcher wakes it before killing it. Heartbeats have piled up for it by then, and hide the last messages."""
-    tuning = {"group.tree.FAN_OUT": 2, "group.group._BEAT_SECONDS": 0.002}
+    tuning = {"mpi.tree.FAN_OUT": 2, "mpi.group._BEAT_SECONDS": 0.002}
     done = runner.checkpoints(
         3,
         0,
@@ -136,7 +137,7 @@ def test_a_suspended_rank_anywhere_in_a_deep_tree(runner, rank, ranks):
 def test_a_signal_to_rank_0_does_not_put_the_blame_on_a_suspended_ranks_parent(runner):
     effects = ({"signal": "SIGTERM"}, {"sleep": 1.5})
     faults = [{"call": "pwrite", "rank": 0, "path": SECOND, "times": 1, **effect} for effect in effects]
-    chain = {"DLIO_CONSTANTS": json.dumps({"group.tree.FAN_OUT": 1})}
+    chain = {"DLIO_CONSTANTS": json.dumps({"mpi.tree.FAN_OUT": 1})}
     done = runner.checkpoints(3, 0, ranks=3, faults=faults + frozen_in_second_save(2), env=chain)
     done.error(1, f"rank 2 on host {HOST}", "stopped answering")
 
@@ -164,6 +165,7 @@ def test_an_earlier_summary_is_moved_aside(runner):
     assert runner.checkpoints(results=first.results).status == 0 and not (first.results / "failure.json").exists()
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_obstacle(runner):
     first = held_in_second_save(runner, ranks=2)
     before = files_in(runner.data)
@@ -262,6 +264,7 @@ def test_a_tree_of_more_than_one_level(runner):
     )
 
 
+@pytest.mark.slow
 def test_mpi_missing_on_one_rank_is_no_silent_hang(runner):
     script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && export MPI4PY_LIBMPI=/none.so; exec "$@"'
     runner.checkpoints(launcher=["mpirun", "-n", 2, "sh", "-c", script, "sh"]).error(

@@ -1,4 +1,4 @@
-"""Run by `make test` under mpirun, with --only-mpi."""
+"""Run by `make test` under mpirun, on three ranks."""
 
 import threading
 import time
@@ -9,8 +9,9 @@ import pytest
 from dlio_benchmark.mpi import tree
 from dlio_benchmark.mpi.cluster import survey
 from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.mpi.launcher import launcher_rank
 
-pytestmark = pytest.mark.mpi(min_size=3)
+pytestmark = pytest.mark.skipif(launcher_rank() is None, reason="`make test` runs these afterwards, under mpirun")
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, PURPLE, Chart, draw
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.series import Series, stall_model_of
+from dlio_benchmark.results.schema.phases import HostTransfers, Latency, TransferPhase
+from dlio_benchmark.results.schema.probes import OperationPhase
+from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.training import Passes
 from dlio_benchmark.units import GIB, format_seconds
 
 _NAMED_HOSTS = 12
@@ -19,20 +21,17 @@ _MOST_BARS = 200
 _LINES_A_CHART = 6
 
 
-def charts_of(series: Series) -> Iterator[Chart]:
-    if (len(series.samples) > 1 or not series.spans) and not series.figures.get("samples_reconstructed"):
+def charts_of(series: Series, ranks: int) -> Iterator[Chart]:
+    phase, transfers = series.phase, series.phase.transfers
+    are_stand_ins = isinstance(phase, OperationPhase) and phase.samples_reconstructed
+    if (len(series.samples) > 1 or not phase.spans) and not are_stand_ins:
         yield _samples(series)
-    if series.spans and "timeline" in series.spans[0]:
+    if transfers and transfers[0].timeline:
         yield _timeline(series)
-    if (
-        series.unit == "GiB/s"
-        and series.spans
-        and "fastest_rank_seconds" in series.spans[0]
-        and series.workload["ranks"] > 1
-    ):
-        yield _ranks(series)
-    if len(series.figures.get("hosts", [])) > 1 and "gib_per_second" in series.figures["hosts"][0]:
-        yield _hosts(series)
+    if transfers and transfers[0].fastest_rank_seconds is not None and ranks > 1:
+        yield _ranks(series, ranks)
+    if len(hosts := [host for host in phase.hosts or () if isinstance(host, HostTransfers)]) > 1:
+        yield _hosts(hosts)
 
 
 def _numbered(axes: Axes, count: int) -> range:
@@ -58,13 +57,13 @@ def _samples(series: Series) -> Chart:
 def _timeline(series: Series) -> Chart:
     def plot(axes: Axes) -> None:
         start = 0.0
-        for span in series.spans:
-            if not (timeline := span.get("timeline")):
+        for span in series.phase.transfers:
+            if not (timeline := span.timeline):
                 break
-            moved, seconds = np.array(timeline["bytes"], float), span["duration_seconds"]
+            moved, seconds = np.array(timeline.bytes, float), span.duration_seconds
             # Up to the span's own end, so that a closing fsync shows as the pause that it is.
             edges = np.linspace(0, seconds, 1 + min(16, max(1, len(moved) // 2)))
-            done = np.interp(edges, np.arange(len(moved) + 1) * timeline["bin_seconds"], [0, *np.cumsum(moved)])
+            done = np.interp(edges, np.arange(len(moved) + 1) * timeline.bin_seconds, [0, *np.cumsum(moved)])
             done[-1] = moved.sum()
             axes.stairs(np.diff(done) / np.diff(edges) / GIB, start + edges, color=BLUE, fill=True, alpha=0.75)
             axes.axvline(start := start + seconds, color="white", linewidth=1)
@@ -73,13 +72,13 @@ def _timeline(series: Series) -> Chart:
     return draw("Throughput over time", "timed seconds, with pauses left out", "GiB/s", plot)
 
 
-def _ranks(series: Series) -> Chart:
+def _ranks(series: Series, ranks: int) -> Chart:
     def plot(axes: Axes) -> None:
-        spans = series.spans[:_MOST_BARS]
+        spans = series.phase.spans[:_MOST_BARS]
         numbers = _numbered(axes, len(spans))
-        fastest, middle, slowest = (
-            [span[f"{name}_seconds"] for span in spans] for name in ("fastest_rank", "median_rank", "duration")
-        )
+        fastest = [span.fastest_rank_seconds or 0 for span in spans]
+        middle = [span.median_rank_seconds or 0 for span in spans]
+        slowest = [span.duration_seconds for span in spans]
         axes.vlines(numbers, fastest, slowest, color=GREY)
         for values, marker, colour, label in (
             (slowest, "v", ORANGE, "slowest"),
@@ -89,12 +88,12 @@ def _ranks(series: Series) -> Chart:
             axes.plot(numbers, values, marker, color=colour, label=f"{label} rank", markersize=5)
         axes.set_ylim(0, 1.1 * max(slowest))
 
-    return draw(f"Spread across {series.workload['ranks']:,} ranks", series.sample_name, "seconds", plot)
+    return draw(f"Spread across {ranks:,} ranks", series.sample_name, "seconds", plot)
 
 
-def _hosts(series: Series) -> Chart:
-    hosts = sorted(series.figures["hosts"], key=lambda host: host["gib_per_second"])
-    names, rates = [printable(host["host"])[:24] for host in hosts], [host["gib_per_second"] for host in hosts]
+def _hosts(hosts: list[HostTransfers]) -> Chart:
+    hosts = sorted(hosts, key=lambda host: host.gib_per_second)
+    names, rates = [printable(host.host)[:24] for host in hosts], [host.gib_per_second for host in hosts]
     title = f"Spread across {len(hosts):,} hosts"
 
     def named(axes: Axes) -> None:
@@ -113,36 +112,33 @@ def _hosts(series: Series) -> Chart:
 
 def time_chart(every: list[Series]) -> Iterator[Chart]:
     """Where the average thread's time went."""
-    shown = [series for series in every if "buffers" in series.figures]
+    shares = {}
+    for series in every:
+        if isinstance(series.phase, TransferPhase) and (buffers := series.phase.buffers):
+            sync = min(buffers.wait_seconds, sum(span.sync_seconds or 0 for span in series.phase.spans))
+            parts = np.array([buffers.fill_seconds, buffers.io_seconds, sync, buffers.wait_seconds - sync])
+            shares[printable(series.name)] = 100 * parts / (parts.sum() or 1)
 
     def plot(axes: Axes) -> None:
-        shares = []
-        for series in shown:
-            buffers = series.figures["buffers"]
-            sync = min(buffers["wait_seconds"], sum(span["sync_seconds"] for span in series.spans))
-            parts = np.array([buffers["fill_seconds"], buffers["io_seconds"], sync, buffers["wait_seconds"] - sync])
-            shares.append(100 * parts / parts.sum())
-        left = np.zeros(len(shown))
+        left, columns = np.zeros(len(shares)), np.transpose(list(shares.values()))
         labels = ("fill or check", "I/O calls", "sync", "open, close, waiting")
-        for column, label, colour in zip(np.transpose(shares), labels, (GREEN, BLUE, PURPLE, GREY), strict=True):
-            axes.barh([printable(series.name) for series in shown], column, 0.6, left, color=colour, label=label)
+        for column, label, colour in zip(columns, labels, (GREEN, BLUE, PURPLE, GREY), strict=True):
+            axes.barh(list(shares), column, 0.6, left, color=colour, label=label)
             left = left + column
         axes.set_xlim(0, 100)
         axes.invert_yaxis()
 
-    if shown:
+    if shares:
         yield draw("Where the time went", "% of the timed span, for the average thread", "", plot)
 
 
 def latency_chart(every: list[Series]) -> Iterator[Chart]:
-    timed = [series for series in every if series.figures.get("latency_seconds", {}).get("max")]
+    timed = [(series.name, latency) for series in every if (latency := series.phase.latency_seconds) and latency.max]
 
-    def plot(shown: list[Series], axes: Axes) -> None:
-        names = ("p50", "p90", "p99", "max")
-        for series in shown:
-            axes.plot(
-                names, [series.figures["latency_seconds"][name] for name in names], "o-", label=printable(series.name)
-            )
+    def plot(shown: list[tuple[str, Latency]], axes: Axes) -> None:
+        percentiles = ("p50", "p90", "p99", "max")
+        for name, latency in shown:
+            axes.plot(percentiles, list(map(latency.at, percentiles)), "o-", label=printable(name))
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
@@ -153,19 +149,17 @@ def latency_chart(every: list[Series]) -> Iterator[Chart]:
         yield draw("Latency of one call", "percentile", "", partial(plot, timed[first : first + _LINES_A_CHART]))
 
 
-def stall_charts(summary: Json) -> Iterator[Chart]:
-    model = stall_model_of(summary) if "training" in summary else None
+def stall_charts(passes: Passes) -> Iterator[Chart]:
+    model, epochs = passes.stall_model, passes.epochs[:_MOST_BARS]
     if not model or not model.compute_seconds:
         return
-    epochs = summary["training"]["train"]["epochs"][:_MOST_BARS]
 
     def utilisation(axes: Axes) -> None:
         numbers = np.array(_numbered(axes, len(epochs)))
-        for shift, key, colour, label in (
-            (-0.18, "au_percent", BLUE, "measured"),
-            (0.18, "predicted_au_percent", GREY, "predicted"),
-        ):
-            axes.bar(numbers + shift, [epoch[key] for epoch in epochs], 0.36, color=colour, label=label)
+        measured = [epoch.au_percent or 0 for epoch in epochs]
+        predicted = [epoch.predicted_au_percent or 0 for epoch in epochs]
+        axes.bar(numbers - 0.18, measured, 0.36, color=BLUE, label="measured")
+        axes.bar(numbers + 0.18, predicted, 0.36, color=GREY, label="predicted")
         axes.set_ylim(0, 100)
 
     def gain(axes: Axes) -> None:

@@ -14,10 +14,9 @@ from dlio_benchmark.analysis.report.canvas import Chart
 from dlio_benchmark.analysis.report.strategies import side_by_side
 from dlio_benchmark.analysis.report.trends import likeness, sweep_charts, trend_charts
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import Series
-from dlio_benchmark.results.strategy import PLAIN
+from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
+from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import counted, format_size
 
 _MOST_DETAILED_RUNS = 6
@@ -60,7 +59,7 @@ def render(
         change_rows=comparison and change_rows(comparison),
         trends=[
             *sweep_charts(runs),
-            *trend_charts([run for run in runs if "sweep" not in run.summary], baseline, threshold_percent),
+            *trend_charts([run for run in runs if not run.summary.sweep], baseline, threshold_percent),
         ],
         strategies=list(side_by_side(runs)),
         history=_history(runs) if len(runs) > 1 else None,
@@ -70,10 +69,10 @@ def render(
 
 def title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
-    if (section := run.summary.get("checkpointing")) and "training" not in run.summary:
-        marks = [mark for mark in (section["mode"], section.get("strategy", PLAIN)) if mark not in ("full", PLAIN)]
-        mark = f" ({', '.join(map(str, marks))})" if marks else ""
-        return f"{section['model']}{mark}, {format_size(section['size_bytes'])} a checkpoint, {size}"
+    if (section := run.summary.checkpointing) and not run.summary.training:
+        marks = [mark for mark in (section.mode, section.strategy) if mark and mark not in ("full", PLAIN)]
+        name = f"{section.model} ({', '.join(marks)})" if marks else section.model
+        return f"{name}, {format_size(section.size_bytes)} a checkpoint, {size}"
     return f"{run.settings.get('model.name', run.tool)}, {size}"
 
 
@@ -82,7 +81,7 @@ def _newest_of_each_kind(runs: list[Run]) -> list[Run]:
     chosen: list[Run] = []
     covered: set[str] = set()
     for run in reversed(runs):
-        kinds = {str(run.summary["sweep"]["id"])} if "sweep" in run.summary else set(map(likeness, run.series.values()))
+        kinds = {run.summary.sweep.id} if run.summary.sweep else set(map(likeness, run.series.values()))
         if kinds - covered:
             chosen.append(run)
             covered |= kinds
@@ -99,27 +98,28 @@ def _history(runs: list[Run]) -> list[list[str]]:
 
 def _detail(run: Run) -> Detail:
     every = list(run.series.values())
-    with blaming(run.source):
-        drawn = [
-            replace(chart, title=f"{series.name}: {chart.title}")
-            for series in every
-            for chart in charts.charts_of(series)
-        ]
-        drawn += [*charts.stall_charts(run.summary), *charts.time_chart(every), *charts.latency_chart(every)]
-        said = {code for code, _ in run.warnings}
-        findings = [finding for finding in diagnose([run]) if finding.code not in said]
-        launcher = f"mpirun -n {run.ranks} " if run.ranks > 1 else ""
-        return Detail(run, title_of(run), launcher + run.command, list(map(_card, every)), drawn, findings)
+    drawn = [
+        replace(chart, title=f"{series.name}: {chart.title}")
+        for series in every
+        for chart in charts.charts_of(series, run.ranks)
+    ]
+    if run.summary.training:
+        drawn += charts.stall_charts(run.summary.training.train)
+    drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
+    said = {code for code, _ in run.warnings}
+    findings = [finding for finding in diagnose([run]) if finding.code not in said]
+    launcher = f"mpirun -n {run.ranks} " if run.ranks > 1 else ""
+    return Detail(run, title_of(run), launcher + run.summary.command, list(map(_card, every)), drawn, findings)
 
 
 def _card(series: Series) -> Card:
-    figures = series.figures
+    phase = series.phase
     notes = [f"mean of {counted(len(series.samples), series.sample_name)}; aggregate {number(series.aggregate)}"]
-    if figures.get("timing") == "rank0":
-        estimate = figures.get("all_rank_estimate_gib_per_second")
+    if isinstance(phase, CheckpointPhase) and phase.timing == "rank0":
+        estimate = phase.all_rank_estimate_gib_per_second
         notes.append("timed by rank 0 only" + (f"; estimate for all ranks {number(estimate)}" if estimate else ""))
-    if "verified" in figures:
-        cached = figures["cached_fraction"]
-        cache = "cache unknown" if cached is None else f"{cached:.0%} from the client's cache"
-        notes.append(f"{'verified' if figures['verified'] else 'not verified'}; {cache}")
+    if phase.verified is not None:
+        cached = phase.cached_fraction
+        cache = f"{cached:.0%} from the client's cache" if isinstance(cached, float) else "cache unknown"
+        notes.append(f"{'verified' if phase.verified else 'not verified'}; {cache}")
     return Card(series.name, number(series.mean), series.unit, notes)

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.report.canvas import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results import payoff, strategy
-from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results import payoff
+from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_CHARTED = 8
@@ -34,47 +35,51 @@ class SideBySide:
 
 
 def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
-    groups: dict[str, list[Run]] = {}
+    groups: dict[str, list[tuple[Run, CheckpointSection]]] = {}
     for run in runs:
-        if section := run.summary.get("checkpointing"):
-            facts = [section["model"], section["size_bytes"], run.ranks, *map(run.environment.get, _STORAGE_FACTS)]
-            groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append(run)
+        if section := run.summary.checkpointing:
+            facts = [section.model, section.size_bytes, run.ranks, *map(run.environment.get, _STORAGE_FACTS)]
+            groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append((run, section))
     for alike in groups.values():
-        if any("totals" in run.summary["checkpointing"] for run in alike):
+        if not all(section.is_plain for _, section in alike):
             yield _compare(alike)
 
 
-def _label(run: Run) -> str:
-    label = strategy.label_of(section := run.summary["checkpointing"])
-    if "tiering" not in section:
+def _label(run: Run, section: CheckpointSection) -> str:
+    label = section.label
+    if not section.tiering:
         return label
-    held, pause = (run.settings.get(key) for key in ("tiering.scratch_versions", "checkpoint.time_between_checkpoints"))
-    details = f"{held} in scratch, pause {pause} s"
+    pause = run.settings.get("checkpoint.time_between_checkpoints")
+    details = f"{section.tiering.scratch_versions} in scratch, pause {pause} s"
     return f"{label[:-1]}; {details})" if label.endswith(")") else f"{label} ({details})"
 
 
-def _compare(runs: list[Run]) -> SideBySide:
+def _compare(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
     """The newest run of each strategy counts. A read-only run adds its restart to the write before it."""
-    means: dict[str, Json] = {}
-    saved: dict[str, Json] = {}
-    for run in runs:
-        section, label = run.summary["checkpointing"], _label(run)
-        means.setdefault(label, {}).update(strategy.means_of(section))
-        saved |= {label: section} if "save" in section else {}
-    by_tiering: dict[str, list[Json]] = {}
-    for section in saved.values():
-        mark = f", tiered {section['tiering'].get('mode')}" if "tiering" in section else ""
+    costs: dict[str, CheckpointCost] = {}
+    writers: dict[str, CheckpointSection] = {}
+    for run, section in runs:
+        label = _label(run, section)
+        costs.setdefault(label, CheckpointCost()).update(section)
+        if section.save:
+            writers[label] = section
+    by_tiering: dict[str, list[CheckpointSection]] = {}
+    for section in writers.values():
+        mark = f", tiered {section.tiering.mode}" if section.tiering else ""
         by_tiering.setdefault(mark, []).append(section)
-    charts, verdicts = [_times(dict(list(means.items())[-_MOST_CHARTED:]))], []
+    charts, verdicts = [_times(dict(list(costs.items())[-_MOST_CHARTED:]))], []
     for mark, sections in by_tiering.items():
         if curves := payoff.curves_of(sections):
             charts.append(_payoff(f"Where increments stop paying{mark}", curves))
             verdicts += [_verdict(f"{curve.name}{mark}", curve) for curve in curves]
-    section = runs[0].summary["checkpointing"]
-    title = f"{section['model']}, {format_size(section['size_bytes'])} a checkpoint, {counted(runs[0].ranks, 'rank')}"
-    where = runs[0].environment.get("storage.endpoint") or runs[0].environment.get("storage.mount_point") or "discard"
-    synced = "" if runs[0].settings.get("checkpoint.fsync") else ", no fsync"
-    return SideBySide(f"{title}, on {where}{synced}", strategy.cost_table(means), charts, verdicts)
+    return SideBySide(_title(*runs[0]), cost_table(costs), charts, verdicts)
+
+
+def _title(run: Run, section: CheckpointSection) -> str:
+    title = f"{section.model}, {format_size(section.size_bytes)} a checkpoint, {counted(run.ranks, 'rank')}"
+    where = run.environment.get("storage.endpoint") or run.environment.get("storage.mount_point") or "discard"
+    synced = "" if run.settings.get("checkpoint.fsync") else ", no fsync"
+    return f"{title}, on {where}{synced}"
 
 
 def _verdict(name: str, curve: payoff.Curve) -> str:
@@ -88,20 +93,19 @@ def _verdict(name: str, curve: payoff.Curve) -> str:
     return f"{name}: {point}. A full save takes {format_seconds(curve.full_seconds)} ({basis})."
 
 
-def _times(means: dict[str, Json]) -> Chart:
-    kinds = (
-        ("blocked", "training is blocked", ORANGE),
-        ("durable", "until durable", BLUE),
-        ("restart", "restart", GREEN),
+def _times(costs: dict[str, CheckpointCost]) -> Chart:
+    bars = (
+        ("training is blocked", ORANGE, [cost.blocked_seconds or 0 for cost in costs.values()]),
+        ("until durable", BLUE, [cost.durable_seconds or 0 for cost in costs.values()]),
+        ("restart", GREEN, [cost.restart_seconds or 0 for cost in costs.values()]),
     )
 
     def plot(axes: Axes) -> None:
-        rows = np.arange(len(means))
-        for shift, (name, label, colour) in enumerate(kinds, start=-1):
-            seconds = [each.get(f"{name}_seconds", 0) for each in means.values()]
+        rows = np.arange(len(costs))
+        for shift, (label, colour, seconds) in enumerate(bars, start=-1):
             axes.barh(rows + 0.27 * shift, seconds, 0.27, color=colour, label=label)
         axes.set_yticks(
-            rows, [printable(label)[:110].replace(" (", "\n(").replace("; ", ";\n") for label in means], fontsize=6.5
+            rows, [printable(label)[:110].replace(" (", "\n(").replace("; ", ";\n") for label in costs], fontsize=6.5
         )
         axes.invert_yaxis()
 

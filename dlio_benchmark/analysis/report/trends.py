@@ -10,9 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, ORANGE, Chart, draw
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import Series
+from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import size_unit, split_quantity
 
 _MOST_CHARTS = 24
@@ -61,13 +60,10 @@ def levelling_point(rates: list[float]) -> int | None:
 def sweep_charts(runs: list[Run]) -> Iterator[Chart]:
     sweeps: dict[tuple[str, str, str], list[tuple[str, Series]]] = {}
     for run in runs:
-        with blaming(run.source):
-            if values := run.summary.get("sweep", {}).get("values"):
-                label = ", ".join(map(str, values.values()))
-                for name, series in run.series.items():
-                    sweeps.setdefault((str(run.summary["sweep"]["id"]), ", ".join(values), name), []).append(
-                        (label, series)
-                    )
+        if (sweep := run.summary.sweep) and sweep.values:
+            variable, label = ", ".join(sweep.values), ", ".join(map(str, sweep.values.values()))
+            for name, series in run.series.items():
+                sweeps.setdefault((sweep.id, variable, name), []).append((label, series))
     for (_, variable, _), points in list(sweeps.items())[-_MOST_CHARTS:]:
         ordered = False  # words stay in the order in which they ran
         with contextlib.suppress(ValueError):

@@ -31,7 +31,7 @@ def configure_shared(parser: argparse.ArgumentParser) -> None:
 
 
 def launch(tool: str, kind: str, workload: dict[str, Any], arguments: argparse.Namespace) -> int:
-    from dlio_benchmark.runtime.job import Request
+    from dlio_benchmark.runtime.request import Request
     from dlio_benchmark.workloads.runner import run_requests
 
     workload[kind]["iterations"] = arguments.iterations

@@ -10,6 +10,7 @@ from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.discover import Found
+from dlio_benchmark.results.run import Run
 
 
 def add_baselines_flag(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +54,11 @@ def find_runs(sides: list[str], baselines: Path) -> Found:
             raise InputError("no finished run is here. Give a folder that holds a summary.json.", side)
         found.runs += more.runs
         found.skipped += more.skipped
-    found.runs = sorted(
-        {
-            (run.source.resolve(), run.started, repr([series.samples for series in run.series.values()])): run
-            for run in found.runs
-        }.values(),
-        key=lambda run: run.started,
-    )
+    without_repeats = {_identity(run): run for run in found.runs}
+    found.runs = sorted(without_repeats.values(), key=lambda run: run.started)
     return found
+
+
+def _identity(run: Run) -> tuple[object, ...]:
+    """The same for a run that two sides both lead to. One file of IOR's can hold several runs."""
+    return run.source.resolve(), run.started, repr([series.samples for series in run.series.values()])

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.action == "show" and len(words) == 1:
         runs = find_runs(words, folder).runs
         if arguments.json:
-            print_json([run.summary for run in runs])
+            print_json([run.document for run in runs])
         else:
             print("\n\n".join(map(_described, runs)))
     elif arguments.action == "list" and not words:
@@ -57,7 +57,12 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _described(run: Run) -> str:
-    facts = {"run": run.path, "started": run.when, "ranks": run.ranks, "command": run.command}
+    facts: dict[str, object] = {
+        "run": run.path,
+        "started": run.when,
+        "ranks": run.ranks,
+        "command": run.summary.command,
+    }
     for name, series in run.series.items():
         facts[name] = f"{number(series.mean)} {series.unit}, the mean of {len(series.samples)}"
     facts |= {name: value for name, value in run.environment.items() if value is not None}

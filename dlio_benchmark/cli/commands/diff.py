@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--chunk-size", type=flag_type(fields.size(8, 64 * MIB)), default=256 * KIB, metavar="SIZE", help="256KiB"
     )
     parser.add_argument(
-        "--trees", type=Path, metavar="FOLDER", help="keep the trees here, so that a second comparison reads little"
+        "--trees", type=Path, metavar="FOLDER", help="keep the digests here, so that a second comparison reads little"
     )
     parser.add_argument("--json", action="store_true")
 
@@ -139,7 +139,8 @@ def _as_text(answer: dict[str, Any]) -> str:
     table = [["file", "tensor", "elements", "first offset", "largest error", ""]]
     for row in answer["differences"][:_MOST_ROWS]:
         note = row["mismatch"] or (f"{row['non_finite']:,} with NaN or infinity" if row["non_finite"] else "")
-        note = note or "compared as bytes, with no tolerance" * row["as_bytes"]
+        if not note and row["as_bytes"]:
+            note = "compared as bytes, with no tolerance"
         offset = "-" if row["first_offset"] is None else row["first_offset"]
         cells = [
             row["file"],
@@ -150,9 +151,8 @@ def _as_text(answer: dict[str, Any]) -> str:
             note,
         ]
         table.append(list(map(printable, cells)))
-    more = f"\n... and {len(answer['differences']) - _MOST_ROWS:,} more; see --json" * (
-        len(answer["differences"]) > _MOST_ROWS
-    )
+    left_out = len(answer["differences"]) - _MOST_ROWS
+    more = f"\n... and {left_out:,} more; see --json" if left_out > 0 else ""
     count, first = answer["differing_elements"], printable(answer["first_diverging"])
     verdict = f"They differ in {counted(count, 'element') if count else 'their files'}, first in {first}"
     return f"{format_table(table)}{more}\n\n{verdict} ({effort})."

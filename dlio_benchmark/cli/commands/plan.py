@@ -2,7 +2,7 @@
 
 import argparse
 import textwrap
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,8 +12,8 @@ from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.units import GIB, MIB, counted, format_size, format_table
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.memory import digest_bytes, require_memory
 from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
 from dlio_benchmark.workloads.checkpoint.versions import Versions
@@ -60,12 +60,13 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
     shares = [plan.bytes_by_rank[host::count] for host in range(count)]
     loads = [HostLoad(len(share), sum(share), memory_bytes) for share in shares] if hosts or memory_bytes else []
     writes = settings.checkpoint.num_checkpoints_write
-    versions, incremental = Versions(settings, writes), settings.incremental
-    for share in shares if memory_bytes else ():
-        require_memory(incremental, writes, share, memory_bytes or 0)
-    digests = digest_bytes(incremental, writes, max(plan.bytes_by_rank))
+    versions = Versions(settings, writes)
+    if memory_bytes:
+        for share in shares:
+            versions.footprint.require_memory(writes, share, memory_bytes)
+    digests = versions.footprint.memory_bytes(writes, max(plan.bytes_by_rank))
     rank_memory_bytes = _PROCESS_BYTES + settings.streaming.memory_limit + digests
-    files_by_rank = [min(1, count) for count in plan.files_by_rank] if incremental.is_on else plan.files_by_rank
+    files_by_rank = versions.footprint.files_by_rank(plan)
     space, scratch = cache(versions.space_bytes), cache(versions.scratch_bytes)  # ranks come in few sizes
     return {
         "model": plan.model.name,
@@ -91,7 +92,7 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
         },
         "space_needed_bytes": sum(map(space, plan.bytes_by_rank)),
         "cache_flush_required": flush_required(loads),
-        "rules": [asdict(rule) for rule in check_rules(settings, plan, loads, None)],
+        "rules": [to_json(rule) for rule in check_rules(settings, plan, loads, None)],
     }
 
 
@@ -111,11 +112,14 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         ["per rank", f"{rank_sizes}, {counted(rank['most_files'], 'file')}"],
         ["per host", f"{counted(host['ranks'], 'rank')}, {format_size(host['most_bytes'])}, {host_files}"],
         ["space needed", format_size(answer["space_needed_bytes"])],
-        *[["scratch per host", format_size(host["scratch_bytes"])]] * bool(host["scratch_bytes"]),
+    ]
+    if host["scratch_bytes"]:
+        facts.append(["scratch per host", format_size(host["scratch_bytes"])])
+    facts += [
         ["RAM per host", f"{format_size(host['memory_bytes'])} at most{digests}{fit}"],
         ["cache flush", flush[answer["cache_flush_required"]]],
     ]
-    lines = [plan.describe(bool(rank["digest_bytes"])), format_table(facts), "", "MLPerf Storage rules"]
+    lines = [plan.describe(with_files=not rank["digest_bytes"]), format_table(facts), "", "MLPerf Storage rules"]
     for rule in answer["rules"]:
         lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
         lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))

@@ -51,7 +51,8 @@ def _metrics(runs: list[Run]) -> set[str]:
 
 def _newest(runs: list[Run]) -> list[Run]:
     """The newest run of each metric: a history's verdict is about where it stands now."""
-    return list({id(run): run for run in {name: run for run in runs for name in run.series}.values()}.values())
+    by_metric = {name: run for run in runs for name in run.series}
+    return list(dict.fromkeys(by_metric.values()))
 
 
 def _write(path: Path, page: str) -> None:

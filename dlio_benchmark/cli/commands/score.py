@@ -8,6 +8,7 @@ from dlio_benchmark.cli.commands._runs import name_skipped
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
 from dlio_benchmark.results.discover import discover
+from dlio_benchmark.results.schema.summary import to_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows, unscored = score(found.runs)
     name_skipped(found.skipped + unscored)
     if arguments.json:
-        print_json(rows)
+        print_json([to_json(row) for row in rows])
     elif arguments.csv:
         print(score_csv(rows), end="")
     else:

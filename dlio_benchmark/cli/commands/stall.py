@@ -1,16 +1,13 @@
 """What waiting for storage costs: from times with units, or from a finished run."""
 
 import argparse
-from statistics import fmean
 from typing import Any
 
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
-from dlio_benchmark.results.jsonfile import blaming
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.results.series import stall_model_of
 from dlio_benchmark.stall import IntervalModel, StallModel
 from dlio_benchmark.units import format_seconds, format_table
 
@@ -50,17 +47,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _steps(arguments: argparse.Namespace, runs: list[Run]) -> dict[str, Any]:
     compute, io, answer = arguments.compute, arguments.io, {}
-    if trained := [run for run in runs if "training" in run.summary]:
-        with blaming(trained[-1].source):
-            measured = stall_model_of(trained[-1].summary)
-        if measured:
-            compute, io = (
-                (measured.compute_seconds if compute is None else compute),
-                (measured.io_seconds if io is None else io),
-            )
+    if trained := [(run, run.summary.training) for run in runs if run.summary.training]:
+        newest, section = trained[-1]
+        if measured := section.train.stall_model:
+            compute = measured.compute_seconds if compute is None else compute
+            io = measured.io_seconds if io is None else io
         elif compute is None or io is None:
-            raise InputError("this run did not record its I/O time. Give --compute and --io.", str(trained[-1].path))
-        if au := trained[-1].series.get("training.au"):
+            raise InputError("this run did not record its I/O time. Give --compute and --io.", str(newest.path))
+        if au := newest.series.get("training.au"):
             answer["measured_stall_fraction"] = 1 - au.mean / 100
     if compute is None and io is None:
         return {}
@@ -88,12 +82,7 @@ def _checkpoints(arguments: argparse.Namespace, runs: list[Run]) -> dict[str, An
             raise InputError("--write and --interval need --mtbf. Give it, as in --mtbf 24h.")
         return {}
     if write is None:
-        if not (saves := [run.series["checkpoint.write"] for run in runs if "checkpoint.write" in run.series]):
-            raise InputError("--mtbf needs a checkpoint's write time. Give --write, or a run that wrote checkpoints.")
-        facts = saves[-1].workload
-        if facts["mode"] != "full" or not facts["stores_data"] or facts["timing"] == "rank0":
-            raise InputError("a scaled, subset, discarded or rank-0-timed run has no true write time. Give --write.")
-        write = fmean(saves[-1].durations_seconds)
+        write = _measured_write_seconds(runs)
     model = IntervalModel(write, arguments.mtbf)
     interval = arguments.interval or model.best_interval_seconds
     return {
@@ -106,17 +95,22 @@ def _checkpoints(arguments: argparse.Namespace, runs: list[Run]) -> dict[str, An
     }
 
 
+def _measured_write_seconds(runs: list[Run]) -> float:
+    for run in reversed(runs):
+        if (section := run.summary.checkpointing) and section.save:
+            if section.mode != "full" or not run.stores_data or section.save.timing == "rank0":
+                message = "a scaled, subset, discarded or rank-0-timed run has no true write time. Give --write."
+                raise InputError(message)
+            return section.save.mean_seconds
+    raise InputError("--mtbf needs a checkpoint's write time. Give --write, or a run that wrote checkpoints.")
+
+
 def _line(name: str, value: Any) -> list[str]:
     label = name.removesuffix("_seconds").removesuffix("_fraction").replace("_", " ")
     if name == "model_holds":
         return [label, "yes" if value else "no: a write takes too long beside the time between failures"]
     if value is None:
         return [label, "none: with no I/O, faster compute always helps"]
-    shown = (
-        format_seconds(value)
-        if name.endswith("_seconds")
-        else f"{value:.1%}"
-        if name.endswith("_fraction")
-        else f"{value:.3g}x"
-    )
-    return [label, shown]
+    if name.endswith("_seconds"):
+        return [label, format_seconds(value)]
+    return [label, f"{value:.1%}" if name.endswith("_fraction") else f"{value:.3g}x"]

@@ -1,6 +1,7 @@
 """The storage interface. Workloads know only this; each back end is one file behind it."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ class Traits:
     alignment: int = 1  # of offsets and buffer addresses
     keeps_data: bool = True
     client_cache: bool = True
+    is_file_system: bool = False  # then `locate` gives paths, on which system calls work
     least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
     most_parts: int = 2**62
     random_writes: bool = True  # if not, a file is written front to back, by one thread
@@ -130,17 +132,10 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class Storage(Protocol):
-    """A folder, or its like. Keys are relative to it, with `/` between their parts.
+class OptionalAbilities:
+    """What only some back ends can do, or need to. Each default is right for one that cannot."""
 
-    `size`, `list` and `get` always see what another host has finished. The other calls are made for millions of
-    files, or while a clock runs, so they rely on a `refresh` of their folder after another host has changed it.
-    """
-
-    traits: Traits
-
-    def locate(self, key: str = "") -> str:
-        """The key as a user would name it."""
+    # Mounts that can do less
 
     def try_abilities(self) -> Abilities:
         """Try what the folder can do, on files that are gone afterwards."""
@@ -148,82 +143,35 @@ class Storage(Protocol):
 
     def adapt(self, abilities: Abilities) -> None:
         """Keep to these from now on. It may change the traits."""
-        return
 
     def try_reading(self, key: str) -> None:
         """For a job that may not write: adapt to what reading this file needs."""
-        return
 
-    def refresh(self, key: str = "") -> None:
-        """Forget what this host has cached about a path, and about the names in it."""
-        return
+    def free_space(self) -> Space:
+        return Space()
 
-    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
-        """Start a new file, which will come in chunks of that size. It is an error if the key exists."""
-
-    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
-        """Start a file of unknown length, written front to back. It appears under its key only when closed."""
-
-    def settle(self) -> None:
-        """Wait until what was written without a sync is on the storage."""
-
-    def update(self, key: str, chunk_bytes: int) -> Writer:
-        """Open a file, or make it, for writes at any offset and from any rank, as far as the traits allow."""
-
-    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
-        """Open for reading. It is an error if `size_bytes` is given and the file has another length.
-
-        `cold` first drops the file from this host's cache.
-        """
-
-    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
-        """A look at parts of a file, at any offsets."""
-        with closing(self.open(key)) as reader:
-            for piece in pieces:
-                reader.read_into(piece.start, content := np.empty(len(piece), np.uint8))
-                yield content.tobytes()
-
-    def status(self, key: str) -> FileStatus | None:
-        """Of whatever has that name: a link is not followed. None if there is nothing."""
-
-    def size(self, key: str) -> int | None:
-        """None if there is no such file."""
-
-    def list(self, folder: str = "") -> Iterator[str]:
-        """The names directly in a folder; none if it does not exist."""
-
-    def remove(self, key: str) -> None:
-        """Remove a file if it is there."""
+    # Folders
 
     def make_folder(self, folder: str = "") -> bool:
         """Make a folder and its parents. Returns whether it is new."""
+        return False
 
     def remove_folder(self, folder: str = "") -> None:
         """Remove a folder if it is there and empty."""
 
-    def put(self, key: str, content: bytes, durable: bool) -> None:
-        """Store a small file, replacing any other. After a crash, either it or its `draft_of` is whole."""
+    # A cache on this host
 
-    def get(self, key: str, limit_bytes: int) -> bytes | None:
-        """A small file's content, up to the limit. None if there is no such file."""
+    def refresh(self, key: str = "") -> None:
+        """Forget what this host has cached about a path, and about the names in it."""
 
-    def is_locked(self, key: str) -> bool:
-        """Whether a living process is known to hold the key."""
-        return False
-
-    def lock(self, key: str, content: bytes) -> None:
-        """Store `content` under the key, and hold it. Of several that try at once, one's content stays."""
-
-    def unlock(self, key: str) -> None:
-        """Give up a key that `lock` may have taken, without removing it."""
-        return
+    def settle(self) -> None:
+        """Wait until what was written without a sync is on the storage."""
 
     def evict(self, key: str) -> Eviction:
         """Drop a file from this host's cache."""
         return Eviction(0, 0)
 
-    def free_space(self) -> Space:
-        return Space()
+    # Uploads in parts
 
     def open_uploads(self) -> Sequence[Upload]:
         return ()
@@ -232,10 +180,91 @@ class Storage(Protocol):
         return ()
 
     def abort_upload(self, upload: Upload) -> None:
-        return
+        """Drop its parts."""
 
+    # Locks that end with their process
+
+    def is_locked(self, key: str) -> bool:
+        """Whether a living process is known to hold the key."""
+        return False
+
+    def unlock(self, key: str) -> None:
+        """Give up a key that `Storage.lock` may have taken, without removing it."""
+
+
+class Storage(OptionalAbilities, ABC):
+    """A folder, or its like. Keys are relative to it, with `/` between their parts.
+
+    `size`, `list` and `get` always see what another host has finished. The other calls are made for millions of
+    files, or while a clock runs, so they rely on a `refresh` of their folder after another host has changed it.
+    """
+
+    traits: Traits
+
+    @abstractmethod
+    def locate(self, key: str = "") -> str:
+        """The key as a user would name it."""
+
+    @abstractmethod
     def describe(self) -> dict[str, str | bool | None]:
-        """Facts for the result's environment."""
+        """Facts for the result's environment: at least `location` and `io_mode`."""
+
+    @abstractmethod
+    def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
+        """Start a new file, which will come in chunks of that size. It is an error if the key exists."""
+
+    @abstractmethod
+    def create_whole(self, key: str, chunk_bytes: int) -> Writer:
+        """Start a file of unknown length, written front to back. It appears under its key only when closed."""
+
+    @abstractmethod
+    def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
+        """Open for reading. It is an error if `size_bytes` is given and the file has another length.
+
+        `cold` first drops the file from this host's cache.
+        """
+
+    @abstractmethod
+    def status(self, key: str) -> FileStatus | None:
+        """Of whatever has that name: a link is not followed. None if there is nothing."""
+
+    @abstractmethod
+    def list(self, folder: str = "") -> Iterator[str]:
+        """The names directly in a folder; none if it does not exist."""
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Remove a file if it is there."""
+
+    @abstractmethod
+    def put(self, key: str, content: bytes, durable: bool) -> None:
+        """Store a small file, replacing any other. After a crash, either it or its `draft_of` is whole."""
+
+    @abstractmethod
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        """A small file's content, up to the limit. None if there is no such file."""
+
+    # The rest are built from the calls above. A back end may have a better way.
+
+    def update(self, key: str, chunk_bytes: int) -> Writer:
+        """Open a file, or make it, for writes at any offset and from any rank, as far as the traits allow."""
+        return self.create_whole(key, chunk_bytes)
+
+    def size(self, key: str) -> int | None:
+        """None if there is no such file."""
+        status = self.status(key)
+        return status.size_bytes if status else None
+
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+        """A look at parts of a file, at any offsets."""
+        with closing(self.open(key)) as reader:
+            for piece in pieces:
+                reader.read_into(piece.start, content := np.empty(len(piece), np.uint8))
+                yield content.tobytes()
+
+    def lock(self, key: str, content: bytes) -> None:
+        """Store `content` under the key, and hold it. Of several that try at once, one's content stays."""
+        self.put(key, content, durable=True)  # with no way to tell whether a holder is alive, the last one wins
 
 
 def draft_of(key: str) -> str:

@@ -40,19 +40,10 @@ class DiscardStorage(Storage):
     def create_whole(self, key: str, chunk_bytes: int) -> Writer:
         return _Void(0)
 
-    def settle(self) -> None:
-        pass
-
-    def update(self, key: str, chunk_bytes: int) -> Writer:
-        return _Void(0)
-
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         return _Void(size_bytes or 0)
 
     def status(self, key: str) -> FileStatus | None:
-        return None
-
-    def size(self, key: str) -> int | None:
         return None
 
     def list(self, folder: str = "") -> Iterator[str]:
@@ -61,20 +52,11 @@ class DiscardStorage(Storage):
     def remove(self, key: str) -> None:
         pass
 
-    def make_folder(self, folder: str = "") -> bool:
-        return False
-
-    def remove_folder(self, folder: str = "") -> None:
-        pass
-
     def put(self, key: str, content: bytes, durable: bool) -> None:
         pass
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         return None
-
-    def lock(self, key: str, content: bytes) -> None:
-        pass
 
     def describe(self) -> dict[str, str | bool | None]:
         return {"location": self.locate(), "io_mode": "discard"}

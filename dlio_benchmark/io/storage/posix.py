@@ -53,7 +53,7 @@ class PosixStorage(Storage):
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = Abilities()
         self._locks: dict[str, int] = {}
-        self.traits = _NETWORK if network else _traits_of(self._mount)
+        self.traits = replace(_NETWORK if network else _traits_of(self._mount), is_file_system=True)
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder

@@ -62,12 +62,6 @@ class S3Storage(Storage):
     def create_whole(self, key: str, chunk_bytes: int) -> Writer:
         return ObjectWriter(self._client, self._place(key), self.locate(key), chunk_bytes, self._activity)
 
-    def update(self, key: str, chunk_bytes: int) -> Writer:
-        return self.create_whole(key, chunk_bytes)
-
-    def settle(self) -> None:
-        pass
-
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         found_bytes = self._head(key).size_bytes
         if size_bytes is not None and found_bytes != size_bytes:
@@ -78,10 +72,6 @@ class S3Storage(Storage):
         with contextlib.suppress(MissingError):
             return self._head(key)
         return None
-
-    def size(self, key: str) -> int | None:
-        status = self.status(key)
-        return status.size_bytes if status else None
 
     def list(self, folder: str = "") -> Iterator[str]:
         prefix = f"{self._location.object_key(folder)}/".lstrip("/")
@@ -103,12 +93,6 @@ class S3Storage(Storage):
         with contextlib.suppress(MissingError):
             self._call("DELETE", self.locate(key), lambda: self._api.delete_object(**self._place(key)))
 
-    def make_folder(self, folder: str = "") -> bool:
-        return False
-
-    def remove_folder(self, folder: str = "") -> None:
-        pass
-
     def put(self, key: str, content: bytes, durable: bool) -> None:
         self._call("PUT", self.locate(key), lambda: self._api.put_object(**self._place(key), Body=content))
 
@@ -123,9 +107,6 @@ class S3Storage(Storage):
         with contextlib.suppress(MissingError):
             return self._call("GET", self.locate(key), fetch)
         return None
-
-    def lock(self, key: str, content: bytes) -> None:
-        self.put(key, content, True)  # a store cannot tell whether a holder is alive, so the last job wins
 
     def describe(self) -> dict[str, str | bool | None]:
         return {"location": self.locate(), "io_mode": "s3", "endpoint": self._client.endpoint}

@@ -11,84 +11,103 @@ from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.folder import SCHEMA_VERSION
-from dlio_benchmark.results.jsonfile import Json, blaming, positive, read_json
+from dlio_benchmark.results.foreign.peer import parsing, positive
+from dlio_benchmark.results.jsonfile import Json, read_json
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection
+from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool
+from dlio_benchmark.results.schema.training import Epoch, Passes, TrainingSection
 from dlio_benchmark.units import GIB
 
 _CONFIG_FOLDERS = ("dlio_config", ".hydra")
+_RANK0_TIMING = ResultWarning(
+    "rank0_timing",
+    "DLIO timed rank 0 alone, so slower ranks are not counted. Keep every rank's files for the true figure.",
+)
+
+_Spans = list[tuple[datetime, float]]  # the start and the duration of each of one rank's checkpoints
 
 
 def recorded_settings(folder: Path) -> tuple[Json, str] | None:
     """The workload's keys and the command, from Hydra's record."""
     for name in _CONFIG_FOLDERS:
         if (path := folder / name / "config.yaml").is_file():
-            with blaming(path):
+            with parsing(path):
                 settings = redact(flatten(read_yaml(path)["workload"]))
-            with blaming(path := path.with_name("overrides.yaml")):
+            with parsing(path := path.with_name("overrides.yaml")):
                 overrides = redact(read_yaml(path)) if path.is_file() else []
                 return settings, shlex.join(["dlio_benchmark", *overrides])
     return None
 
 
-def translate(folder: Path, summary: Json) -> Json:
+def translate(folder: Path, document: Json) -> Summary:
     if not (recorded := recorded_settings(folder)):
         raise InputError("has no dlio_config/config.yaml beside it, so its workload is unknown.", str(folder))
     settings, command = recorded
-    hosts = positive(summary["num_hosts"])
-    translated = {key: summary[key] for key in ("start", "end", "num_accelerators", "num_hosts", "metric")} | {
-        "schema_version": SCHEMA_VERSION,
-        "tool": {"name": "DLIO", "version": ""},
-        "command": command,
-        "settings": settings,
-        "warnings": [],
-        "environment": {
-            "cpu_model": summary.get("host_cpuinfo", {}).get("model name"),
-            # Its lists may pile several hosts into one slot and leave zeros, but their sums are right.
-            "host_memory_gib": round(sum(filter(None, summary.get("host_memory_GB", []))) / hosts),
-            "host_cpu_count": round(sum(filter(None, summary.get("host_cpu_count", []))) / hosts),
-        },
-    }
-    if rates := summary["metric"].get("train_throughput_samples_per_second"):
-        percents = summary["metric"]["train_au_percentage"]
-        if not all(rates):
-            raise InputError(
-                "DLIO reported a throughput of 0, as it does with too few steps. Use more files.", str(folder)
-            )
-        epochs = [{"samples_per_second": rate, "au_percent": au} for rate, au in zip(rates, percents, strict=True)]
-        translated["training"] = {"model": settings.get("model.name", "default"), "train": {"epochs": epochs}}
-    if section := _checkpointing(folder, summary, settings):
-        translated["checkpointing"] = section
-        if any(section[phase]["timing"] == "rank0" for phase in ("save", "load") if phase in section):
-            message = (
-                "DLIO timed rank 0 alone, so slower ranks are not counted. Keep every rank's files for the true figure."
-            )
-            translated["warnings"] = [{"code": "rank0_timing", "message": message}]
-    return translated
+    checkpointing = _checkpointing(folder, document, settings)
+    phases = (checkpointing.save, checkpointing.load) if checkpointing else ()
+    return Summary(
+        schema_version=SCHEMA_VERSION,
+        tool=Tool("DLIO", ""),
+        command=command,
+        start=document["start"],
+        end=document["end"],
+        num_accelerators=document["num_accelerators"],
+        num_hosts=document["num_hosts"],
+        metric=document["metric"],
+        settings=settings,
+        warnings=[_RANK0_TIMING] if any(phase and phase.timing == "rank0" for phase in phases) else [],
+        environment=_environment(document),
+        training=_training(folder, document["metric"], settings),
+        checkpointing=checkpointing,
+    )
 
 
-def _checkpointing(folder: Path, summary: Json, settings: Json) -> Json | None:
-    metric = summary["metric"]
-    phases = [phase for phase in ("save", "load") if metric.get(f"{phase}_checkpoint_io_mean_GB_per_second")]
-    if not phases or not metric.get("checkpoint_size_GB"):
+def _environment(document: Json) -> Environment:
+    """DLIO's lists may pile several hosts into one slot and leave zeros, but their sums are right."""
+    hosts = positive(document["num_hosts"])
+    return Environment(
+        cpu_model=document.get("host_cpuinfo", {}).get("model name"),
+        host_memory_gib=round(sum(filter(None, document.get("host_memory_GB", []))) / hosts),
+        host_cpu_count=round(sum(filter(None, document.get("host_cpu_count", []))) / hosts),
+    )
+
+
+def _training(folder: Path, metric: Json, settings: Json) -> TrainingSection | None:
+    if not (rates := metric.get("train_throughput_samples_per_second")):
         return None
-    paths = [folder / f"{rank}_per_epoch_stats.json" for rank in range(min(summary["num_accelerators"], 10**6))]
+    percents = metric["train_au_percentage"]
+    if not all(rates):
+        raise InputError("DLIO reported a throughput of 0, as it does with too few steps. Use more files.", str(folder))
+    epochs = [Epoch(samples_per_second=rate, au_percent=au) for rate, au in zip(rates, percents, strict=True)]
+    return TrainingSection(model=str(settings.get("model.name", "default")), train=Passes(epochs=epochs))
+
+
+def _checkpointing(folder: Path, document: Json, settings: Json) -> CheckpointSection | None:
+    metric = document["metric"]
+    names = [name for name in ("save", "load") if metric.get(f"{name}_checkpoint_io_mean_GB_per_second")]
+    if not names or not metric.get("checkpoint_size_GB"):
+        return None
+    paths = [folder / f"{rank}_per_epoch_stats.json" for rank in range(min(document["num_accelerators"], 10**6))]
     every_rank = all(path.is_file() for path in paths)
     by_rank = [_spans(path) for path in (paths if every_rank else paths[:1]) if path.is_file()]
+    size_bytes = round(positive(metric["checkpoint_size_GB"]) * GIB)
+    phases = {name: _phase(name, metric, settings, [spans[name] for spans in by_rank], every_rank) for name in names}
     subset = settings.get("checkpoint.mode") == "subset"
-    return {
-        "model": settings.get("model.name", "default"),
-        "mode": "subset" if subset else "full",
-        "subset": subset,
-        "scale": 1.0,
-        "size_bytes": round(positive(metric["checkpoint_size_GB"]) * GIB),
-        **{phase: _phase(phase, metric, settings, [spans[phase] for spans in by_rank], every_rank) for phase in phases},
-    }
+    return CheckpointSection(
+        model=str(settings.get("model.name", "default")),
+        mode="subset" if subset else "full",
+        subset=subset,
+        scale=1.0,
+        size_bytes=size_bytes,
+        save=phases.get("save"),
+        load=phases.get("load"),
+    )
 
 
-def _spans(path: Path) -> dict[str, list[tuple[datetime, float]]]:
-    """For each phase, the start and duration of one rank's checkpoints."""
-    spans: dict[str, list[tuple[datetime, float]]] = {"save": [], "load": []}
-    with blaming(path):
+def _spans(path: Path) -> dict[str, _Spans]:
+    """One rank's, for each phase."""
+    spans: dict[str, _Spans] = {"save": [], "load": []}
+    with parsing(path):
         for epoch in read_json(path).values():
             for key, span in epoch.items():
                 if match := re.fullmatch(r"(save|load)_ckpt\d+", key):
@@ -96,34 +115,45 @@ def _spans(path: Path) -> dict[str, list[tuple[datetime, float]]]:
     return {phase: sorted(found) for phase, found in spans.items()}
 
 
-def _phase(
-    phase: str, metric: Json, settings: Json, by_rank: list[list[tuple[datetime, float]]], every_rank: bool
-) -> Json:
-    size_gib, published = metric["checkpoint_size_GB"], positive(metric[f"{phase}_checkpoint_io_mean_GB_per_second"])
-    own = by_rank[0] if by_rank else []
-    if every_rank and own and all(len(spans) == len(own) for spans in by_rank):
+def _phase(name: str, metric: Json, settings: Json, by_rank: list[_Spans], every_rank: bool) -> CheckpointPhase:
+    size_gib, published = metric["checkpoint_size_GB"], positive(metric[f"{name}_checkpoint_io_mean_GB_per_second"])
+    rank0_spans = by_rank[0] if by_rank else []
+    if every_rank and rank0_spans and all(len(spans) == len(rank0_spans) for spans in by_rank):
         durations = [max(seconds for _, seconds in spans) for spans in zip(*by_rank, strict=True)]
-        return {
-            "timing": "slowest_rank",
-            "durations_seconds": durations,
-            "rate_mean_gib_per_second": fmean(size_gib / seconds for seconds in durations),
-            "aggregate_gib_per_second": size_gib / fmean(durations),
-            "rank0_rate_mean_gib_per_second": published,
-        }
-    mean_seconds = positive(metric[f"{phase}_checkpoint_duration_mean_seconds"])
-    figures = {
-        "timing": "slowest_rank" if settings.get("checkpoint.rank_sync") is True else "rank0",
-        "durations_seconds": [seconds for _, seconds in own] or [mean_seconds],
-        "count": len(own) or settings.get(f"checkpoint.num_checkpoints_{'write' if phase == 'save' else 'read'}"),
-        "rate_mean_gib_per_second": published,
-        "aggregate_gib_per_second": size_gib / mean_seconds,
-        "rank0_rate_mean_gib_per_second": published,
-    }
-    if figures["timing"] == "rank0":
-        # DLIO pauses and meets at a barrier before each checkpoint, so from one start to the next, less the
-        # pause, is the slowest rank's time.
-        pause = float(settings.get("checkpoint.time_between_checkpoints", -1))
-        gaps = [(b - a).total_seconds() - (1 if pause < 0 else pause) for (a, _), (b, _) in itertools.pairwise(own)]
-        usable = gaps and min(gaps) > 0 and not settings.get("workflow.train", True)
-        figures["all_rank_estimate_gib_per_second"] = size_gib / fmean(gaps) if usable else None
-    return figures
+        return CheckpointPhase(
+            timing="slowest_rank",
+            durations_seconds=durations,
+            rate_mean_gib_per_second=fmean(size_gib / seconds for seconds in durations),
+            aggregate_gib_per_second=size_gib / fmean(durations),
+            rank0_rate_mean_gib_per_second=published,
+        )
+    mean_seconds = positive(metric[f"{name}_checkpoint_duration_mean_seconds"])
+    asked = settings.get("checkpoint.num_checkpoints_write" if name == "save" else "checkpoint.num_checkpoints_read")
+    phase = CheckpointPhase(
+        timing="slowest_rank" if settings.get("checkpoint.rank_sync") is True else "rank0",
+        durations_seconds=[seconds for _, seconds in rank0_spans] or [mean_seconds],
+        count=len(rank0_spans) or (asked and int(asked)),
+        rate_mean_gib_per_second=published,
+        aggregate_gib_per_second=size_gib / mean_seconds,
+        rank0_rate_mean_gib_per_second=published,
+    )
+    if phase.timing == "rank0":
+        seconds = _slowest_rank_estimate(rank0_spans, settings)
+        phase.all_rank_estimate_gib_per_second = size_gib / seconds if seconds else None
+    return phase
+
+
+def _slowest_rank_estimate(rank0_spans: _Spans, settings: Json) -> float | None:
+    """The slowest rank's mean seconds for a checkpoint.
+
+    DLIO pauses and meets at a barrier before each checkpoint. So that is the time from one start to the next, less
+    the pause, unless training lies between them.
+    """
+    pause = float(settings.get("checkpoint.time_between_checkpoints", -1))
+    if pause < 0:
+        pause = 1  # DLIO's default
+    starts = [start for start, _ in rank0_spans]
+    gaps = [(later - earlier).total_seconds() - pause for earlier, later in itertools.pairwise(starts)]
+    if not gaps or min(gaps) <= 0 or settings.get("workflow.train", True):
+        return None
+    return fmean(gaps)

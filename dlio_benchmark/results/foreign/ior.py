@@ -3,17 +3,21 @@
 import re
 from datetime import datetime
 
-from dlio_benchmark.results.foreign.peer import peer_summary
-from dlio_benchmark.results.jsonfile import Json, parse_json, positive
+from dlio_benchmark.results.foreign.peer import peer_summary, positive
+from dlio_benchmark.results.jsonfile import Json, parse_json
+from dlio_benchmark.results.schema.phases import TransferSpan
+from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
+from dlio_benchmark.results.schema.summary import Summary, Tool
 from dlio_benchmark.units import GIB, KIB, MIB
 
 MARK = re.compile(r'^\W?IOR-\S+: MPI Coordinated|"Version":\s*"[^"]*",\s*"Began"', re.MULTILINE)
 
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
+_SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
 _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 
 
-def translate(text: str) -> list[Json]:
+def translate(text: str) -> list[Summary]:
     if complaint := re.search(r"(?im)^.*(incorrect data|data check error|errors? found).*$", text):
         raise ValueError(f"IOR reported: {complaint[0].strip()}")
     if re.search(r'"Began"\s*:', text):
@@ -37,7 +41,7 @@ def _fields(text: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, value in re.findall(r"(?m)^([A-Za-z][^:\n]*):(.*)$", text)}
 
 
-def _from_text(run: str) -> list[Json]:
+def _from_text(run: str) -> list[Summary]:
     header, *tests = re.split(r"(?m)^Options:", run)
     if not re.search(r"(?m)^Finished\s*:", run):
         raise ValueError("IOR did not finish")
@@ -55,35 +59,39 @@ def _from_text(run: str) -> list[Json]:
     return summaries
 
 
-def _summary(version: str, command: str, began: str, options: Json, rows: list[Json]) -> Json:
+def _summary(version: str, command: str, began: str, options: Json, rows: list[Json]) -> Summary:
     flags = {word for word in re.findall(r"[^\s'\"]+", command) if word.startswith("-")}
     ranks = int(options["tasks"])
     hosts = int(options.get("nodes") or ranks // int(options["clients per node"]))
-    settings = {"bandwidth.fsync": "-e" in flags, "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"})}
-    section: Json = {
-        "kind": "bandwidth",
-        "name": "bandwidth",
-        "block_bytes": round(rows[0]["blockKiB"] * KIB),
-        "transfer_bytes": round(rows[0]["xferKiB"] * KIB),
-        "segments": int(options["segments"]),
-        "file_per_process": options["access"] == "file-per-process",
-        "random": options["ordering in a file"] != "sequential",
+    settings: dict[str, object] = {
+        "bandwidth.fsync": "-e" in flags,
+        "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"}),
     }
-    for phase in ("write", "read"):
-        # The time is printed with few digits, so the bytes are made to agree with the printed rate.
-        spans = [
-            {"bytes": positive(row["bwMiB"]) * MIB * (seconds := row["totalTime"] or 5e-5), "duration_seconds": seconds}
-            for row in rows
-            if row["access"] == phase
-        ]
-        if spans:
-            durations = [span["duration_seconds"] for span in spans]
-            rate = sum(span["bytes"] for span in spans) / sum(durations)
-            section[phase] = {
-                "durations_seconds": durations,
-                "iterations": spans,
-                "aggregate_gib_per_second": rate / GIB,
-                "iops": rate / section["transfer_bytes"],
-            }
-    moment = datetime.strptime(began, "%a %b %d %H:%M:%S %Y")
-    return peer_summary(("IOR", version), command, moment, ranks, hosts, settings) | {"bandwidth": section}
+    moment, transfer_bytes = datetime.strptime(began, "%a %b %d %H:%M:%S %Y"), round(rows[0]["xferKiB"] * KIB)
+    summary = peer_summary(Tool("IOR", version), command, moment, ranks, hosts, settings)
+    summary.bandwidth = BandwidthSection(
+        name="bandwidth",
+        block_bytes=round(rows[0]["blockKiB"] * KIB),
+        transfer_bytes=transfer_bytes,
+        segments=int(options["segments"]),
+        file_per_process=options["access"] == "file-per-process",
+        random=options["ordering in a file"] != "sequential",
+        write=_phase([row for row in rows if row["access"] == "write"], transfer_bytes),
+        read=_phase([row for row in rows if row["access"] == "read"], transfer_bytes),
+    )
+    return summary
+
+
+def _phase(rows: list[Json], transfer_bytes: int) -> BandwidthPhase | None:
+    if not rows:
+        return None
+    # The time is printed with few digits, so the bytes are made to agree with the printed rate.
+    durations = [row["totalTime"] or _SHORTEST_SECONDS for row in rows]
+    spans = [
+        TransferSpan(bytes=positive(row["bwMiB"]) * MIB * seconds, duration_seconds=seconds)
+        for row, seconds in zip(rows, durations, strict=True)
+    ]
+    rate = sum(span.bytes for span in spans) / sum(durations)
+    return BandwidthPhase(
+        durations_seconds=durations, iterations=spans, aggregate_gib_per_second=rate / GIB, iops=rate / transfer_bytes
+    )

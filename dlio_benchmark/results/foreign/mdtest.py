@@ -5,7 +5,8 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.results.foreign.peer import peer_summary
-from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
+from dlio_benchmark.results.schema.summary import Summary, Tool
 from dlio_benchmark.units import parse_size
 
 MARK = re.compile(r"^mdtest-(\S+) was launched with (\d+) total task\(s\) on (\d+) node", re.MULTILINE)
@@ -14,7 +15,7 @@ _OPERATIONS = {"creation": "create", "stat": "stat", "read": "read", "removal": 
 _ROW = re.compile(rf"(?m)^\s*(File|Directory) ({'|'.join(_OPERATIONS)})\s*:?((?:[ \t]+[\d.]+){{4}})")
 
 
-def translate(text: str) -> list[Json]:
+def translate(text: str) -> list[Summary]:
     runs = re.split(r"(?m)^(?=-- started at)", text)[1:]
     if not runs:
         raise ValueError("mdtest's first line is missing")
@@ -27,7 +28,7 @@ def _find(pattern: str | re.Pattern[str], text: str, what: str) -> re.Match[str]
     return match
 
 
-def _summary(run: str) -> Json:
+def _summary(run: str) -> Summary:
     version, ranks, hosts = _find(MARK, run, "mdtest's launch line").groups()
     words = re.findall(r"[^\s'\"]+", _find(r"Command line used:(.*)", run, "the command line")[1])
     command = " ".join(words)
@@ -44,28 +45,28 @@ def _summary(run: str) -> Json:
         most, least, mean, deviation = map(float, cells.split())
         if least > 0:
             operations[f"{kind.lower()}_{_OPERATIONS[verb]}"] = _samples(int(table[1]), most, least, mean, deviation)
-    section = {
-        "kind": "metadata",
-        "name": "metadata",
-        "items": int(_find(r"\d+ tasks, (\d+) ", run, "the count of items")[1]) // int(ranks),
-        "directory_per_rank": "-u" in words,
-        "depth": flag("z", 0),
-        "branching": flag("b", 1),
-        "write_bytes": flag("w", 0),
-        "read_bytes": flag("e", 0),
-        "operations": operations,
-    }
     began = datetime.strptime(_find(r"-- started at (.*) --", run, "the start")[1], "%m/%d/%Y %H:%M:%S")
-    settings = {"metadata.stride": flag("N", 0)}
-    return peer_summary(("mdtest", version), command, began, int(ranks), int(hosts), settings) | {"metadata": section}
+    settings: dict[str, object] = {"metadata.stride": flag("N", 0)}
+    summary = peer_summary(Tool("mdtest", version), command, began, int(ranks), int(hosts), settings)
+    summary.metadata = MetadataSection(
+        name="metadata",
+        items=int(_find(r"\d+ tasks, (\d+) ", run, "the count of items")[1]) // int(ranks),
+        directory_per_rank="-u" in words,
+        depth=flag("z", 0),
+        branching=flag("b", 1),
+        write_bytes=flag("w", 0),
+        read_bytes=flag("e", 0),
+        operations=operations,
+    )
+    return summary
 
 
-def _samples(count: int, most: float, least: float, mean: float, deviation: float) -> Json:
+def _samples(count: int, most: float, least: float, mean: float, deviation: float) -> OperationPhase:
     """mdtest prints only these statistics. They fix up to three samples; past that, stand-ins keep them."""
     rates = {1: [mean], 2: [least, most], 3: [least, 3 * mean - least - most, most]}.get(count)
     if rates:
-        return {"rates_per_second": rates}
+        return OperationPhase(rates_per_second=rates)
     pairs = min(count, 10_000) // 2
     spread = deviation * math.sqrt((count - 1) / (2 * pairs))
     rates = [mean - spread, mean + spread] * pairs + [mean] * (count % 2) if spread < mean else [mean]
-    return {"rates_per_second": rates, "samples_reconstructed": True}
+    return OperationPhase(rates_per_second=rates, samples_reconstructed=True)

@@ -8,8 +8,9 @@ from operator import or_
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.runtime.claim import Claim, refusing
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.checks import refusing
+from dlio_benchmark.runtime.claim import Claim, take_claim
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.ownership.proof import (
     Coverage,
     Examiner,
@@ -29,15 +30,21 @@ _REMEDY = "Choose another name or folder."
 class BandwidthFiles:
     """Every public method is a collective."""
 
-    def __init__(self, job: Job, storage: Storage, name: str, pattern: Pattern, changes: bool) -> None:
-        self._job, self._storage, self._name, self._pattern = job, storage, name, pattern
-        lock_name = f".dlio-lock-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
-        self.claim = Claim(job, storage, self._earlier, lock_name) if changes else None
+    def __init__(self, context: RunContext, storage: Storage, name: str, pattern: Pattern) -> None:
+        self._context, self._storage, self._name, self._pattern = context, storage, name, pattern
+        self.claim: Claim | None = None
+        self.written: BandwidthManifest | None = None
+
+    def prepare(self, changes_files: bool) -> None:
+        """Find the manifest of what is there. A job that will write or remove files claims their name first."""
+        if changes_files:
+            lock_name = f".dlio-lock-{hashlib.sha256(self._name.encode(errors='replace')).hexdigest()[:8]}"
+            self.claim = take_claim(self._context, self._storage, self._earlier, lock_name)
         with refusing():
-            self.written: BandwidthManifest | None = job.group.from_root(self._load)
+            self.written = self._context.group.from_root(self._load)
 
     def check_for_writing(self, needed_bytes: int) -> None:
-        claim, group = self.claim, self._job.group
+        claim, group = self.claim, self._context.group
         assert claim
         if not self._pattern.file_per_process and not claim.is_shared:
             raise InputError("one shared file needs a folder that every host sees. Use a file per process (-F).")
@@ -50,10 +57,10 @@ class BandwidthFiles:
         """For a job that writes nothing. Another tool's files may be read, if they are long enough."""
         old, own, where = self.written, self._pattern, self._storage.locate(self._name)
         if old is None:
-            key = own.key(self._name, self._job.group.rank)
+            key = own.key(self._name, self._context.rank)
             wanted = own.rank_bytes * (1 if own.file_per_process else own.ranks)
             with refusing():
-                found = self._job.group.run(lambda: self._storage.size(key))
+                found = self._context.run(lambda: self._storage.size(key))
             if found is None:
                 raise InputError(
                     "there is nothing to read. Write it first, and keep it (-w -k).", self._storage.locate(key)
@@ -73,7 +80,7 @@ class BandwidthFiles:
     def announce(self, fresh: BandwidthManifest, durable: bool) -> None:
         """Remove the earlier files, and record the new ones as ours before they exist."""
         assert self.claim
-        group = self._job.group
+        group = self._context.group
         old_files = group.run(self._old_files)  # again, as an earlier probe or iteration may have taken long
         group.run(self._require_free_names)
         group.barrier()
@@ -83,7 +90,7 @@ class BandwidthFiles:
         group.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, group.rank)))
 
     def commit(self, transfers: int, durable: bool) -> None:
-        group, written = self._job.group, self.written
+        group, written = self._context.group, self.written
         assert self.claim and written
         pattern, key = written.pattern, written.pattern.key(self._name, group.rank)
         has_file = pattern.file_per_process or group.is_root
@@ -95,20 +102,20 @@ class BandwidthFiles:
 
     def remove(self) -> None:
         """At the end of the run. If one file is not ours, all are left, with a warning."""
-        group, files, stranger = self._job.group, dict[str, int](), ""
+        group, files, stranger = self._context.group, dict[str, int](), ""
         try:
             files = group.run(self._old_files)
         except NotOurs as error:
             stranger = error.file or ""
         if stranger := group.combine(stranger, max):
             message = f"The files were left in place, as the benchmark cannot show that it wrote {stranger}."
-            self._job.warn("foreign_files", message)
+            self._context.warn("foreign_files", message)
         else:
             self._remove(files)
 
     def _remove(self, files: dict[str, int]) -> None:
         assert self.claim
-        group, storage = self._job.group, self._storage
+        group, storage = self._context.group, self._storage
 
         def remove_files() -> None:
             for key in files:
@@ -142,7 +149,7 @@ class BandwidthFiles:
         assert self.claim
         sizes = {}
         for coverage in self._earlier():
-            examiner = Examiner(self._storage, coverage, self._job.group.activity)
+            examiner = Examiner(self._storage, coverage, self._context.activity)
             for file, status in examiner.present(coverage.files(self.claim.share)):
                 if not examiner.is_ours(file, status):
                     raise NotOurs(self._storage.locate(file.key), _REMEDY)
@@ -151,6 +158,6 @@ class BandwidthFiles:
 
     def _require_free_names(self) -> None:
         """This rank's file may exist only if the stored manifest covers it."""
-        key, old = self._pattern.key(self._name, self._job.group.rank), self._load()
+        key, old = self._pattern.key(self._name, self._context.rank), self._load()
         if not old or key not in old.pattern.keys(self._name):
-            require_absent(self._storage, [key], self._job.group.activity, _REMEDY)
+            require_absent(self._storage, [key], self._context.activity, _REMEDY)

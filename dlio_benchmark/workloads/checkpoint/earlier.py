@@ -1,7 +1,7 @@
-"""Verification the old files that a run's checkpoints will replace, and refusing if one of them is not a benchmark's."""
+"""Finding the old files that a run's checkpoints will replace, and refusing if one of them is not a benchmark's."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import CorruptError, InputError, StorageError
@@ -10,8 +10,9 @@ from dlio_benchmark.runtime.ownership.headers import has_real_header
 from dlio_benchmark.runtime.ownership.proof import Coverage, Examiner, NotOurs, foreign_manifests, require_own_manifest
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
+from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
-from dlio_benchmark.workloads.checkpoint.verify import stored_names
+from dlio_benchmark.workloads.checkpoint.stored import stored_names
 
 REMEDY = "Choose another checkpoint_folder, or set run.replace_unmarked=true if the file may be lost."
 
@@ -33,22 +34,16 @@ class EarlierCheckpoints:
     """One rank's search. `layout` is the manifest of a checkpoint that this run will write."""
 
     def __init__(self, storage: Storage, layout: Manifest, replace_unmarked: bool, activity: Activity) -> None:
-        self._storage, self._layout, self._replace_unmarked, self._activity = (
-            storage,
-            layout,
-            replace_unmarked,
-            activity,
-        )
+        self._storage, self._activity = storage, activity
+        self._layout, self._replace_unmarked = layout, replace_unmarked
 
     def own_files(self, name: str, rank: int) -> dict[str, int]:
-        """The size of each file that has one of the rank's names: the model's, which DLIO also writes, or a link's."""
+        """The size of each file that has one of the rank's names."""
         storage, planned = self._storage, dict(self._layout.plan.files_of(rank))
         storage.refresh(name)
         self._activity.advance()
         found = {
-            file: status
-            for file in sorted(planned.keys() | self._layout.file_names([rank]))
-            if (status := storage.status(f"{name}/{file}"))
+            file: status for file in sorted(self._names_of([rank])) if (status := storage.status(f"{name}/{file}"))
         }
         for file, status in found.items():
             if status.is_folder:
@@ -74,9 +69,9 @@ class EarlierCheckpoints:
         if not (old := load_if_sound(storage, name)):
             return {} if storage.status(key) else None
         new = self._layout
-        if (old.plan, old.local_ranks, bool(old.link)) == (new.plan, new.local_ranks, bool(new.link)):
+        if (old.plan, old.local_ranks, old.method) == (new.plan, new.local_ranks, new.method):
             return {}
-        return self._covered_files(name, old, new.plan.file_names(ranks) | new.file_names(ranks))
+        return self._covered_files(name, old, self._names_of(ranks))
 
     def dependents(self, names: list[str]) -> dict[str, dict[str, int]]:
         """Ours under other names that go with those replaced: increments on them, and their copies in scratch."""
@@ -91,10 +86,15 @@ class EarlierCheckpoints:
                 continue
             if not old or old.name != name:
                 continue
-            if (old.link and replaced.intersection(old.link.earlier)) or (target and old.drains_to == target):
+            if replaced.intersection(old.chain) or (target and old.drains_to == target):
                 require_own_manifest(self._storage, f"{name}/{manifests.FILE_NAME}", "Move it away.")
                 found[name] = self._covered_files(name, old, set())
         return found
+
+    def _names_of(self, ranks: Sequence[int]) -> set[str]:
+        """The encoding's files, and the model's too: an earlier run, or DLIO, may have written those."""
+        plan = self._layout.plan
+        return plan.file_names(ranks) | encoding_of(self._layout).file_names(plan, ranks)
 
     def _may_be_dlios(self, key: str, status: FileStatus, planned_bytes: int | None) -> bool:
         """The one exception to the rule. DLIO 3.0.2 leaves no manifest, and writes bare bytes of the planned size."""

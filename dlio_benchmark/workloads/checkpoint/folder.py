@@ -6,13 +6,15 @@ from dataclasses import replace
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.background import Team
-from dlio_benchmark.runtime.claim import Claim, refusing
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.checks import refusing
+from dlio_benchmark.runtime.claim import Claim
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.ownership.proof import Examiner, NotOurs, remove_manifest
 from dlio_benchmark.runtime.ownership.uploads import abort_own_uploads
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
 from dlio_benchmark.workloads.checkpoint.earlier import EarlierCheckpoints, load_if_sound
+from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 from dlio_benchmark.workloads.checkpoint.versions import Versions
@@ -22,29 +24,40 @@ class CheckpointFolder:
     """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
 
     def __init__(
-        self, job: Job, storage: Storage, claim: Claim, plan: Plan, names: list[str], drains_to: str | None = None
+        self,
+        context: RunContext,
+        storage: Storage,
+        claim: Claim,
+        plan: Plan,
+        names: list[str],
+        drains_to: str | None = None,
     ) -> None:
-        self._team: Team = job.group
-        self._job, self._storage, self._names = job, storage, names
-        self.versions = Versions(job.settings, len(names))
-        self._durable = job.settings.checkpoint.fsync
+        self._team: Team = context.group
+        self._context, self._storage, self._names = context, storage, names
+        self.versions = Versions(context.settings, len(names))
+        self._durable = context.settings.checkpoint.fsync
         self._claim = claim
         self._oldest = 0
-        hosts, local_ranks = tuple(host.name for host in job.cluster.hosts), None
+        hosts, local_ranks = tuple(host.name for host in context.cluster.hosts), None
         if self._claim.is_folder_owner and not self._claim.is_shared:
             local_ranks = self._claim.ranks
         self._template = Manifest(
             "",
             plan,
-            job.recipe,
+            context.recipe,
             hosts,
-            tuple(job.cluster.host_index),
+            tuple(context.cluster.host_index),
             local_ranks,
-            run_started_utc=job.started_utc,
+            run_started_utc=context.recorder.started_utc,
             drains_to=drains_to,
         )
+
+    def prepare(self, own_bytes: int, remedy: str) -> None:
+        """Find the old files in the way. Refuse unless they are ours, and there is room for each rank's bytes."""
         with refusing():
-            self._earlier = job.group.run(self._find_earlier)
+            self._earlier = self._context.run(self._find_earlier)
+        replaced_bytes = sum(size for sizes in self._earlier.values() for size in sizes.values())
+        self._claim.require_space(own_bytes, replaced_bytes, remedy)
 
     def worked_by(self, team: Team, storage: Storage) -> "CheckpointFolder":
         """For other threads to take over, once the earlier checkpoints are cleared."""
@@ -53,13 +66,9 @@ class CheckpointFolder:
         return other
 
     def manifest(self, number: int) -> Manifest:
-        settings, earlier = self._job.settings.incremental, self._names[self.versions.chain_start(number) : number]
+        settings, earlier = self._context.settings.incremental, self._names[self.versions.chain_start(number) : number]
         link = ChainLink(settings, number, tuple(earlier)) if settings.is_on else None
         return replace(self._template, name=self._names[number], link=link)
-
-    def require_space(self, own_bytes: int, remedy: str) -> None:
-        replaced_bytes = sum(size for sizes in self._earlier.values() for size in sizes.values())
-        self._claim.require_space(own_bytes, replaced_bytes, remedy)
 
     def clear_earlier(self) -> None:
         """All at once, so that a run that is cut off never leaves a mix of its own and earlier checkpoints."""
@@ -86,10 +95,8 @@ class CheckpointFolder:
         """Remove what neither this checkpoint nor any later one needs."""
         if (start := self.versions.chain_start(number)) > self._oldest:
             self._team.activity.enter("removing old checkpoints")
-            manifests_found = [self.manifest(each) for each in range(self._oldest, start)]
-            files = self._team.run(
-                lambda: {manifest.name: self._unchanged_keys(manifest) for manifest in manifests_found}
-            )
+            retired = [self.manifest(each) for each in range(self._oldest, start)]
+            files = self._team.run(lambda: {manifest.name: self._unchanged_keys(manifest) for manifest in retired})
             self._team.barrier()
             self._remove(files)
             self._oldest = start
@@ -97,18 +104,19 @@ class CheckpointFolder:
     def evict(self, number: int) -> None:
         """By the writer too, so that a reader on another host leaves nothing for a later run here."""
         if number >= self._oldest:
-            keys = self.manifest(number).own_keys(self._job.group.rank)
+            manifest = self.manifest(number)
+            keys = encoding_of(manifest).own_keys(manifest, self._context.rank)
             self._team.run(lambda: [self._storage.evict(key) for key in keys])
 
     def _find_earlier(self) -> dict[str, dict[str, int]]:
         """For each checkpoint to be replaced, the size of each old file that falls to this rank, by key."""
-        job, claim = self._job, self._claim
+        context, claim = self._context, self._claim
         search = EarlierCheckpoints(
-            self._storage, self.manifest(0), job.settings.run.replace_unmarked, job.group.activity
+            self._storage, self.manifest(0), context.settings.run.replace_unmarked, context.activity
         )
         ranks, found = claim.ranks, {}
         for name in self._names:
-            own = search.own_files(name, job.group.rank)
+            own = search.own_files(name, context.rank)
             others = search.other_files(name, ranks) if claim.is_folder_owner else None
             if own or others is not None:
                 found[name] = own | (others or {})
@@ -116,7 +124,7 @@ class CheckpointFolder:
 
     def _unchanged_keys(self, manifest: Manifest) -> list[str]:
         """This rank's files of one of this run's checkpoints. A long run gives others time to write here too."""
-        coverage = coverage_of(manifest.name, replace(manifest, complete=True), [self._job.group.rank])
+        coverage = coverage_of(manifest.name, replace(manifest, complete=True), [self._context.rank])
         self._storage.refresh(manifest.name)
         try:
             Examiner(self._storage, coverage, self._team.activity).require_ours(coverage.files(), "")

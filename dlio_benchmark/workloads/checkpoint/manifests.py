@@ -5,7 +5,7 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Format, recipe_from
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
+from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
 from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
@@ -25,7 +25,7 @@ FILE_NAME = ".manifest.json"
 
 @dataclass(frozen=True)
 class ChainLink:
-    """An incremental checkpoint's place in its chain."""
+    """The encoding of a checkpoint that is not full, and its place in its chain."""
 
     settings: IncrementalSettings
     number: int  # among the run's checkpoints, from 0
@@ -49,26 +49,18 @@ class Manifest:
     def method(self) -> str:
         return self.link.settings.method if self.link else "full"
 
-    def file_names(self, ranks: Iterable[int] | None = None) -> set[str]:
-        if not self.link:
-            return self.plan.file_names(ranks)
-        return {f"rank_{rank}.delta" for rank in ranks or range(self.plan.ranks) if self.plan.bytes_by_rank[rank]}
+    @property
+    def chain(self) -> tuple[str, ...]:
+        """The checkpoints that a restart from this one reads, oldest first."""
+        return (*self.link.earlier, self.name) if self.link else (self.name,)
 
-    def own_keys(self, rank: int) -> list[str]:
-        return [f"{self.name}/{file}" for file in sorted(self.file_names([rank]))]
-
-    def needed_keys(self, rank: int) -> list[str]:
-        """All that a restart reads, oldest first."""
-        names = (*self.link.earlier, self.name) if self.link else (self.name,)
-        return [f"{name}/{file}" for name in names for file in sorted(self.file_names([rank]))]
+    @property
+    def ranks_here(self) -> Sequence[int]:
+        """The ranks whose files belong in this manifest's folder."""
+        return self.local_ranks or range(self.plan.ranks)
 
     def payload_of(self, file_name: str) -> Payload:
         return Payload(self.recipe, f"{self.name}/{file_name}")
-
-    def state_of(self, rank: int) -> State:
-        """As it was at the run's first checkpoint."""
-        assert self.link
-        return State(self.recipe, rank, self.plan.bytes_by_rank[rank], self.link.settings)
 
 
 def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
@@ -93,14 +85,10 @@ def load(storage: Storage, name: str) -> Manifest | None:
     return _FORMAT.load(storage, f"{name}/{FILE_NAME}".lstrip("/"))
 
 
-def load_whole(storage: Storage, name: str) -> Manifest | None:
-    manifest = load(storage, name)
-    if manifest and not manifest.complete:
-        raise CorruptError(
-            "this checkpoint was cut off before every rank had finished, or is still being written. Write it again.",
-            storage.locate(name),
-        )
-    return manifest
+def require_whole(manifest: Manifest, where: str) -> None:
+    if not manifest.complete:
+        message = "this checkpoint was cut off before every rank had finished, or is still being written."
+        raise CorruptError(f"{message} Write it again.", where)
 
 
 def _decode(document: dict[str, Any]) -> Manifest:
@@ -126,7 +114,8 @@ def _link(document: dict[str, Any]) -> ChainLink:
         fields.whole(0, MAX_CHECKPOINTS)(document["number"]),
         fields.list_of(fields.text)(document["earlier"]),
     )
-    if not settings.is_on or len(earlier) != number % settings.full_every or not all(map(checkpoint_order, earlier)):
+    chain_length = number - footprint_of(settings).chain_start(number)
+    if not settings.is_on or len(earlier) != chain_length or not all(map(checkpoint_order, earlier)):
         raise ValueError("its chain is not one")
     return ChainLink(settings, number, earlier)
 

@@ -44,9 +44,9 @@ class Plan:
     scale: float = 1.0
     subset: bool = False
 
-    def describe(self, incremental: bool) -> str:
+    def describe(self, with_files: bool) -> str:
         name = f"{self.model.name} (subset)" if self.mode == "subset" else marked_as_scaled(self.model.name, self.scale)
-        form = "of state" if incremental else f"in {counted(self.file_count, 'file')}"
+        form = f"in {counted(self.file_count, 'file')}" if with_files else "of state"
         return f"{name}: {format_size(self.size_bytes)} {form} a checkpoint, on {counted(self.ranks, 'rank')}"
 
     @property
@@ -100,8 +100,8 @@ class Plan:
         files.append((f"{own}_optim_states.pt", self._optimizer_bytes))
         return [File(name, max(1, int(size * self._exact_scale))) for name, size in files if size]
 
-    def file_names(self, ranks: Iterable[int] | None = None) -> set[str]:
-        return {file.name for rank in ranks or range(self.ranks) for file in self.files_of(rank)}
+    def file_names(self, ranks: Iterable[int]) -> set[str]:
+        return {file.name for rank in ranks for file in self.files_of(rank)}
 
     def has_same_files(self, other: "Plan") -> bool:
         return self == other or (
@@ -190,9 +190,9 @@ def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
             f"{counted(reads, 'read')} asked for, but only {counted(writes, 'checkpoint')} would be written. "
             "Lower checkpoint.num_checkpoints_read, or go round them with run.keep_checkpoints."
         )
-    if not writes and settings.storage.storage_type == "discard":
+    if not writes and not settings.storage.keeps_data:
         raise InputError("storage.storage_type=discard keeps nothing for a read-only run. Write in the same run.")
-    if reads and settings.has_strategy and settings.storage.storage_type == "discard":
+    if reads and not settings.checkpoints_are_plain and not settings.storage.keeps_data:
         raise InputError(
             "storage.storage_type=discard keeps nothing to restart from. Set checkpoint.num_checkpoints_read=0."
         )

@@ -1,47 +1,53 @@
-"""Rank 0's record of one phase's checkpoints, and its part of the result."""
+"""Rank 0's record of one phase: all the checkpoints that were saved, or all that were loaded."""
 
 from statistics import fmean
-from typing import Any
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
 from dlio_benchmark.results import figures
-from dlio_benchmark.results.summary import local_stamp
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.outcome import local_stamp
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSpan
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 
 
-class Record:
-    def __init__(self, job: Job, phase: str, tuning: Tuning) -> None:
-        self.phase = phase
+class PhaseRecord:
+    def __init__(self, context: RunContext, phase_name: str, tuning: Tuning) -> None:
         self.tallies: list[Tally] = []
-        self.epoch_stats: dict[str, dict[str, Any]] = {}  # as DLIO keeps them: by rank 0's own clock
-        self._job, self._tuning = job, tuning
-        self._details: list[dict[str, Any]] = []
+        self.epoch_stats: Json = {}  # as DLIO keeps them: by rank 0's own clock
+        self._context, self._phase_name, self._tuning = context, phase_name, tuning
+        self._spans: list[CheckpointSpan] = []
+        self._rank0_rates: list[float] = []
 
-    def add(self, label: str, name: str, watch: Stopwatch, tally: Tally, details: dict[str, Any]) -> None:
-        job = self._job
-        if not job.group.is_root:
+    def new_span(self, name: str, tally: Tally) -> CheckpointSpan:
+        span = figures.transfer_span(CheckpointSpan, tally, self._context.cluster)
+        span.name = name
+        return span
+
+    def add(self, label: str, span: CheckpointSpan, watch: Stopwatch, tally: Tally) -> None:
+        context = self._context
+        if not context.is_root:
             return
-        self._details.append({"name": name, **details})
+        self._spans.append(span)
         self.tallies.append(tally)
-        self.epoch_stats[f"{self.phase}_ckpt{len(self.tallies)}"] = {
+        self._rank0_rates.append(tally.size_bytes / GIB / watch.seconds)
+        self.epoch_stats[f"{self._phase_name}_ckpt{len(self.tallies)}"] = {
             "start": local_stamp(watch.started_epoch_seconds),
             "end": local_stamp(watch.started_epoch_seconds + watch.seconds),
             "duration": watch.seconds,
-            "throughput": tally.size_bytes / GIB / watch.seconds,
+            "throughput": self._rank0_rates[-1],
         }
-        span = figures.span_figures(tally, job.cluster)
-        job.keep("checkpointing", self.phase, self._details[-1] | span)
-        moved = f"{format_size(tally.size_bytes)} at " if details else ""
-        job.say(
+        context.recorder.keep("checkpointing", self._phase_name, span)
+        moved = f"{format_size(tally.size_bytes)} at " if span.logical_bytes else ""  # where it may vary
+        context.say(
             f"{label}: {moved}{format_rate(tally.size_bytes / tally.seconds)} in "
-            f"{format_seconds(tally.seconds)} (slowest: rank {span['slowest_rank']} on {span['slowest_host']})"
+            f"{format_seconds(tally.seconds)} (slowest: rank {span.slowest_rank} on {span.slowest_host})"
         )
 
-    def figures(self) -> dict[str, Any]:
-        phase = figures.transfer_figures(self.tallies, self._job.cluster, self._tuning, "checkpoints")
-        for span, details in zip(phase["checkpoints"], self._details, strict=True):
-            span |= details
-        phase["rank0_rate_mean_gib_per_second"] = fmean(stats["throughput"] for stats in self.epoch_stats.values())
+    def phase(self) -> CheckpointPhase:
+        phase = figures.transfer_phase(CheckpointPhase, self.tallies, self._context.cluster, self._tuning)
+        figures.add_timelines(self._spans, self.tallies)
+        phase.checkpoints = self._spans
+        phase.rank0_rate_mean_gib_per_second = fmean(self._rank0_rates)
         return phase

@@ -12,6 +12,7 @@ from dlio_benchmark.config.schema import (
     Transformer,
     Workflow,
 )
+from dlio_benchmark.results.schema.checkpointing import Rule
 from dlio_benchmark.results.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, format_size
 from dlio_benchmark.workloads.checkpoint.plan import Plan
@@ -21,13 +22,6 @@ RULE_COUNT = 10
 # Keys that say where data and results go, or that other rules judge.
 _FREE_KEYS = ("model.", "storage.", "output.", "checkpoint.checkpoint_folder", "checkpoint.num_", "checkpoint.mode")
 _FREE_KEYS_OF_OURS = ("run.stall_timeout", "run.accelerator", "run.flush_command", "run.replace_unmarked")
-
-
-@dataclass(frozen=True)
-class Rule:
-    id: str
-    ok: bool | None
-    message: str
 
 
 @dataclass(frozen=True)
@@ -123,11 +117,11 @@ def _changed_keys(settings: Settings, official: Official | None) -> list[str]:
     flow, options = Workflow(train=False, checkpoint=True), CheckpointSettings(time_between_checkpoints=5, fsync=True)
     listed, own = (flatten(asdict(each)) for each in (Settings("pytorch", flow, checkpoint=options), settings))
     changed = [key for key in listed if own[key] != listed[key] and not key.startswith(_FREE_KEYS + _FREE_KEYS_OF_OURS)]
-    return (
-        changed
-        + ["the model"] * (official is None)
-        + ["storage.storage_type"] * (settings.storage.storage_type == "discard")
-    )
+    if official is None:
+        changed.append("the model")
+    if not settings.storage.keeps_data:
+        changed.append("storage.storage_type")
+    return changed
 
 
 def _cache_rule(hosts: list[HostLoad]) -> Rule:

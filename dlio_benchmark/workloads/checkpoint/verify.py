@@ -1,7 +1,6 @@
 """Checks stored checkpoints, every byte, from their manifests alone."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,11 +11,9 @@ from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.units import counted, format_size
 from dlio_benchmark.workloads.checkpoint import manifests
-from dlio_benchmark.workloads.checkpoint.contents import Tier, reading_steps
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.memory import require_memory
-from dlio_benchmark.workloads.checkpoint.plan import checkpoint_order
-
-_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
+from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
+from dlio_benchmark.workloads.checkpoint.stored import holds_checkpoint, stored_names
+from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 
 @dataclass(frozen=True)
@@ -24,17 +21,6 @@ class Verification:
     verdict: str  # ok, corrupt or unverified
     checkpoint: str
     detail: str
-
-
-def stored_names(storage: Storage) -> list[str]:
-    """The checkpoints in a folder, oldest first."""
-    orders = {name: order for name in storage.list() if (order := checkpoint_order(name))}
-    return sorted(orders, key=orders.__getitem__)
-
-
-def holds_checkpoint(storage: Storage, name: str) -> bool:
-    """A folder may be left with nothing but someone else's files in it."""
-    return any(file == manifests.FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))
 
 
 def verify_folder(
@@ -55,7 +41,8 @@ def verify_folder(
 def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Verification]:
     where = storage.locate(name)
     try:
-        found = manifests.load_whole(storage, name)
+        if found := manifests.load(storage, name):
+            manifests.require_whole(found, where)
     except CorruptError as error:
         yield Verification("corrupt", where, error.message)
         return
@@ -65,14 +52,13 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Verific
     if name and found.name != name:
         yield Verification("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
-    if found.link:
-        require_memory(found.link.settings, 1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
-    ranks, sound = found.local_ranks or range(found.plan.ranks), True
+    encoding, ranks, sound = encoding_of(found), found.ranks_here, True
+    encoding.footprint.require_memory(1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
     for rank in ranks:
-        for key in found.needed_keys(rank):
+        for key in encoding.needed_keys(found, rank):
             with contextlib.suppress(StorageError):  # the read will say what is wrong
                 storage.evict(key if name else key.partition("/")[2])
-        for step in reading_steps(Tier(storage, streamer), name, found.plan, found, rank, "full"):
+        for step in encoding.reading_steps(Tier(storage, streamer), name, found, rank, "full"):
             try:
                 step(Stopwatch(streamer.tuning.threads))
             except (CorruptError, StorageError) as error:
@@ -80,6 +66,6 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Verific
                 yield Verification("corrupt", where, str(error))
     if sound:
         size = format_size(sum(found.plan.bytes_by_rank[rank] for rank in ranks))
-        files = counted(sum(len(found.needed_keys(rank)) for rank in ranks), "file")
-        what = f"{size}, rebuilt from {files}" if found.link else f"{files}, {size}"
+        files = counted(sum(len(encoding.needed_keys(found, rank)) for rank in ranks), "file")
+        what = f"{files}, {size}" if encoding.footprint.has_model_files else f"{size}, rebuilt from {files}"
         yield Verification("ok", where, what + (", this host's part of it" if found.local_ranks else ""))

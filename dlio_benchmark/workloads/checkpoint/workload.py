@@ -1,116 +1,105 @@
 """The checkpoint benchmark: write every checkpoint, then read them back."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import asdict
-from statistics import fmean
 
-from dlio_benchmark.results import figures
-from dlio_benchmark.results.summary import Outcome, local_stamp
-from dlio_benchmark.runtime.eviction import at_risk, small_data
-from dlio_benchmark.runtime.job import Job
-from dlio_benchmark.units import GIB, counted, format_size
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.memory import bytes_per_chunk, digest_bytes
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest
-from dlio_benchmark.workloads.checkpoint.outcome import checkpoint_outcome
-from dlio_benchmark.workloads.checkpoint.placement.tier import Tiers
+from dlio_benchmark.results.outcome import Outcome, local_stamp
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.eviction import report_data_size
+from dlio_benchmark.runtime.flush import flush_caches
+from dlio_benchmark.runtime.timing import pause
+from dlio_benchmark.units import counted
+from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
 from dlio_benchmark.workloads.checkpoint.plan import checkpoint_name, plan_benchmark
-from dlio_benchmark.workloads.checkpoint.restore.in_order import RestorePoint, find_sources
-from dlio_benchmark.workloads.checkpoint.restore.newest import find_restarts
+from dlio_benchmark.workloads.checkpoint.report import report_checkpoints
 from dlio_benchmark.workloads.checkpoint.restore.reader import CheckpointReader
+from dlio_benchmark.workloads.checkpoint.restore.search import find_restore_points
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules
 
 
-class Checkpointing:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._plan, notices = plan_benchmark(job.settings, job.group.size)
-        job.notices += notices
-        self._names = [checkpoint_name(step + 1) for step in range(job.settings.checkpoint.num_checkpoints_write)]
-        self._tiers = Tiers(job, self._plan, writes=bool(self._names))
-        self._saver = self._tiers.new_saver(self._names) if self._names else None
-        self._sources = [] if self._saver else self._find_sources()
+class Checkpointing(Workload):
+    def is_asked_for(self) -> bool:
+        """Training takes checkpoints of its own."""
+        return self.request.workflow.checkpoint and not self.request.workflow.train
+
+    def check(self, ranks: int) -> None:
+        plan_benchmark(self.settings, ranks)
+
+    def prepare(self, context: RunContext) -> None:
+        self._context = context
+        self._writes = self.settings.checkpoint.num_checkpoints_write
+        self._reads = self.settings.checkpoint.num_checkpoints_read
+        self._plan, notices = plan_benchmark(self.settings, context.ranks)
+        context.warn_of(notices)
+        self._placement = placement_for(
+            context, self._plan, [checkpoint_name(step + 1) for step in range(self._writes)]
+        )
+        self._placement.prepare()
+        # A read-only job looks now, so that it can still refuse.
+        self._points = [] if self._writes else find_restore_points(context, self._placement)
         self._reader: CheckpointReader | None = None
 
-    def run(self) -> Outcome:
-        job, options, tiers = self._job, self._job.settings.checkpoint, (self._tiers.persistent, self._tiers.scratch)
-        buffers = " and ".join(str(tier.streamer.tuning) for tier in tiers if tier)
-        started, pause_seconds = time.time(), 0.0  # the pause is between checkpoints, so none before the first
-        job.say(
-            f"{self._plan.describe(job.settings.incremental.is_on)} and {counted(len(job.cluster.hosts), 'host')}\n"
-            f"{counted(len(self._names), 'write')} and {counted(options.num_checkpoints_read, 'read')} "
-            f"in {self._tiers}\n"
-            f"memory: {buffers} a rank" + "".join(self._digest_memory())
-        )
-        if saver := self._saver:
-            saver.clear_earlier()
-            for _ in self._names:
-                saver.pause(pause_seconds)
-                saver.save()
-                pause_seconds = options.time_between_checkpoints
-            saver.finish()
-        if options.num_checkpoints_read:
-            self._sources = self._sources or self._find_sources()
-            self._tiers.tune_for_reading(self._sources[0])
-            job.flush_caches()
-            self._reader = CheckpointReader(job, self._tiers, self._plan, self._sources)
-            for number in range(1, options.num_checkpoints_read + 1):
-                job.pause(pause_seconds)
-                self._reader.load(number)
-                pause_seconds = options.time_between_checkpoints
-        return self._outcome(started) if job.group.is_root else Outcome()
+    def run(self) -> None:
+        self._started = time.time()
+        self._context.say(self._introduction())
+        if self._writes:
+            self._save_all()
+        if self._reads:
+            self._load_all()
 
-    def _digest_memory(self) -> Iterator[str]:
-        settings, count = self._job.settings.incremental, len(self._names)
-        if settings.is_on and count:
-            size = format_size(digest_bytes(settings, count, max(self._plan.bytes_by_rank)))
-            yield f", and up to {size} of digests ({bytes_per_chunk(settings, count)} bytes a chunk)"
-
-    def _find_sources(self) -> list[RestorePoint]:
-        job, saver, tiers = self._job, self._saver, self._tiers
-        kept = range(len(self._names))[-saver.versions.keep :] if saver else range(0)
-        if job.settings.has_strategy:
-            scratch, names = tiers.scratch.storage if tiers.scratch else None, [self._names[number] for number in kept]
-            sources = find_restarts(job, self._plan, tiers.persistent.storage, scratch, names)
-            if not saver and (newest := sources[0].manifest) and newest.link:
-                tiers.require_memory(newest.link.settings, 1)
-            return sources
-        if saver:
-            return [RestorePoint(self._names[number], saver.folder.manifest(number)) for number in kept]
-        return find_sources(job, tiers.persistent.storage, self._plan)
-
-    def _outcome(self, started: float) -> Outcome:
-        job, plan = self._job, self._plan
-        records = [side.record for side in (self._saver, self._reader) if side]
-        phases = {record.phase: record.figures() for record in records}
-        if reader := self._reader:
-            phases["load"] |= figures.read_figures(reader.record.tallies, reader.verification, reader.shifted)
+    def report(self, outcome: Outcome) -> None:
+        placement, reader, cluster = self._placement, self._reader, self._context.cluster
         loads = [
-            HostLoad(len(host.ranks), sum(plan.bytes_by_rank[rank] for rank in host.ranks), host.memory_bytes)
-            for host in job.cluster.hosts
+            HostLoad(len(host.ranks), sum(self._plan.bytes_by_rank[rank] for rank in host.ranks), host.memory_bytes)
+            for host in cluster.hosts
         ]
-        if self._saver:
-            manifest: Manifest | None = self._saver.folder.manifest(0)
-            stored = [self._saver.versions.kept_bytes(load.checkpoint_bytes) for load in loads]
-        else:
-            manifest = self._sources[0].manifest
-            stored = [
-                load.checkpoint_bytes * (1 if manifest and manifest.link else len(self._sources)) for load in loads
-            ]
-        outcome = checkpoint_outcome(job, plan, phases, manifest)
-        outcome.sections["checkpointing"]["rules"] = [
-            asdict(rule) for rule in check_rules(job.settings, plan, loads, job.shares_file_system)
-        ]
-        outcome.sections |= {
-            "epochs": 0,
-            "num_files_train": 8,  # DLIO's defaults, which its checkpoint runs carry and mlpstorage reads
-            "num_files_eval": 0,
-            "num_samples_per_file": 1,
-            "data_size_per_host_GB": fmean(stored) / GIB,
-            "potential_caching": list(map(int, at_risk(job.cluster, stored))),
-        }
-        if self._tiers.persistent.storage.traits.keeps_data:
-            outcome.notices += small_data(job.cluster, stored)
-        spans = {key: stats for record in records for key, stats in record.epoch_stats.items()}
-        outcome.epoch_stats = {"1": {"start": local_stamp(started), **spans, "end": local_stamp(time.time())}}
-        return outcome
+        manifest = placement.folder.manifest(0) if self._writes else self._points[0].manifest
+        section = report_checkpoints(outcome, placement, manifest, reader.phase() if reader else None)
+        section.rules = check_rules(self.settings, self._plan, loads, outcome.shares_file_system)
+        stored_bytes = [self._stored_bytes(load.checkpoint_bytes) for load in loads]
+        report_data_size(outcome, cluster, stored_bytes, placement.persistent.storage.traits.keeps_data)
+        # DLIO's defaults, which its checkpoint runs carry and mlpstorage reads.
+        summary = outcome.summary
+        summary.epochs, summary.num_files_train, summary.num_files_eval, summary.num_samples_per_file = 0, 8, 0, 1
+        spans = placement.record.epoch_stats | (reader.record.epoch_stats if reader else {})
+        outcome.epoch_stats["1"] = {"start": local_stamp(self._started), **spans, "end": summary.end}
+
+    def _save_all(self) -> None:
+        self._placement.clear_earlier()
+        for number in range(self._writes):
+            self._placement.pause(self.settings.checkpoint.time_between_checkpoints if number > 0 else 0)
+            self._placement.save()
+        self._placement.finish()
+
+    def _load_all(self) -> None:
+        context = self._context
+        self._points = self._points or find_restore_points(context, self._placement)
+        self._placement.tune_for_reading(self._points[0].name)
+        flush_caches(context)
+        self._reader = CheckpointReader(context, self._placement, self._points)
+        self._reader.prepare()
+        for number in range(self._reads):
+            follows_another = number > 0 or self._writes > 0
+            pause(context, self.settings.checkpoint.time_between_checkpoints if follows_another else 0)
+            self._reader.load(number)
+
+    def _introduction(self) -> str:
+        placement, footprint = self._placement, self._placement.encoding.footprint
+        memory = f"memory: {' and '.join(str(tier.streamer.tuning) for tier in placement.tiers)} a rank"
+        if self._writes and (more := footprint.describe_memory(self._writes, max(self._plan.bytes_by_rank))):
+            memory += f", and {more}"
+        hosts = counted(len(self._context.cluster.hosts), "host")
+        return (
+            f"{self._plan.describe(footprint.has_model_files)} and {hosts}\n"
+            f"{counted(self._writes, 'write')} and {counted(self._reads, 'read')} in {placement.location}\n{memory}"
+        )
+
+    def _stored_bytes(self, checkpoint_bytes: int) -> int:
+        """What lies on the storage for a host that has this much of each checkpoint."""
+        if self._writes:
+            return self._placement.versions.kept_bytes(checkpoint_bytes)
+        share_their_data = not self._placement.encoding.footprint.has_model_files
+        return checkpoint_bytes if share_their_data else checkpoint_bytes * len(self._points)
+
+
+WORKLOADS = (Checkpointing,)

@@ -29,13 +29,8 @@ class Items:
     def __init__(
         self, storage: Storage, root: str, manifest: TreeManifest, options: MetadataSettings, activity: Activity
     ) -> None:
-        self._storage, self._root, self._manifest, self._options, self._activity = (
-            storage,
-            root,
-            manifest,
-            options,
-            activity,
-        )
+        self._storage, self._root, self._activity = storage, root, activity
+        self._manifest, self._options = manifest, options
         self._shape, self._size_bytes = manifest.shape, manifest.shape.write_bytes
         self._most = min(max(1, _BATCH_BYTES // max(1, self._size_bytes)), _MOST_CALLS)
         self._buffer, self._wanted = buffers.allocate(2, max(1, self._most * self._size_bytes))
@@ -83,7 +78,7 @@ class Items:
             with Directory(path) as directory:
                 entries = directory.list_entries()
                 while ends := [*itertools.islice(entries, _MOST_CALLS)]:
-                    meter.record_each(began, ends, 1)
+                    meter.record_each(began, ends, 0)
                     count, began = count + len(ends), clock()
                     self._activity.advance(len(ends))
             if count < (wanted := self._shape.entries(node, makers)):
@@ -102,7 +97,7 @@ class Items:
             with Directory(path) as directory:
                 while batch := numbers[: size.count]:
                     began, ends = act(directory, item_names(kind, rank, batch), batch)
-                    meter.record_each(began, ends, 1)
+                    meter.record_each(began, ends, 0)
                     size.took(ends[-1] - began)
                     self._activity.advance(len(batch))
                     numbers = numbers[len(batch) :]

@@ -41,7 +41,7 @@ class Shape:
 
     @property
     def kinds(self) -> list[str]:
-        return ["directory"] * self.directories + ["file"] * self.files
+        return [kind for kind, is_on in (("directory", self.directories), ("file", self.files)) if is_on]
 
     def folder(self, root: str, iteration: int, rank: int, node: int) -> str:
         """Nodes are numbered level by level, so a parent comes before its children."""

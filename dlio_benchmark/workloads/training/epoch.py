@@ -3,146 +3,118 @@
 import itertools
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import add
 
-from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.config.training import Duration
-from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter, Stopwatch
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.job import Job
-from dlio_benchmark.units import counted
-from dlio_benchmark.workloads.training.dataset.layout import Split
+from dlio_benchmark.runtime.timing import start_progress
 from dlio_benchmark.workloads.training.dataset.loader import Dataset, Loader, Share
 from dlio_benchmark.workloads.training.figures import PassTally
 from dlio_benchmark.workloads.training.pacer import Pacer
+from dlio_benchmark.workloads.training.schedule import Schedule
 
-_EVICTED_FILES = 2048  # for each rank before a pass; more would make start-up grow with the dataset
+# Each rank evicts this many files before a pass; more would make start-up grow with the dataset. The loader evicts
+# each later one as it opens it.
+_EVICTED_FILES = 2048
 _RECORDED_STEPS = 10_000
 _BARRIER_SPIN_SECONDS = 200e-6
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """All ranks take the same steps. Samples that do not fill a step on every rank are dropped."""
-
-    split: Split
-    batch: int
-    steps: int
-    compute: Duration
-    counted_steps: range
-
-    @classmethod
-    def of(cls, settings: Settings, name: str, ranks: int) -> "Schedule":
-        split, reader, excluded = Split.of(name, settings.dataset), settings.reader, settings.output.metric
-        if name == "train":
-            batch, cap = reader.batch_size, settings.train.total_training_steps
-            compute = settings.train.computation_time.with_spread(settings.train.computation_time_stdev)
-        else:
-            batch, cap = reader.batch_size_eval, None
-            compute = settings.evaluation.eval_time.with_spread(settings.evaluation.eval_time_stdev)
-        steps = split.samples // (batch * ranks)
-        if not steps:
-            files = -(-batch * ranks // settings.dataset.num_samples_per_file)
-            raise InputError(
-                f"too few steps: {counted(split.samples, 'sample')} cannot fill {ranks} x {batch}. "
-                f"Set dataset.num_files_{'train' if name == 'train' else 'eval'} to {files:,} or more."
-            )
-        steps = min(steps, cap or steps)
-        return cls(
-            split,
-            batch,
-            steps,
-            compute,
-            range(excluded.exclude_start_steps, steps - excluded.exclude_end_steps) or range(steps),
-        )
-
-
 @dataclass
 class OwnSteps:
-    """This rank's first steps, for DLIO's per-rank files."""
+    """This rank's pass and its first steps, for DLIO's per-rank files."""
 
-    started_epoch_seconds: float = field(default_factory=time.time)
+    started_epoch_seconds: float = 0.0
     seconds: float = 0.0
-    load: list[float] = field(default_factory=list)
-    compute: list[float] = field(default_factory=list)
+    load_seconds: list[float] = field(default_factory=list)
+    compute_seconds: list[float] = field(default_factory=list)
 
 
-def run_pass(
-    job: Job,
-    label: str,
-    schedule: Schedule,
-    dataset: Dataset,
-    share: Share,
-    buffers: list[Buffer],
-    after_step: Callable[[int], bool],
-) -> tuple[PassTally, OwnSteps]:
-    """`after_step` may take a checkpoint, whose time is then left out, and says whether it did."""
-    group, activity = job.group, job.group.activity
-    activity.enter(f"eviction before {label}")
-    first_keys = (share.split.key(index) for index, _ in itertools.islice(share.files(), _EVICTED_FILES))
-    storage = dataset.storage
-    cache_counts = make_cold(job, storage, first_keys) if storage else None
+class Pass:
+    def __init__(
+        self, context: RunContext, label: str, schedule: Schedule, dataset: Dataset, share: Share, buffers: list[Buffer]
+    ) -> None:
+        self.own_steps = OwnSteps()
+        self._context, self._label, self._schedule = context, label, schedule
+        self._dataset, self._share, self._threads = dataset, share, len(buffers)
+        self._loader = Loader(dataset, share, context.settings.reader, schedule.batch, buffers, context.activity)
+        self._pacer, self._random = Pacer(context.group), random.Random()
+        # These cover only the counted steps.
+        self._step_meter = Meter(clock())
+        self._stall_seconds = self._compute_seconds = self._counted_seconds = 0.0
 
-    def show_progress(steps_done: int) -> None:
-        activity.enter(label)
-        job.start_progress(label, (schedule.steps - steps_done) * schedule.batch * group.size, "{:,.0f} samples".format)
+    def run(self, checkpoint_if_due: Callable[[int], bool] | None) -> PassTally:
+        """A collective. `checkpoint_if_due` is given the steps done. The time of a checkpoint is left out."""
+        context, group = self._context, self._context.group
+        cache_counts = self._evict_first_files()
+        self._show_progress(0)
+        group.start_together()
+        watch = Stopwatch(self._threads)
+        self.own_steps.started_epoch_seconds = time.time()
+        self._loader.start(watch.meters, _EVICTED_FILES)
+        began = watch.started
+        for step in range(self._schedule.steps):
+            began = self._take_step(step, began)
+            if checkpoint_if_due and checkpoint_if_due(step + 1):
+                self._show_progress(step + 1)
+                group.start_together()
+                watch.started += clock() - began
+                began = clock()
+        watch.stop()
+        group.wait_for_own(self._loader.finished)
+        context.recorder.progress.stop()
+        watch.totals.update(cache_counts)
+        return group.reduce(self._own_tally(watch), add)
 
-    loader, pacer, generator = (
-        Loader(dataset, share, job.settings.reader, schedule.batch, buffers, activity),
-        Pacer(group),
-        random.Random(),
-    )
-    show_progress(0)
-    group.start_together()
-    watch, own = Stopwatch(len(buffers)), OwnSteps()
-    step_meter, stall_seconds, compute_seconds, counted_seconds = Meter(watch.started), 0.0, 0.0, 0.0
-    loader.start(watch.meters, _EVICTED_FILES)
-    began = watch.started
-    for step in range(schedule.steps):
-        if not loader.take_batch(0):
-            group.wait_for_own(loader.take_batch)
+    def _evict_first_files(self) -> Counter[str]:
+        self._context.activity.enter(f"eviction before {self._label}")
+        if not self._dataset.storage:
+            return Counter()
+        keys = (self._share.split.key(index) for index, _ in itertools.islice(self._share.files(), _EVICTED_FILES))
+        return make_cold(self._context, self._dataset.storage, keys)
+
+    def _show_progress(self, steps_done: int) -> None:
+        samples_left = (self._schedule.steps - steps_done) * self._schedule.batch * self._context.ranks
+        self._context.activity.enter(self._label)
+        start_progress(self._context, self._label, samples_left, "{:,.0f} samples".format)
+
+    def _take_step(self, step: int, began: float) -> float:
+        """Returns the time at which it ended."""
+        group, schedule = self._context.group, self._schedule
+        if not self._loader.take_batch(0):
+            group.wait_for_own(self._loader.take_batch)
         waited = clock() - began
-        computed = pacer.compute(schedule.compute.draw(generator))
-        activity.advance(schedule.batch)
-        group.start_together(_BARRIER_SPIN_SECONDS)
+        computed = self._pacer.compute(schedule.compute.draw(self._random))
+        self._context.activity.advance(schedule.batch)
+        group.start_together(_BARRIER_SPIN_SECONDS)  # a real step ends with an all-reduce
         ended = clock()
-        own.seconds += ended - began
+        self.own_steps.seconds += ended - began
         if step < _RECORDED_STEPS:
-            own.load.append(waited)
-            own.compute.append(computed)
+            self.own_steps.load_seconds.append(waited)
+            self.own_steps.compute_seconds.append(computed)
         if step in schedule.counted_steps:
-            step_meter.record(began, ended, 0)
-            stall_seconds, compute_seconds, counted_seconds = (
-                stall_seconds + waited,
-                compute_seconds + computed,
-                counted_seconds + ended - began,
-            )
-        began = ended
-        if after_step(step + 1):
-            show_progress(step + 1)
-            group.start_together()
-            watch.started += clock() - began
-            began = clock()
-    watch.stop()
-    group.wait_for_own(loader.finished)
-    job.progress.stop()
-    watch.totals.update(cache_counts)
-    step_meter.settle()
-    io_seconds = sum(loader.busy_seconds) / len(buffers) / schedule.steps
-    tally = watch.tally(group.rank, job.cluster.host_index[group.rank])
-    mine = PassTally(
-        tally,
-        step_meter.latency,
-        1,
-        compute_seconds / counted_seconds,
-        compute_seconds,
-        stall_seconds,
-        counted_seconds,
-        io_seconds,
-    )
-    return group.reduce(mine, add), own
+            self._step_meter.record(began, ended, 0)
+            self._stall_seconds += waited
+            self._compute_seconds += computed
+            self._counted_seconds += ended - began
+        return ended
+
+    def _own_tally(self, watch: Stopwatch) -> PassTally:
+        context = self._context
+        self._step_meter.settle()
+        return PassTally(
+            reads=watch.tally(context.rank, context.cluster.host_index[context.rank]),
+            step_seconds=self._step_meter.latency,
+            ranks=1,
+            utilisation=self._compute_seconds / self._counted_seconds,
+            compute_seconds=self._compute_seconds,
+            stall_seconds=self._stall_seconds,
+            seconds=self._counted_seconds,
+            io_seconds=sum(self._loader.busy_seconds) / self._threads / self._schedule.steps,
+        )

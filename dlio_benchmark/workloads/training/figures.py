@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from statistics import fmean, pstdev
-from typing import Any
 
 from dlio_benchmark.measure.histogram import Histogram
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results import figures
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.schema.training import Epoch, Passes
 from dlio_benchmark.stall import StallModel
 from dlio_benchmark.units import MIB
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,40 +40,37 @@ class PassTally:
         )
 
 
-def pass_figures(tally: PassTally, batch: int, overlapped: bool) -> Json:
-    steps = tally.step_seconds.count
-    model = StallModel(tally.compute_seconds / steps, max(tally.io_seconds, 1e-12))
-    return {
-        "duration_seconds": tally.reads.seconds,
-        "bytes": tally.reads.size_bytes,
-        "samples_per_second": steps * batch / tally.seconds,
-        "au_percent": 100 * tally.utilisation / tally.ranks if tally.compute_seconds else None,
-        "predicted_au_percent": 100 * (1 - model.stall_fraction(overlapped)) if tally.compute_seconds else None,
-        "stall_seconds": tally.stall_seconds / tally.ranks,
-        "compute_seconds_per_step": model.compute_seconds,
-        "io_seconds_per_step": model.io_seconds,
-        "step_seconds": tally.step_seconds.as_json(),
-        "cached_fraction": figures.cached_fraction([tally.reads]),
-    }
+def epoch_figures(number: int, tally: PassTally, batch: int, overlapped: bool) -> Epoch:
+    steps_of_all_ranks = tally.step_seconds.count
+    model = StallModel(tally.compute_seconds / steps_of_all_ranks, max(tally.io_seconds, 1e-12))
+    return Epoch(
+        epoch=number,
+        duration_seconds=tally.reads.seconds,
+        bytes=tally.reads.size_bytes,
+        samples_per_second=steps_of_all_ranks * batch / tally.seconds,
+        au_percent=100 * tally.utilisation / tally.ranks if tally.compute_seconds else None,
+        predicted_au_percent=100 * (1 - model.stall_fraction(overlapped)) if tally.compute_seconds else None,
+        stall_seconds=tally.stall_seconds / tally.ranks,
+        compute_seconds_per_step=model.compute_seconds,
+        io_seconds_per_step=model.io_seconds,
+        step_seconds=figures.latency_of(tally.step_seconds),
+        cached_fraction=figures.cached_fraction([tally.reads]),
+    )
 
 
-def read_figures(tallies: Sequence[PassTally], cluster: Cluster) -> Json:
+def passes_figures(epochs: list[Epoch], tallies: Sequence[PassTally], cluster: Cluster) -> Passes:
     reads = [tally.reads for tally in tallies]
-    total = reduce(add, reads)
-    return {
-        "measured_mib_per_second": sum(tally.size_bytes for tally in reads)
-        / MIB
-        / sum(tally.seconds for tally in reads),
-        "hosts": figures.host_figures(reads, cluster),
-        "latency_seconds": total.latency.as_json(),
-        "io_calls": total.latency.count,
-        "peak_rss_bytes": total.peaks["peak_rss_bytes"],
-    }
+    size_bytes, seconds = sum(tally.size_bytes for tally in reads), sum(tally.seconds for tally in reads)
+    passes = Passes(
+        epochs=epochs, measured_mib_per_second=size_bytes / MIB / seconds, hosts=figures.host_transfers(reads, cluster)
+    )
+    figures.add_call_figures(passes, reads)
+    return passes
 
 
-def dlio_metrics(prefix: str, passes: Sequence[Json], record_bytes: float, least_au: float) -> Json:
+def dlio_metrics(prefix: str, passes: Passes, record_bytes: float, least_au: float) -> Json:
     """DLIO's keys, whose MB is MiB, and whose bandwidth is samples times their nominal size."""
-    rates = [found["samples_per_second"] for found in passes]
+    rates = [epoch.samples_per_second for epoch in passes.epochs]
     metric: Json = {
         f"{prefix}_throughput_samples_per_second": rates,
         f"{prefix}_throughput_mean_samples_per_second": fmean(rates),
@@ -84,7 +78,7 @@ def dlio_metrics(prefix: str, passes: Sequence[Json], record_bytes: float, least
         f"{prefix}_io_mean_MB_per_second": fmean(rates) * record_bytes / MIB,
         f"{prefix}_io_stdev_MB_per_second": pstdev(rates) * record_bytes / MIB,
     }
-    if percents := [found["au_percent"] for found in passes if found["au_percent"]]:
+    if percents := [epoch.au_percent for epoch in passes.epochs if epoch.au_percent]:
         metric |= {
             f"{prefix}_au_percentage": percents,
             f"{prefix}_au_mean_percentage": fmean(percents),

@@ -10,10 +10,12 @@ from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, Recipe
 from dlio_benchmark.io.streaming import tune
 from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
-from dlio_benchmark.results.summary import Outcome
-from dlio_benchmark.runtime.claim import refusing
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.runtime.checks import refusing, require_buffer_memory
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
+from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.training.dataset import manifest
 from dlio_benchmark.workloads.training.dataset.formats import load_format
 from dlio_benchmark.workloads.training.dataset.layout import Split
@@ -26,13 +28,28 @@ def splits_of(settings: Settings) -> list[Split]:
     return [split for name in ("train", "valid") if (split := Split.of(name, settings.dataset)).files]
 
 
-class Datagen:
-    def __init__(self, job: Job) -> None:
-        settings = job.settings
-        self._job, self._splits = job, splits_of(settings)
-        self._format = job.group.run(lambda: load_format(settings.dataset, writing=True))
-        self._storage = storage = job.open_storage(settings.dataset.data_folder)
-        self.claim = claim_dataset(job, storage, self._splits)
+def refuse_scale(settings: Settings) -> None:
+    if settings.run.scale != 1 and not settings.workflow.checkpoint:
+        raise InputError("run.scale does not apply to datasets. Lower dataset.num_files_train instead.")
+
+
+class Generation(Workload):
+    makes_data_for_others = True
+
+    def is_asked_for(self) -> bool:
+        """A run that also trains makes its data through `Training`, which needs the same claim on the folder."""
+        workflow = self.request.workflow
+        return workflow.generate_data and not workflow.train and bool(splits_of(self.settings))
+
+    def check(self, ranks: int) -> None:
+        refuse_scale(self.settings)
+
+    def prepare(self, context: RunContext) -> None:
+        settings = self.settings
+        self._context, self._splits = context, splits_of(settings)
+        self._format = context.run(lambda: load_format(settings.dataset, writing=True))
+        self._storage = storage = context.open_storage(settings.dataset.data_folder)
+        self.claim = claim_dataset(context, storage, self._splits)
         threads = settings.reader.write_threads if settings.reader.write_threads > 1 else settings.streaming.threads
         largest_bytes = (
             2 * round(self._splits[0].record_bytes) * settings.dataset.num_samples_per_file if self._splits else 0
@@ -40,30 +57,33 @@ class Datagen:
         self._tuning = tune(
             replace(settings.streaming, threads=threads),
             storage.traits,
-            job.cluster.own_cpus(job.group.rank),
+            context.cluster.own_cpus(context.rank),
             largest_bytes,
         )
-        job.require_buffer_memory(self._tuning)
+        require_buffer_memory(context, self._tuning)
         if self._tuning.chunk_bytes % BLOCK_BYTES:
             raise InputError(f"streaming.chunk_size must be a multiple of {BLOCK_BYTES} to generate data. Change it.")
-        self._stored = [StoredSplit(job, storage, self.claim, split) for split in self._splits]
+        self._stored = [StoredSplit(context, storage, self.claim, split) for split in self._splits]
         with refusing():
             for stored in self._stored:
-                job.group.run(stored.examine)
+                context.run(stored.examine)
             self._require_space()
 
-    def run(self) -> Outcome:
+    def run(self) -> None:
         """Every old split goes before a new one is written, as the check of the free space assumed."""
         pairs = list(zip(self._splits, self._stored, strict=True))
         for split, stored in pairs:
             stored.remove_drafts()
-            if self._job.group.combine(bool(stored.generated) and not self._can_resume(split, stored), max):
+            if self._context.group.combine(bool(stored.generated) and not self._can_resume(split, stored), max):
                 stored.remove()
-        return sum((self._generate(split, stored.generated) for split, stored in pairs), Outcome())
+        self._lines = [self._generate(split, stored.generated) for split, stored in pairs]
+
+    def report(self, outcome: Outcome) -> None:
+        outcome.tables += self._lines
 
     def _require_space(self) -> None:
         """An old file is either kept or removed, so its space counts either way."""
-        block_bytes = self._job.group.run(self._storage.free_space).block_bytes
+        block_bytes = self._context.run(self._storage.free_space).block_bytes
         needed_bytes = replaced_bytes = more_files = 0
         for split, stored in zip(self._splits, self._stored, strict=True):
             own_files = len(range(split.files)[self.claim.share])
@@ -82,29 +102,30 @@ class Datagen:
     def _can_resume(self, split: Split, stored: StoredSplit) -> bool:
         if not (old := stored.generated):
             return False
-        same_payload = replace(old.recipe, seed=self._job.run_id) == self._job.recipe
+        same_payload = replace(old.recipe, seed=self._context.run_id) == self._context.recipe
         same_files = old.content == content_of(split) and max(1, old.subfolders) == split.folders
         return same_payload and same_files and (old.complete or old.whole_files)
 
-    def _generate(self, split: Split, earlier: DatasetManifest | None) -> Outcome:
-        job, storage = self._job, self._storage
-        record = earlier or DatasetManifest(
-            content_of(split), split.subfolders, job.recipe
-        )  # a resumed set keeps its seed
+    def _generate(self, split: Split, earlier: DatasetManifest | None) -> str:
+        """Returns a line for the user. A set that is resumed keeps the seed in its `earlier` manifest."""
+        context, storage = self._context, self._storage
+        record = earlier or DatasetManifest(content_of(split), split.subfolders, context.recipe)
         record = replace(record, complete=False, whole_files=storage.traits.whole_files)
-        job.say(f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}")
+        context.say(
+            f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}"
+        )
 
         def announce() -> None:
             for folder in map(split.folder, range(split.folders)):
                 storage.make_folder(folder)
-                job.group.activity.advance()
+                context.activity.advance()
             manifest.store(storage, split, record)
 
         self.claim.as_folder_owner(announce)
-        if job.cluster.leads_host(job.group.rank):
-            job.group.run(lambda: refresh_folders(storage, split, job.group.activity))
+        if context.leads_host:
+            context.run(lambda: refresh_folders(storage, split, context.activity))
         step, pool = self._writing(split, record.recipe, resuming=bool(earlier))
-        _, tally = job.timed(f"generating {split.name}", split.files, 1, step, show="{:,.0f} files".format)
+        _, tally = time_span(context, f"generating {split.name}", split.files, 1, step, show="{:,.0f} files".format)
         pool.close()
         self.claim.as_folder_owner(lambda: manifest.store(storage, split, replace(record, complete=True)))
         files, size_bytes = tally.totals["files"], tally.totals["bytes"]
@@ -112,26 +133,24 @@ class Datagen:
         rate = (
             f"{format_size(size_bytes)} in {format_seconds(tally.seconds)} ({format_rate(size_bytes / tally.seconds)})"
         )
-        return Outcome(tables=[f"{split.name}: generated {counted(files, 'file')}, {rate}{kept}"])
+        return f"{split.name}: generated {counted(files, 'file')}, {rate}{kept}"
 
     def _writing(self, split: Split, recipe: Recipe, resuming: bool) -> tuple[TimedStep, ThreadPool]:
         """With node-local folders, each host gets the whole dataset."""
-        storage, activity = self._storage, self._job.group.activity
-        pool, chunks = (
-            ThreadPool(self._tuning.threads),
-            buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes),
-        )
+        storage, activity = self._storage, self._context.activity
+        pool = ThreadPool(self._tuning.threads)
+        chunks = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
         indices = pool.share(range(split.files)[self.claim.share])
         counts = [{"files": 0, "bytes": 0, "kept": 0} for _ in chunks]
 
-        def write_files(member: int) -> None:
+        def write_files(thread: int) -> None:
             for index in indices():
                 key = split.key(index)
                 activity.file = storage.locate(key)
                 if storage.status(key) is None:
                     writer = storage.create_whole(key, self._tuning.chunk_bytes)
                     try:
-                        sink = Sink(writer, chunks[member], Payload(recipe, key), activity)
+                        sink = Sink(writer, chunks[thread], Payload(recipe, key), activity)
                         self._format.write(sink, split, index)
                         sink.drain()
                         writer.commit(False)
@@ -139,10 +158,10 @@ class Datagen:
                     except BaseException:
                         writer.abort()
                         raise
-                    counts[member]["files"] += 1
-                    counts[member]["bytes"] += sink.tell()
+                    counts[thread]["files"] += 1
+                    counts[thread]["bytes"] += sink.tell()
                 elif resuming:
-                    counts[member]["kept"] += 1
+                    counts[thread]["kept"] += 1
                 else:
                     message = "something else made this file during the run. Give each job a folder of its own."
                     raise StorageError(message, storage.locate(key))

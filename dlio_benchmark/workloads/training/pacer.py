@@ -2,9 +2,8 @@
 
 import contextlib
 import ctypes
-import time
 
-from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.clock import clock, sleep
 from dlio_benchmark.mpi.group import Group
 
 _PR_SET_TIMERSLACK = 29
@@ -29,7 +28,7 @@ class Pacer:
         if end - started > _UNWATCHED_SECONDS:
             self._group.sleep(end - started - _UNWATCHED_SECONDS)
         if (remaining := end - clock()) > 0:
-            time.sleep(remaining)
+            sleep(remaining)
         took = clock() - started
         self._owed_seconds += took - seconds
         return took

@@ -1,153 +1,154 @@
 """Rank 0's record of a training run's passes, and its part of the result."""
 
+from collections import defaultdict
 from operator import add
 from statistics import fmean
-from typing import Any
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.summary import Outcome, local_stamp
-from dlio_benchmark.runtime.eviction import at_risk, small_data
-from dlio_benchmark.runtime.job import Job
-from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
-from dlio_benchmark.workloads.training import figures as training
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.outcome import Outcome, local_stamp
+from dlio_benchmark.results.schema.training import Epoch, Passes, TrainingSection
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.eviction import report_data_size
+from dlio_benchmark.units import MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
-from dlio_benchmark.workloads.training.epoch import OwnSteps, Schedule
-from dlio_benchmark.workloads.training.figures import PassTally
+from dlio_benchmark.workloads.training.epoch import OwnSteps
+from dlio_benchmark.workloads.training.figures import PassTally, dlio_metrics, epoch_figures, passes_figures
+from dlio_benchmark.workloads.training.schedule import Schedule
 
 LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
 
 _FEW_STEPS = 10
 _LEAST_SHARE_READ = 0.8
-_PREFIXES = {"train": "train", "valid": "eval"}
-_SECTIONS = {"train": "train", "valid": "evaluation"}
+_MOST_CACHE_WARNINGS = 3  # of each kind, for each split
+_HEADINGS = ["", "passes", "AU", "predicted", "samples/s", "MiB/s", "measured MiB/s", "p99 step", "dropped"]
+# What a split is called in our result, in DLIO's metrics, and in DLIO's per-rank files.
+_LABELS = {"train": "train", "valid": "evaluation"}
+_DLIO_PREFIXES = {"train": "train", "valid": "eval"}
+_DLIO_BLOCKS = {"train": "block1", "valid": "eval"}
 
 
 class TrainingRecord:
-    def __init__(self, job: Job, schedules: dict[str, Schedule], dataset: Dataset, tuning: Tuning) -> None:
-        self._job, self._schedules, self._dataset, self._tuning = job, schedules, dataset, tuning
-        self._overlapped = job.settings.reader.read_threads > 0
-        self._tallies: dict[str, list[PassTally]] = {name: [] for name in schedules}
-        self._passes: dict[str, list[dict[str, Any]]] = {name: [] for name in schedules}
-        self._outcome = Outcome()
+    """`name` is always that of a split."""
+
+    def __init__(self, context: RunContext, schedules: dict[str, Schedule], dataset: Dataset, tuning: Tuning) -> None:
+        self._context, self._schedules, self._dataset, self._tuning = context, schedules, dataset, tuning
+        self._overlapped = context.settings.reader.read_threads > 0
+        self._tallies: dict[str, list[PassTally]] = defaultdict(list)
+        self._epochs: dict[str, list[Epoch]] = defaultdict(list)
+        self._epoch_stats: Json = {}
+        self._rank_output: Json = {}
         train = schedules["train"]
         self.title = (
-            f"{job.settings.model.name}: {counted(train.split.files, f'{train.split.settings.format} file')} on "
-            f"{counted(job.group.size, 'rank')}, {counted(train.steps, 'step')} of {train.batch:,} an epoch"
+            f"{context.settings.model.name}: {counted(train.split.files, f'{train.split.settings.format} file')} on "
+            f"{counted(context.ranks, 'rank')}, {counted(train.steps, 'step')} of {train.batch:,} an epoch"
         )
 
-    def add(self, name: str, epoch: int, tally: PassTally, own: OwnSteps) -> None:
-        job, schedule = self._job, self._schedules[name]
-        if not job.group.is_root:
+    def add(self, name: str, number: int, tally: PassTally, own: OwnSteps) -> None:
+        context = self._context
+        if not context.is_root:
             return
-        found = {"epoch": epoch, **training.pass_figures(tally, schedule.batch, self._overlapped)}
+        epoch = epoch_figures(number, tally, self._schedules[name].batch, self._overlapped)
         self._tallies[name].append(tally)
-        self._passes[name].append(found)
-        job.keep("training", _SECTIONS[name], found)
-        utilisation = f", AU {found['au_percent']:.1f}%" if found["au_percent"] else ""
-        job.say(f"{job.group.activity.phase}: {found['samples_per_second']:,.1f} samples/s{utilisation}")
+        self._epochs[name].append(epoch)
+        context.recorder.keep("training", _LABELS[name], epoch)
+        utilisation = f", AU {epoch.au_percent:.1f}%" if epoch.au_percent else ""
+        context.say(f"{context.activity.phase}: {epoch.samples_per_second:,.1f} samples/s{utilisation}")
+        self._add_to_dlio_files(_DLIO_BLOCKS[name], epoch, own)
 
-        block = "block1" if name == "train" else "eval"
-        ends = {"end": local_stamp(own.started_epoch_seconds + own.seconds), "duration": f"{own.seconds:.2f}"}
-        span = {"start": local_stamp(own.started_epoch_seconds), **ends}
-        self._outcome.epoch_stats.setdefault(str(epoch), dict(span))[block] = span
-        steps = {"load": own.load, "compute": own.compute, "proc": list(map(add, own.load, own.compute))}
-        rates = {"au": found["au_percent"], "throughput": found["samples_per_second"] / job.group.size}
-        for key, value in (steps | rates).items():
-            self._outcome.rank_output.setdefault(str(epoch), {}).setdefault(key, {})[block] = value
-
-    def outcome(self) -> Outcome:
-        job, outcome, dataset, settings = self._job, self._outcome, self._dataset, self._job.settings
+    def report(self, outcome: Outcome) -> None:
+        context, dataset, settings, summary = self._context, self._dataset, self._context.settings, outcome.summary
+        passes = {name: self._passes(name) for name in self._epochs}
+        can_be_checked = settings.dataset.format != "csv" and (dataset.ours or dataset.format.TRAITS.own_checksums)
+        summary.training = TrainingSection(
+            model=settings.model.name,
+            loader=LOADER,
+            read_threads=self._tuning.threads if self._overlapped else 0,
+            verified=dataset.check and can_be_checked,
+            train=passes["train"],
+            evaluation=passes.get("valid"),
+        )
+        summary.epochs, summary.num_samples_per_file = settings.train.epochs, settings.dataset.num_samples_per_file
+        summary.num_files_train = settings.dataset.num_files_train
+        summary.num_files_eval = settings.dataset.num_files_eval
         split = self._schedules["train"].split
-        verified = (
-            dataset.check and settings.dataset.format != "csv" and (dataset.ours or dataset.format.TRAITS.own_checksums)
-        )
-        section: dict[str, Any] = {
-            "model": settings.model.name,
-            "loader": LOADER,
-            "read_threads": self._tuning.threads if self._overlapped else 0,
-            "verified": verified,
-        }
-        rows = [["", "passes", "AU", "predicted", "samples/s", "MiB/s", "measured MiB/s", "p99 step", "dropped"]]
-        for name, passes in self._passes.items():
-            if passes:
-                outcome.metric |= training.dlio_metrics(_PREFIXES[name], passes, split.record_bytes, settings.metric.au)
-                section[_SECTIONS[name]] = self._section(name)
-                rows.append(self._row(name, section[_SECTIONS[name]]))
-                outcome.notices += self._notices(name, section[_SECTIONS[name]])
-        stored = [
-            round(split.samples * split.record_bytes * len(host.ranks) / job.group.size) for host in job.cluster.hosts
-        ]
-        if dataset.storage is None:
+        for name, figures in passes.items():
+            outcome.metric |= dlio_metrics(_DLIO_PREFIXES[name], figures, split.record_bytes, settings.metric.au)
+            outcome.notices += self._notices(name, figures)
+        total_bytes = split.samples * split.record_bytes
+        bytes_by_host = [round(total_bytes * len(host.ranks) / context.ranks) for host in context.cluster.hosts]
+        report_data_size(outcome, context.cluster, bytes_by_host, is_stored=bool(dataset.storage))
+        if not dataset.storage:
             outcome.notices.append(Notice("discard", "No file was read: these figures are the client's own ceiling."))
-        else:
-            outcome.notices += small_data(job.cluster, stored)
-            outcome.notices += [] if verified else [Notice("unverified", "The samples' content was not checked.")]
-        outcome.sections = {
-            "training": section,
-            "epochs": settings.train.epochs,
-            "num_files_train": settings.dataset.num_files_train,
-            "num_files_eval": settings.dataset.num_files_eval,
-            "num_samples_per_file": settings.dataset.num_samples_per_file,
-            "data_size_per_host_GB": fmean(stored) / GIB,
-            "potential_caching": list(map(int, at_risk(job.cluster, stored))),
-        }
+        elif not summary.training.verified:
+            outcome.notices.append(Notice("unverified", "The samples' content was not checked."))
+        outcome.epoch_stats |= self._epoch_stats
+        outcome.rank_output |= self._rank_output
+        rows = [_HEADINGS, *(self._row(name, figures) for name, figures in passes.items())]
         outcome.tables.append(f"{self.title}\n{format_table(rows)}\n{LOADER}")
-        return outcome
 
-    def _section(self, name: str) -> dict[str, Any]:
-        schedule = self._schedules[name]
-        return {
-            "steps": schedule.steps,
-            "counted_steps": len(schedule.counted_steps),
-            "dropped_samples": schedule.split.samples - schedule.steps * schedule.batch * self._job.group.size,
-            "epochs": self._passes[name],
-            **training.read_figures(self._tallies[name], self._job.cluster),
+    def _add_to_dlio_files(self, block: str, epoch: Epoch, own: OwnSteps) -> None:
+        span = {
+            "start": local_stamp(own.started_epoch_seconds),
+            "end": local_stamp(own.started_epoch_seconds + own.seconds),
+            "duration": f"{own.seconds:.2f}",
         }
+        self._epoch_stats.setdefault(str(epoch.epoch), dict(span))[block] = span
+        output = {
+            "load": own.load_seconds,
+            "compute": own.compute_seconds,
+            "proc": list(map(add, own.load_seconds, own.compute_seconds)),
+            "au": epoch.au_percent,
+            "throughput": epoch.samples_per_second / self._context.ranks,
+        }
+        for key, value in output.items():
+            self._rank_output.setdefault(str(epoch.epoch), {}).setdefault(key, {})[block] = value
 
-    def _row(self, name: str, found: dict[str, Any]) -> list[str]:
-        passes = found["epochs"]
-        rate = fmean(each["samples_per_second"] for each in passes)
-        percents = (
-            f"{fmean(each[key] for each in passes):.3g}%" if all(each[key] for each in passes) else "-"
-            for key in ("au_percent", "predicted_au_percent")
-        )
+    def _passes(self, name: str) -> Passes:
+        schedule = self._schedules[name]
+        passes = passes_figures(self._epochs[name], self._tallies[name], self._context.cluster)
+        passes.steps, passes.counted_steps = schedule.steps, len(schedule.counted_steps)
+        passes.dropped_samples = schedule.split.samples - self._samples_taken(schedule)
+        return passes
+
+    def _samples_taken(self, schedule: Schedule) -> int:
+        return schedule.steps * schedule.batch * self._context.ranks
+
+    def _row(self, name: str, passes: Passes) -> list[str]:
+        epochs = passes.epochs
+        rate = fmean(epoch.samples_per_second for epoch in epochs)
+        predicted = [epoch.predicted_au_percent or 0 for epoch in epochs]
         return [
-            _SECTIONS[name],
-            str(len(passes)),
-            *percents,
+            _LABELS[name],
+            str(len(epochs)),
+            f"{fmean(passes.au_percents):.3g}%" if passes.au_percents else "-",
+            f"{fmean(predicted):.3g}%" if all(predicted) else "-",
             f"{rate:,.6g}",
             f"{rate * self._schedules[name].split.record_bytes / MIB:,.5g}",
-            f"{found['measured_mib_per_second']:,.5g}" if self._dataset.storage else "-",
-            format_seconds(max(each["step_seconds"]["p99"] for each in passes)),
-            f"{found['dropped_samples']:,}",
+            f"{passes.measured_mib_per_second:,.5g}" if self._dataset.storage else "-",
+            format_seconds(max(epoch.step_seconds.p99 for epoch in epochs if epoch.step_seconds)),
+            f"{passes.dropped_samples:,}",
         ]
 
-    def _notices(self, name: str, found: dict[str, Any]) -> list[Notice]:
-        schedule, label, notices = self._schedules[name], _SECTIONS[name], []
-        if found["counted_steps"] < _FEW_STEPS:
-            warm_up = (
-                ", warm-up included"
-                if schedule.counted_steps.start < self._job.settings.output.metric.exclude_start_steps
-                else ""
-            )
-            notices.append(
-                Notice(
-                    "few_steps",
-                    f"The {label} figures rest on only {counted(found['counted_steps'], 'step')} a pass{warm_up}.",
-                )
-            )
+    def _notices(self, name: str, passes: Passes) -> list[Notice]:
+        schedule, label, notices = self._schedules[name], _LABELS[name], []
+        if len(schedule.counted_steps) < _FEW_STEPS:
+            finding = f"The {label} figures rest on only {counted(len(schedule.counted_steps), 'step')} a pass"
+            if schedule.counted_steps.start < self._context.settings.output.metric.exclude_start_steps:
+                finding += ", warm-up included"
+            notices.append(Notice("few_steps", f"{finding}."))
         if not schedule.compute:
             notices.append(Notice("no_compute", f"With no compute time in {label}, there is no utilisation to report."))
-        nominal_bytes = schedule.steps * schedule.batch * self._job.group.size * schedule.split.record_bytes
-        if self._dataset.storage and (share := found["epochs"][0]["bytes"] / max(1, nominal_bytes)) < _LEAST_SHARE_READ:
-            notices.append(
-                Notice("nominal_bandwidth", f"Only {share:.1%} of the samples' nominal size was read in {label}.")
-            )
-        by_finding: dict[str, list[Notice]] = {}
-        for each in found["epochs"]:
-            for notice in symptoms.cached(f"{label} epoch {each['epoch']}", each["cached_fraction"]):
-                by_finding.setdefault(notice.code, []).append(notice)
-        notices += [notice for same in by_finding.values() for notice in same[:3]]
-        return notices + symptoms.client_cpu(f"{label} loader", found["hosts"])
+        nominal_bytes = self._samples_taken(schedule) * schedule.split.record_bytes
+        share_read = (passes.epochs[0].bytes or 0) / max(1, nominal_bytes)
+        if self._dataset.storage and share_read < _LEAST_SHARE_READ:
+            finding = f"Only {share_read:.1%} of the samples' nominal size was read in {label}."
+            notices.append(Notice("nominal_bandwidth", finding))
+        by_code: dict[str, list[Notice]] = defaultdict(list)
+        for epoch in passes.epochs:
+            for notice in symptoms.cached(f"{label} epoch {epoch.epoch}", epoch.cached_fraction):
+                by_code[notice.code].append(notice)
+        notices += [notice for alike in by_code.values() for notice in alike[:_MOST_CACHE_WARNINGS]]
+        return notices + symptoms.client_cpu(f"{label} loader", passes)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.posix import hidden_draft_of
-from dlio_benchmark.runtime.claim import Claim
-from dlio_benchmark.runtime.job import Job
+from dlio_benchmark.runtime.claim import Claim, take_claim
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.ownership.proof import (
     Coverage,
     Examiner,
@@ -26,27 +26,27 @@ _LOCK_NAME = ".dlio-lock-dataset"
 _REMEDY = "It was not generated here. Use the dataset as it is, or choose another data_folder."
 
 
-def claim_dataset(job: Job, storage: Storage, splits: list[Split]) -> Claim:
+def claim_dataset(context: RunContext, storage: Storage, splits: list[Split]) -> Claim:
     def earlier() -> Iterator[Coverage]:
         for split in splits:
             if generated := manifest.load(storage, split):
                 yield coverage_of(storage, split, generated)
 
-    return Claim(job, storage, earlier, _LOCK_NAME)
+    return take_claim(context, storage, earlier, _LOCK_NAME)
 
 
 class StoredSplit:
     """What lies in a split's place, as this rank sees it."""
 
-    def __init__(self, job: Job, storage: Storage, claim: Claim, split: Split) -> None:
+    def __init__(self, context: RunContext, storage: Storage, claim: Claim, split: Split) -> None:
         self.generated: DatasetManifest | None = None
         self.usage = Usage()  # of this rank's share of the old files
-        self._job, self._storage, self._claim, self._split = job, storage, claim, split
+        self._context, self._storage, self._claim, self._split = context, storage, claim, split
         self._drafts: list[str] = []
 
     def examine(self) -> None:
         """Raise NotOurs if a file with one of the split's names, or its old layout's, is not ours. Not a collective."""
-        storage, split, activity = self._storage, self._split, self._job.group.activity
+        storage, split, activity = self._storage, self._split, self._context.activity
         require_own_manifest(storage, split.manifest_key, _REMEDY)
         self.generated = manifest.load(storage, split)
         old = manifest.split_as_generated(split, self.generated) if self.generated else None
@@ -72,7 +72,7 @@ class StoredSplit:
         def remove() -> None:
             for key in self._drafts:
                 self._storage.remove(key)
-                self._job.group.activity.advance()
+                self._context.activity.advance()
             if self.generated:
                 abort_own_uploads(self._storage, coverage_of(self._storage, self._split, self.generated))
 
@@ -80,7 +80,7 @@ class StoredSplit:
 
     def remove(self) -> None:
         """A collective. The manifest is marked first and removed last, so that a crash leaves nothing unowned."""
-        group, storage, split, generated = self._job.group, self._storage, self._split, self.generated
+        group, storage, split, generated = self._context.group, self._storage, self._split, self.generated
 
         def mark() -> None:
             if generated:
@@ -100,6 +100,27 @@ class StoredSplit:
         group.barrier()
         self._claim.as_folder_owner(lambda: remove_manifest(storage, split.manifest_key))
         self.generated = None
+
+
+def remove_if_ours(context: RunContext, storage: Storage, claim: Claim, split: Split, has_manifest: bool) -> None:
+    """A collective, for the end of a run. A look at each file before the run would have warmed the caches."""
+    stored = StoredSplit(context, storage, claim, split)
+
+    def objection() -> str:
+        if not has_manifest:
+            return "did not generate it"
+        try:
+            stored.examine()
+        except NotOurs as error:
+            return f"cannot show that it wrote {error.file}"
+        return ""
+
+    context.activity.enter("the checks before removing the dataset")
+    if reason := context.group.combine(context.run(objection), max):
+        context.warn("foreign_files", f"The dataset was left in place, as the benchmark {reason}.")
+    else:
+        stored.remove_drafts()
+        stored.remove()
 
 
 def refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:

@@ -14,12 +14,12 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.background import BackgroundBarrier
-from dlio_benchmark.workloads.checkpoint.contents import Tier
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
+from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 
 @dataclass(frozen=True)
-class Order:
+class DrainOrder:
     number: int
     sizes: dict[str, int]  # of this rank's files, by key
     asked_at: float
@@ -36,22 +36,22 @@ class Drain:
     """Its failure is raised on the main thread."""
 
     def __init__(
-        self, side: BackgroundBarrier, scratch: Storage, persistent: Tier, folder: CheckpointFolder, durable: bool
+        self, barrier: BackgroundBarrier, scratch: Storage, persistent: Tier, folder: CheckpointFolder, durable: bool
     ) -> None:
-        self.activity = side.activity
+        self.activity = barrier.activity
         self.finished: dict[int, Drained] = {}  # by number, until the caller takes them
         self.finished_count = self._submitted_count = 0
-        self._side, self._scratch, self._durable = side, scratch, durable
-        self._folder = folder.worked_by(side, persistent.storage)
-        self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(side.activity)
-        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._barrier, self._scratch, self._durable = barrier, scratch, durable
+        self._folder = folder.worked_by(barrier, persistent.storage)
+        self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(barrier.activity)
+        self._orders: queue.SimpleQueue[DrainOrder | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
         threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: DrainOrder) -> None:
         with self._progress:
             self._submitted_count += 1
-            self._side.is_busy = True
+            self._barrier.is_busy = True
         self._orders.put(order)
 
     def wait_for(self, count: int, timeout: float) -> bool:
@@ -60,7 +60,7 @@ class Drain:
 
     def wait_until_idle(self, timeout: float) -> bool:
         with self._progress:
-            return self._progress.wait_for(lambda: not self._side.is_busy, timeout)
+            return self._progress.wait_for(lambda: not self._barrier.is_busy, timeout)
 
     def close(self) -> None:
         self._orders.put(None)
@@ -76,14 +76,14 @@ class Drain:
                 self.activity.fail(self._explained(error, order))
                 return
 
-    def _drain(self, order: Order) -> None:
+    def _drain(self, order: DrainOrder) -> None:
         self.activity.enter(f"the drain of {self._folder.manifest(order.number).name}")
         self._folder.announce(order.number)
         watch, copy_started = Stopwatch(self._streamer.tuning.threads, order.asked_at), clock()
         for key, size_bytes in order.sizes.items():
             self._copy(key, size_bytes, watch)
         watch.stop()
-        self._side.barrier()
+        self._barrier.barrier()
         self._folder.commit(order.number)
         with self._progress:
             self.finished[order.number] = Drained(watch, copy_started, clock())
@@ -96,7 +96,7 @@ class Drain:
             for each in range(self._folder.versions.count):
                 self._folder.evict(each)
         with self._progress:
-            self._side.is_busy = self.finished_count < self._submitted_count
+            self._barrier.is_busy = self.finished_count < self._submitted_count
             self._progress.notify()
 
     def _copy(self, key: str, size_bytes: int, watch: Stopwatch) -> None:
@@ -111,7 +111,7 @@ class Drain:
         with closing(self._scratch.open(key, size_bytes)) as reader:
             self._streamer.write(self._storage, key, size_bytes, fill, self._durable, watch)
 
-    def _explained(self, error: Exception, order: Order) -> Exception:
+    def _explained(self, error: Exception, order: DrainOrder) -> Exception:
         if not isinstance(error, BenchmarkError):
             return error
         return BenchmarkError(

@@ -1,63 +1,82 @@
-"""Saving checkpoints through scratch: the write that blocks training, and the account of each drain."""
+"""Checkpoints go to scratch, and a drain copies them to their folder. In async mode training waits only for scratch."""
 
+from dataclasses import dataclass
 from functools import partial
 from operator import add
 
-from dlio_benchmark.io.storage.base import true_location
+from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.io.storage.base import Storage, true_location
+from dlio_benchmark.io.storage.worker_only import worker_only
+from dlio_benchmark.machine import same_file_system
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.claim import Claim
-from dlio_benchmark.runtime.job import PAUSE, Job
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
 from dlio_benchmark.units import format_seconds, format_size
-from dlio_benchmark.workloads.checkpoint.contents import Tier
-from dlio_benchmark.workloads.checkpoint.figures import Delay, drain_figures
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
-from dlio_benchmark.workloads.checkpoint.placement.direct import Saver
-from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, Order
+from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
+from dlio_benchmark.workloads.checkpoint.placement.tier_figures import tiering_figures, tiering_notices
 from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 _POLL_SECONDS = 0.05
+_SCRATCH_SHARE = 0.25  # of streaming.memory_limit; local calls need smaller buffers than remote ones
 
 
-class TieredSaver(Saver):
-    def __init__(
-        self, job: Job, persistent: Tier, scratch: Tier, claims: list[Claim], plan: Plan, names: list[str]
-    ) -> None:
-        """`claims` are those of the two tiers, in that order."""
-        super().__init__(job, persistent, claims[0], plan, names, scratch)
-        self._settings = job.settings.tiering
-        target = job.group.run(partial(true_location, persistent.storage))
-        self._scratch = CheckpointFolder(job, scratch.storage, claims[1], plan, names, drains_to=target)
-        self._scratch.require_space(
-            self.versions.scratch_bytes(plan.bytes_by_rank[job.group.rank]),
-            "Free some, or lower run.scale or tiering.scratch_versions.",
-        )
-        side, durable = job.group.open_background_barrier(), job.settings.checkpoint.fsync
-        # Opened again, so that the signs of life within its calls go to the drain's account.
-        storage = job.open_storage(job.settings.checkpoint.checkpoint_folder, activity=side.activity)
-        storage.adapt(claims[0].abilities)
-        self._drain = Drain(side, scratch.storage, Tier(storage, persistent.streamer), self.folder, durable)
-        job.group.defer(self._drain.close)
-        self._backlog: list[tuple[Tally, Delay]] = []  # whole in scratch, and not yet known to be drained
+@dataclass(frozen=True)
+class _Undrained:
+    """A checkpoint that is whole in scratch, with what it met on its way there."""
+
+    written: Tally
+    blocked_seconds: float
+    wait_seconds: float  # before the write could start
+    drain_wait_seconds: float  # the part of that spent waiting for the drain
+    backlog_checkpoints: int
+    backlog_bytes: int
+
+
+class Tiered(Placement):
+    def __init__(self, context: RunContext, plan: Plan, names: list[str]) -> None:
+        super().__init__(context, plan, names)
+        self._settings = context.settings.tiering
+        self._is_sync = self._settings.mode == "sync"
+        self._backlog: list[_Undrained] = []  # oldest first
         self._submitted_bytes = 0  # by this rank
         # When the last save let training go on, and when the pause after it ended. Rank 0's clock decides.
         self._released_at = 0.0
         self._due_at: float | None = None
 
     @property
-    def _drained(self) -> int:
-        return self._saved - len(self._backlog)
+    def name(self) -> str:
+        return f"tiered {self._settings.mode}"
+
+    def prepare(self) -> None:
+        context = self._context
+        persistent = context.open_storage(context.settings.checkpoint.checkpoint_folder)
+        scratch = context.run(partial(self._open_scratch, persistent))
+        claim = self._open_persistent(persistent, 1 - _SCRATCH_SHARE)
+        self.scratch, scratch_claim = self._open_tier(scratch, _SCRATCH_SHARE)
+        if claim and scratch_claim:
+            self._prepare_saves(claim, self.scratch)
+            self._prepare_scratch(scratch, scratch_claim)
+            self._start_drain(scratch, claim)
 
     def clear_earlier(self) -> None:
-        self._scratch.clear_earlier()
+        self._scratch_folder.clear_earlier()
         super().clear_earlier()
 
     def pause(self, seconds: float) -> None:
-        """Scratch is cleared within the pause. Beyond it that blocks, as the drain gains by the time."""
-        if self._settings.mode == "sync" or not self._saved:
+        """Scratch is cleared within the pause. If that takes longer, the rest counts as time blocked."""
+        if self._is_sync or not self._saved:
             super().pause(seconds)
             return
-        group, self._due_at = self._job.group, self._released_at + seconds
+        group, self._due_at = self._context.group, self._released_at + seconds
         self._clear_scratch()
         while (left := group.broadcast(self._due_at - clock())) > 0:
             group.activity.enter(PAUSE)
@@ -65,74 +84,115 @@ class TieredSaver(Saver):
             self._catch_up()
 
     def save(self) -> None:
-        job, number, blocks = self._job, self._saved, self._settings.mode == "sync"
+        context, number = self._context, self._saved
         began = clock()
-        step = self._prepare()
-        asked_at, self._due_at = (self._due_at or began) + clock() - began, None  # a real state changes by itself
+        step = self._next_step()
+        # A real state changes by itself, so the time that ours took to change does not count as waiting.
+        asked_at, self._due_at = (self._due_at or began) + clock() - began, None
         self._catch_up()
-        backlog = len(self._backlog), sum(written.size_bytes for written, _ in self._backlog)
-        drain_wait_seconds = self._wait_until(number + 1 - self._settings.scratch_versions)
+        backlog_checkpoints, backlog_bytes = len(self._backlog), sum(each.written.size_bytes for each in self._backlog)
+        drain_wait_seconds = self._wait_until_drained(number + 1 - self._settings.scratch_versions)
         self._clear_scratch()
-        watch, written = self._write(self._scratch, step)
-        wait_seconds = job.group.broadcast(0.0 if blocks else max(0.0, watch.started - asked_at))
-        self._scratch.commit(number)
+        watch, written = self._timed_write(self._scratch_folder, step)
+        wait_seconds = context.group.broadcast(0.0 if self._is_sync else max(0.0, watch.started - asked_at))
+        self._scratch_folder.commit(number)
         self._submit(number, watch, watch.started - wait_seconds)
         self._released_at = clock()
         blocked_seconds = wait_seconds + max(written.seconds, self._released_at - watch.started)
-        self._backlog.append((written, Delay(blocked_seconds, wait_seconds, drain_wait_seconds, *backlog)))
-        if blocks:
+        self._backlog.append(
+            _Undrained(written, blocked_seconds, wait_seconds, drain_wait_seconds, backlog_checkpoints, backlog_bytes)
+        )
+        if self._is_sync:
             self.finish()
         else:
-            job.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(blocked_seconds)}")
+            context.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(blocked_seconds)}")
 
     def finish(self) -> None:
-        self._wait_until(self._saved)
-        group, side = self._job.group, self._drain.activity
-        with side.awaited():
+        self._wait_until_drained(self._saved)
+        group, background = self._context.group, self._drain.activity
+        with background.awaited():
             group.wait_for_own(self._drain.wait_until_idle)
         group.barrier()
-        group.activity.retries, side.retries = group.activity.retries + side.retries, 0
+        group.activity.retries += background.retries
+        background.retries = 0
+
+    def add_figures(self, section: CheckpointSection) -> list[Notice]:
+        section.tiering = tiering_figures(self._settings, section)
+        return list(tiering_notices(section))
+
+    def _open_scratch(self, persistent: Storage) -> Storage:
+        context, write_behind = self._context, self._context.settings.streaming.write_behind
+        scratch = open_storage(StorageSettings(), self._settings.scratch_folder, context.activity, 0, write_behind)
+        if true_location(scratch) == true_location(persistent):
+            message = "tiering.scratch_folder is the checkpoint folder. Choose one on faster storage."
+            raise InputError(message, scratch.locate())
+        if context.is_root and same_file_system(scratch.locate(), persistent.locate()):
+            context.warn("scratch_not_apart", "Scratch is on the checkpoint folder's own file system.")
+        return worker_only(scratch)
+
+    def _prepare_scratch(self, scratch: Storage, claim: Claim) -> None:
+        context = self._context
+        target = context.run(partial(true_location, self.persistent.storage))
+        self._scratch_folder = CheckpointFolder(context, scratch, claim, self.plan, self.names, drains_to=target)
+        self._scratch_folder.prepare(
+            self.versions.scratch_bytes(self.plan.bytes_by_rank[context.rank]),
+            "Free some, or lower run.scale or tiering.scratch_versions.",
+        )
+
+    def _start_drain(self, scratch: Storage, claim: Claim) -> None:
+        context, barrier = self._context, self._context.group.open_background_barrier()
+        # Opened again, so that the signs of life within its calls go to the drain's account.
+        storage = context.open_storage(context.settings.checkpoint.checkpoint_folder, activity=barrier.activity)
+        storage.adapt(claim.abilities)
+        self._drain = Drain(barrier, scratch, Tier(storage, self.persistent.streamer), self.folder, self.is_durable)
+        context.group.defer(self._drain.close)
+
+    @property
+    def _drained(self) -> int:
+        return self._saved - len(self._backlog)
 
     def _submit(self, number: int, watch: Stopwatch, asked_at: float) -> None:
-        manifest, rank = self.folder.manifest(number), self._job.group.rank
-        size_bytes = watch.settled_bytes()
-        sizes = {f"{manifest.name}/{name}": size for name, size in self.plan.files_of(rank)}
-        self._drain.submit(
-            Order(number, dict.fromkeys(manifest.own_keys(rank), size_bytes) if manifest.link else sizes, asked_at)
-        )
-        self._submitted_bytes += size_bytes
+        written_bytes = watch.settled_bytes()
+        sizes = self.encoding.file_sizes(self.plan, self._context.rank, written_bytes)
+        sizes_by_key = {f"{self.names[number]}/{file}": size_bytes for file, size_bytes in sizes.items()}
+        self._drain.submit(DrainOrder(number, sizes_by_key, asked_at))
+        self._submitted_bytes += written_bytes
 
     def _clear_scratch(self) -> None:
         """Make room for the next checkpoint. What is not yet drained stays."""
         upcoming = min(self._saved, len(self.names) - 1)
-        self._scratch.keep_from(min(upcoming + 1 - self._settings.scratch_versions, self._drained))
+        self._scratch_folder.keep_from(min(upcoming + 1 - self._settings.scratch_versions, self._drained))
 
     def _catch_up(self) -> None:
-        everywhere = self._job.group.combine(self._drain.finished_count, min) if self._backlog else 0
-        while self._drained < everywhere:
-            self._note_drained()
+        """Record the drains that every rank has finished, without waiting for any."""
+        finished = self._context.group.combine(self._drain.finished_count, min) if self._backlog else 0
+        while self._drained < finished:
+            self._record_oldest()
 
-    def _wait_until(self, count: int) -> float:
-        """Until that many checkpoints are drained. Returns the time spent waiting for that."""
-        job, drain, seconds = self._job, self._drain, 0.0
+    def _wait_until_drained(self, count: int) -> float:
+        """Returns the time spent waiting."""
+        context, group, drain, seconds = self._context, self._context.group, self._drain, 0.0
         while self._drained < count:
             began = clock()
-            job.group.activity.enter(phase := f"the drain of {self._label(self._drained)}")
-            job.start_progress(phase, job.group.combine(self._submitted_bytes - drain.activity.done, add), format_size)
+            context.activity.enter(label := f"the drain of {self._label(self._drained)}")
+            start_progress(context, label, group.combine(self._submitted_bytes - drain.activity.done, add), format_size)
             with drain.activity.awaited():
-                job.group.wait_for_own(partial(drain.wait_for, self._drained + 1))
-            job.group.barrier()
-            job.progress.stop()
+                group.wait_for_own(partial(drain.wait_for, self._drained + 1))
+            group.barrier()
+            context.recorder.progress.stop()
             seconds += clock() - began
-            self._note_drained()
+            self._record_oldest()
         return seconds
 
-    def _note_drained(self) -> None:
-        """The oldest of the backlog, which every rank has finished."""
-        job, number = self._job, self._drained
-        drained, (written, delay) = self._drain.finished.pop(number), self._backlog.pop(0)
-        durable = job.tally(drained.watch).lasting(drained.committed_at - drained.watch.started)
-        copied = job.tally(drained.watch.since(drained.copy_started))
-        details = self._details(number, written) | drain_figures(copied, durable, delay, self._settings.mode)
-        self.record.add(f"{self._label(number)}, until durable", self.names[number], drained.watch, durable, details)
+    def _record_oldest(self) -> None:
+        number = self._drained
+        drained, oldest = self._drain.finished.pop(number), self._backlog.pop(0)
+        durable = tally_of(self._context, drained.watch).lasting(drained.committed_at - drained.watch.started)
+        copied = tally_of(self._context, drained.watch.since(drained.copy_started))
+        span = self._new_span(number, durable, oldest.written)
+        span.blocked_seconds = durable.seconds if self._is_sync else oldest.blocked_seconds
+        span.wait_seconds, span.drain_wait_seconds = oldest.wait_seconds, oldest.drain_wait_seconds
+        span.backlog_checkpoints, span.backlog_bytes = oldest.backlog_checkpoints, oldest.backlog_bytes
+        span.drain_seconds = copied.seconds
+        self.record.add(f"{self._label(number)}, until durable", span, drained.watch, durable)
         self._clear_scratch()

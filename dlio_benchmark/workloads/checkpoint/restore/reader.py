@@ -1,89 +1,110 @@
 """Loading checkpoints: choosing who reads what, making the read cold, and the timed read."""
 
+from collections.abc import Iterator
 from operator import or_
 
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.results import figures
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.job import Job
 from dlio_benchmark.runtime.rank_shift import readers_for
-from dlio_benchmark.workloads.checkpoint.contents import reading_steps
-from dlio_benchmark.workloads.checkpoint.figures import load_figures
-from dlio_benchmark.workloads.checkpoint.placement.tier import Tiers
-from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.record import Record
-from dlio_benchmark.workloads.checkpoint.restore.in_order import RestorePoint
+from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
+from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
+from dlio_benchmark.workloads.checkpoint.figures import add_restart_source
+from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
+from dlio_benchmark.workloads.checkpoint.restore.listing import RestorePoint
+from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 
 class CheckpointReader:
-    """Every method is a collective."""
+    def __init__(self, context: RunContext, placement: Placement, points: list[RestorePoint]) -> None:
+        self.record = PhaseRecord(context, "load", placement.persistent.streamer.tuning)
+        self._context, self._placement, self._plan, self._points = context, placement, placement.plan, points
+        self._keeps_data = placement.persistent.storage.traits.keeps_data
+        self._verify = context.settings.streaming.verify if self._keeps_data else "none"
+        self._all_have_manifests = all(point.manifest for point in points)
+        self._is_shifted = context.settings.checkpoint.recovery_rank_shift
+        self._writers: dict[str, list[int]] = {}  # for each checkpoint, the ranks whose part this one reads
 
-    def __init__(self, job: Job, tiers: Tiers, plan: Plan, sources: list[RestorePoint]) -> None:
-        self.record = Record(job, "load", tiers.persistent.streamer.tuning)
-        self.shifted = job.settings.checkpoint.recovery_rank_shift
-        self._job, self._tiers, self._plan, self._sources = job, tiers, plan, sources
-        keeps_data = tiers.persistent.storage.traits.keeps_data
-        self._mode = job.settings.streaming.verify if keeps_data else "none"
-        self._writers = {source.name: self._choose_writers(source) for source in sources}
-        foreign = any(source.manifest is None for source in sources)
-        self.verification = "none" if foreign else self._mode
-        if self.verification == "none" and keeps_data:
-            why = "the checkpoints have no manifest, as when DLIO wrote them" if foreign else "streaming.verify is none"
-            job.warn("unverified", f"The content that was read was not checked: {why}.")
+    def prepare(self) -> None:
+        """A collective."""
+        self._writers = {point.name: self._choose_writers(point) for point in self._points}
+        unchecked = "The content that was read was not checked"
+        if not self._all_have_manifests:
+            self._context.warn("unverified", f"{unchecked}: the checkpoints have no manifest, as when DLIO wrote them.")
+        elif self._verify == "none" and self._keeps_data:
+            self._context.warn("unverified", f"{unchecked}: streaming.verify is none.")
 
     def load(self, number: int) -> None:
-        job, source = self._job, self._sources[(number - 1) % len(self._sources)]
-        tier = (source.from_scratch and self._tiers.scratch) or self._tiers.persistent
-        manifest, writers = source.manifest, self._writers[source.name]
-
-        def prepare() -> list[TimedStep]:
-            return [
-                step
-                for rank in writers
-                for step in reading_steps(tier, source.name, self._plan, manifest, rank, self._mode)
-            ]
+        """A collective. Reads are numbered from 0."""
+        context, placement, point = self._context, self._placement, self._points[number % len(self._points)]
+        tier = placement.scratch if placement.scratch and point.from_scratch else placement.persistent
+        context.activity.enter(f"eviction before load {number + 1}")
+        steps = context.run(
+            lambda: [step for rank in self._writers[point.name] for step in self._steps(tier, point, rank)]
+        )
+        context.run(lambda: self._refresh(tier.storage, point))
+        counts = make_cold(context, tier.storage, self._present_keys(tier.storage, point))
+        if steps:
+            counts["scratch_ranks" if point.from_scratch else "persistent_ranks"] += 1
 
         def read(watch: Stopwatch) -> None:
             watch.totals += counts
             for step in steps:
                 step(watch)
 
-        job.group.activity.enter(f"eviction before load {number}")
-        steps = job.group.run(prepare)
-        counts = make_cold(job, tier.storage, job.group.run(lambda: self._keys(tier.storage, source)))
-        counts["scratch_ranks" if source.from_scratch else "persistent_ranks"] += bool(steps)
-        phase = f"load {number} of {job.settings.checkpoint.num_checkpoints_read}"
-        watch, tally = job.timed(phase, self._plan.size_bytes, tier.streamer.tuning.threads, read)
-        chain_length = 1 + len(manifest.link.earlier if manifest and manifest.link else ())
-        details = load_figures(tally, self._plan.size_bytes, chain_length) if job.settings.has_strategy else {}
-        self.record.add(phase, source.name, watch, tally, details)
+        label = f"load {number + 1} of {context.settings.checkpoint.num_checkpoints_read}"
+        watch, tally = time_span(context, label, self._plan.size_bytes, tier.streamer.tuning.threads, read)
+        span = self.record.new_span(point.name, tally)
+        if point.manifest and not context.settings.checkpoints_are_plain:
+            add_restart_source(span, tally, self._plan.size_bytes, len(point.manifest.chain))
+        self.record.add(label, span, watch, tally)
 
-    def _keys(self, storage: Storage, source: RestorePoint) -> list[str]:
-        """Of the files that this rank will read. The restart itself reports a lost link."""
-        writers, manifest = self._writers[source.name], source.manifest
-        if manifest and manifest.link:
-            return [key for rank in writers for key in manifest.needed_keys(rank) if storage.size(key)]
-        storage.refresh(source.name)
-        return [f"{source.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
+    def phase(self) -> CheckpointPhase:
+        phase, verification = self.record.phase(), self._verify if self._all_have_manifests else "none"
+        figures.add_read_evidence(phase, self.record.tallies, verification, self._is_shifted)
+        return phase
 
-    def _choose_writers(self, source: RestorePoint) -> list[int]:
-        """The ranks whose part this one reads."""
-        job, rank, manifest = self._job, self._job.group.rank, source.manifest
-        if not job.settings.checkpoint.recovery_rank_shift:
-            return [rank]
-        reader_of, notices = readers_for(job.cluster, (manifest.hosts, manifest.host_of_rank) if manifest else None)
-        writers = [writer for writer, reader in enumerate(reader_of) if reader == rank]
-        if self._is_node_local(source, writers):
-            job.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
-            self.shifted = False
-            return [rank]
-        job.notices += notices
-        self.shifted &= not any(notice.code == "rank_shift_impossible" for notice in notices)
+    def _steps(self, tier: Tier, point: RestorePoint, rank: int) -> list[TimedStep]:
+        if not point.manifest:
+            return unchecked_reading_steps(tier, point.name, self._plan, rank)
+        return encoding_of(point.manifest).reading_steps(tier, point.name, point.manifest, rank, self._verify)
+
+    def _keys(self, point: RestorePoint, writers: list[int]) -> list[str]:
+        if not point.manifest:
+            return [f"{point.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
+        encoding = encoding_of(point.manifest)
+        return [key for rank in writers for key in encoding.needed_keys(point.manifest, rank)]
+
+    def _refresh(self, storage: Storage, point: RestorePoint) -> None:
+        for name in point.manifest.chain if point.manifest else [point.name]:
+            storage.refresh(name)
+
+    def _present_keys(self, storage: Storage, point: RestorePoint) -> Iterator[str]:
+        """A file that is lost is left for the read to report."""
+        return (key for key in self._keys(point, self._writers[point.name]) if storage.size(key))
+
+    def _choose_writers(self, point: RestorePoint) -> list[int]:
+        context, manifest = self._context, point.manifest
+        if not context.settings.checkpoint.recovery_rank_shift:
+            return [context.rank]
+        reader_of, notices = readers_for(context.cluster, (manifest.hosts, manifest.host_of_rank) if manifest else None)
+        writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
+        if context.group.combine(self._is_node_local(point, writers), or_):
+            context.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
+            self._is_shifted = False
+            return [context.rank]
+        context.warn_of(notices)
+        if any(notice.code == "rank_shift_impossible" for notice in notices):
+            self._is_shifted = False
         return writers
 
-    def _is_node_local(self, source: RestorePoint, writers: list[int]) -> bool:
-        group, storage = self._job.group, self._tiers.persistent.storage
-        if source.manifest:
-            return group.combine(source.host_bound or source.manifest.local_ranks is not None, or_)
-        keys = [f"{source.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
-        return group.combine(group.run(lambda: any(storage.size(key) is None for key in keys)), or_)
+    def _is_node_local(self, point: RestorePoint, writers: list[int]) -> bool:
+        if point.manifest:
+            return point.host_bound or point.manifest.local_ranks is not None
+        storage = self._placement.persistent.storage
+        return self._context.run(lambda: any(storage.size(key) is None for key in self._keys(point, writers)))

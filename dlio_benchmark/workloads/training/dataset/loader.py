@@ -6,7 +6,6 @@ each thread. A batch is any `batch_size` samples, in the order in which they arr
 
 import random
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from dlio_benchmark.config.training import ReaderSettings
 from dlio_benchmark.errors import Cancelled
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.clock import clock, sleep
 from dlio_benchmark.measure.statscounter import Meter
 from dlio_benchmark.permutation import Permutation
 from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat, Reading
@@ -52,8 +51,8 @@ class Share:
 class Dataset:
     storage: Storage | None  # None for synthetic data, which is never opened
     format: DataFormat
-    check: bool
-    ours: bool
+    check: bool  # whether the content is to be checked
+    ours: bool  # whether a manifest says that the benchmark generated it
 
 
 class Loader:
@@ -69,13 +68,8 @@ class Loader:
         activity: Activity,
     ) -> None:
         self.busy_seconds = [0.0] * len(buffers)  # not waiting for room
-        self._dataset, self._share, self._batch, self._buffers, self._activity = (
-            dataset,
-            share,
-            batch,
-            buffers,
-            activity,
-        )
+        self._dataset, self._share, self._batch = dataset, share, batch
+        self._buffers, self._activity = buffers, activity
         self._preprocess = options.preprocess_time.with_spread(options.preprocess_time_stdev)
         # With no reader threads, nothing is read until a step asks for it.
         self._ahead = batch * max(options.prefetch_size, len(buffers)) if options.read_threads else 0
@@ -89,8 +83,8 @@ class Loader:
 
     def start(self, meters: list[Meter], evicted_files: int) -> None:
         """Files past the first `evicted_files` are dropped from the cache as they are opened."""
-        for member, meter in enumerate(meters):
-            self._threads.append(threading.Thread(target=self._work, args=(member, meter, evicted_files), daemon=True))
+        for number, meter in enumerate(meters):
+            self._threads.append(threading.Thread(target=self._work, args=(number, meter, evicted_files), daemon=True))
             self._threads[-1].start()
 
     def take_batch(self, timeout: float) -> bool:
@@ -121,25 +115,21 @@ class Loader:
             raise self._error
         return True
 
-    def _work(self, member: int, meter: Meter, evicted_files: int) -> None:
+    def _work(self, thread: int, meter: Meter, evicted_files: int) -> None:
         generator, resumed = random.Random(), clock()
 
         def deliver(count: int) -> None:
             nonlocal resumed
             if self._preprocess and count:
-                time.sleep(sum(self._preprocess.draw(generator) for _ in range(count)))
-            self.busy_seconds[member] += clock() - resumed
+                sleep(sum(self._preprocess.draw(generator) for _ in range(count)))
+            self.busy_seconds[thread] += clock() - resumed
             self._activity.advance()
             self._add_and_wait(count)
             resumed = clock()
 
         try:
             deliver(0)
-            while True:
-                with self._files_lock:
-                    number, (index, samples) = next(self._files, (-1, (0, range(0))))
-                if number < 0:
-                    return
+            for number, (index, samples) in iter(self._next_file, None):
                 share, dataset = self._share, self._dataset
                 if not dataset.storage:
                     deliver(len(samples))
@@ -149,7 +139,7 @@ class Loader:
                 seed = share.sample_seed and f"{share.sample_seed}/{index}"
                 with closing(storage.open(key, cold=number >= evicted_files)) as reader:
                     source = Source(
-                        reader, path, self._buffers[member], storage.traits.alignment, meter, self._activity
+                        reader, path, self._buffers[thread], storage.traits.alignment, meter, self._activity
                     )
                     dataset.format.read(
                         source, Reading(share.split, samples, deliver, dataset.check, dataset.ours, seed)
@@ -160,12 +150,19 @@ class Loader:
                 self._has_batch.notify()
                 self._has_room.notify_all()
 
+    def _next_file(self) -> tuple[int, tuple[int, range]] | None:
+        with self._files_lock:
+            return next(self._files, None)
+
+    def _has_enough(self) -> bool:
+        return self._ready >= self._ahead and (not self._wanted or self._ready >= self._batch)
+
     def _add_and_wait(self, count: int) -> None:
         with self._lock:
             self._ready += count
             if self._wanted and self._ready >= self._batch:
                 self._has_batch.notify()
-            while self._ready >= max(self._ahead, self._batch * self._wanted) and not (self._released or self._error):
+            while self._has_enough() and not (self._released or self._error):
                 with self._activity.idle():
                     self._has_room.wait()
             if self._error:

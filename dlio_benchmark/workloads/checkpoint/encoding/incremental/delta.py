@@ -1,4 +1,4 @@
-"""What one version of a state stores, and the stored form of that. docs/incremental.md gives the format.
+"""What one version of a state stores, and the stored form of that. docs/reference/formats.md gives the format.
 
 An entry names a node of the Merkle tree: an aligned run of 2^level chunks, cut short at the state's end.
 Nodes are numbered from left to right, so chunk i is node 2i, and its parent lies between it and its sibling.

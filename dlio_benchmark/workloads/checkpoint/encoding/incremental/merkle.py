@@ -29,15 +29,3 @@ def levels_of(leaves: Digests) -> list[Digests]:
         parents = digests_of(levels[-1][:paired].tobytes(), 2 * DIGEST.itemsize)
         levels.append(np.concatenate([parents, levels[-1][paired:]]))
     return levels
-
-
-def differing_leaves(ours: list[Digests], theirs: list[Digests]) -> NDArray[np.intp]:
-    """Descend two trees, skipping equal nodes. Of trees of two sizes, the leaves that both have are compared."""
-    if (shared := min(len(ours[0]), len(theirs[0]))) < max(len(ours[0]), len(theirs[0])):
-        return np.flatnonzero(ours[0][:shared] != theirs[0][:shared])
-    nodes = np.zeros(1, np.intp)
-    for own, other in zip(ours[::-1], theirs[::-1], strict=True):
-        nodes = (2 * nodes[:, None] + np.arange(2)).ravel()
-        nodes = nodes[nodes < len(own)]
-        nodes = nodes[own[nodes] != other[nodes]]
-    return nodes

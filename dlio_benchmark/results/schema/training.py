@@ -1,0 +1,92 @@
+"""The `training` section."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Annotated
+
+from msgspec import UNSET, Meta, UnsetType
+
+from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, Record
+from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Phase, TransferSpan
+from dlio_benchmark.results.schema.section import Section, Series
+from dlio_benchmark.stall import StallModel
+
+_WORKLOAD_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
+
+
+class Epoch(Record, kw_only=True):
+    """One pass over the training or the evaluation data."""
+
+    epoch: Count | None = None
+    duration_seconds: Positive | None = None
+    bytes: Count | None = None
+    samples_per_second: Positive
+    au_percent: NotNegative | None  # null with no compute time
+    predicted_au_percent: NotNegative | UnsetType | None = UNSET
+    stall_seconds: NotNegative | None = None
+    compute_seconds_per_step: NotNegative | None = None
+    io_seconds_per_step: Positive | None = None
+    step_seconds: Latency | None = None
+    cached_fraction: NotNegative | UnsetType | None = UNSET
+
+
+class Passes(Phase, kw_only=True):
+    """All the passes over one split of the data."""
+
+    hosts: Sequence[HostTransfers] | None = None
+    steps: Count | None = None
+    counted_steps: Count | None = None
+    dropped_samples: Count | None = None
+    measured_mib_per_second: NotNegative | None = None
+    epochs: Annotated[list[Epoch], Meta(min_length=1)]
+
+    @property
+    def spans(self) -> Sequence[TransferSpan]:
+        """Of the passes that read something."""
+        return [
+            TransferSpan(bytes=epoch.bytes, duration_seconds=epoch.duration_seconds)
+            for epoch in self.epochs
+            if epoch.bytes and epoch.duration_seconds
+        ]
+
+    @property
+    def au_percents(self) -> list[float]:
+        """Empty unless every pass has one."""
+        percents = [epoch.au_percent for epoch in self.epochs if epoch.au_percent]
+        return percents if len(percents) == len(self.epochs) else []
+
+    @property
+    def stall_model(self) -> StallModel | None:
+        """From the mean compute and I/O time of a step, where the tool recorded them."""
+        if not all(epoch.io_seconds_per_step for epoch in self.epochs):
+            return None
+        return StallModel(
+            fmean(epoch.compute_seconds_per_step or 0 for epoch in self.epochs),
+            fmean(epoch.io_seconds_per_step or 0 for epoch in self.epochs),
+        )
+
+
+class TrainingSection(Section, kw_only=True):
+    """The training workload."""
+
+    model: str
+    loader: str | None = None
+    read_threads: Count | None = None
+    verified: bool | None = None
+    train: Passes
+    evaluation: Passes | None = None
+
+    def series(self, settings: Mapping[str, object]) -> Iterator[Series]:
+        workload: dict[str, object] = {"model": self.model, **{key: settings.get(key) for key in _WORKLOAD_KEYS}}
+        workload["record_bytes"] = settings.get("dataset.record_length_bytes") or settings.get("dataset.record_length")
+        # We record a mean and a spread, where DLIO's files may hold just a number.
+        fixed_time = [settings.get("train.computation_time"), 0]
+        workload["computation_time"] = settings.get("train.computation_time.parameters") or fixed_time
+
+        rates = [epoch.samples_per_second for epoch in self.train.epochs]
+        yield Series("training.samples", "samples/s", rates, self, workload, sample_name="epoch")
+        if percents := self.train.au_percents:
+            yield Series("training.au", "%", percents, self, workload, sample_name="epoch")
+        if len(spans := self.train.spans) == len(self.train.epochs):
+            rates, durations = [span.gib_per_second for span in spans], [span.duration_seconds for span in spans]
+            yield Series("training.read", "GiB/s", rates, self, workload, durations, self.train, "epoch")

@@ -1,0 +1,58 @@
+"""What a workload is given: its settings, its place among the ranks, storage, and a voice."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from dlio_benchmark.activity import CHECKS, Activity
+from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.io.payload import Recipe
+from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.worker_only import worker_only
+from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.runtime.recorder import Recorder
+
+T = TypeVar("T")
+
+
+class RunContext:
+    """One rank's. A collective is a call that every rank must make; the basic ones are those of `group`."""
+
+    def __init__(self, settings: Settings, group: Group, cluster: Cluster, recorder: Recorder, run_id: str) -> None:
+        self.settings, self.group, self.cluster, self.recorder = settings, group, cluster, recorder
+        self.rank, self.ranks, self.is_root = group.rank, group.size, group.is_root
+        self.leads_host = cluster.leads_host(group.rank)
+        self.activity = group.activity
+        self.run_id = run_id
+        self.recipe = Recipe(run_id, settings.payload.compress_ratio, settings.payload.dedup_ratio)
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run a step of this rank's on the worker thread, under the watchdog. Storage is used only in such steps."""
+        return self.group.run(step)
+
+    def open_storage(self, folder: str, direct: bool = False, activity: Activity | None = None) -> Storage:
+        """A collective. `direct` asks for O_DIRECT, where the back end has it."""
+        settings, write_behind = self.settings.storage, self.settings.streaming.write_behind
+        if direct and settings.is_buffered:
+            settings = replace(settings, storage_type="direct_fs")
+        self.activity.enter(CHECKS)
+        storage = self.run(lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind))
+        self.group.barrier()
+        self.recorder.note_storage(storage)
+        if not storage.traits.keeps_data:
+            self.warn("discard", "Nothing was stored: these figures are the client's own ceiling.")
+        return worker_only(storage)
+
+    def say(self, text: str) -> None:
+        """Tell the user. Only rank 0 is heard."""
+        self.recorder.say(text)
+
+    def warn(self, code: str, finding: str) -> None:
+        """Put a warning in the result. Only rank 0 is heard."""
+        self.warn_of([Notice(code, finding)])
+
+    def warn_of(self, notices: list[Notice]) -> None:
+        self.recorder.notices += notices

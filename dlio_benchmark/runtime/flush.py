@@ -1,0 +1,39 @@
+"""The user's own command for flushing caches."""
+
+import os
+import shlex
+import signal
+import time
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.errors import BenchmarkError
+from dlio_benchmark.runtime.context import RunContext
+
+_POLL_SECONDS = 0.01
+
+
+def flush_caches(context: RunContext) -> None:
+    """A collective. It runs `run.flush_command` once on each host, without a shell."""
+    words = shlex.split(context.settings.run.flush_command)
+    context.activity.enter("the flush command")
+    if words and context.leads_host:
+        context.run(lambda: _spawn(words, context.activity))
+    context.group.barrier()
+
+
+def _spawn(words: list[str], activity: Activity) -> None:
+    """posix_spawn, as a fork is not safe once MPI has started. With no terminal, the command cannot prompt."""
+    redirections = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
+    try:
+        pid = os.posix_spawnp(words[0], words, os.environ, file_actions=redirections, setsid=True)
+    except OSError as error:
+        raise BenchmarkError(f"run.flush_command cannot start: {error.strerror}. Correct it.", words[0]) from None
+    while True:
+        ended_pid, wait_status = os.waitpid(pid, os.WNOHANG)
+        if ended_pid:
+            break
+        time.sleep(_POLL_SECONDS)
+        if activity.cancelled:
+            os.killpg(pid, signal.SIGKILL)
+    if status := os.waitstatus_to_exitcode(wait_status):
+        raise BenchmarkError(f"run.flush_command exited with status {status}. Correct it.", words[0])

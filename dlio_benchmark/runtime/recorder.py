@@ -1,0 +1,169 @@
+"""The record of one run: its log, its progress, and at the end its summary or its failure."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+
+from dlio_benchmark import machine
+from dlio_benchmark.config.redact import redact, redact_text
+from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
+from dlio_benchmark.io.storage.base import Abilities, Storage
+from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.failure import Fault
+from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.mpi.launcher import HYDRA, stderr_reaches_terminal
+from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.kill_reporter import KillReporter
+from dlio_benchmark.results.outcome import Outcome, utc_stamp
+from dlio_benchmark.results.schema.base import Record
+from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
+from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
+from dlio_benchmark.runtime.progress import Progress
+from dlio_benchmark.runtime.request import Request
+
+
+class Recorder:
+    """Every rank has one. Rank 0's writes the files, but any rank's may report a failure."""
+
+    def __init__(self, group: Group, cluster: Cluster, request: Request, program: str, started: float) -> None:
+        self.notices = list(request.notices)
+        self.progress = Progress(group.is_root and stderr_reaches_terminal())
+        self.started_utc = utc_stamp(started)
+        self._group, self._cluster, self._request = group, cluster, request
+        self._program, self._started = program, started
+        self._log_name = request.settings.output.log_file
+        self._folder = ResultFolder(
+            request.result_folder, self._log_name, request.config_files, request.folder_is_default
+        )
+        self._storage_facts: Json = {}
+        self._spans_so_far: dict[str, dict[str, list[Json]]] = {}
+        self._unwritten_spans = 0
+        self._kill_reporter: KillReporter | None = None
+        self._has_begun = self._has_finished = False
+
+    def note_storage(self, storage: Storage) -> None:
+        """The first that is opened is the one that the result describes."""
+        if self._group.is_root and not self._storage_facts:
+            self._storage_facts = redact(self._group.run(storage.describe))
+            self._storage_facts["shares_results_file_system"] = self._group.run(
+                lambda: machine.same_file_system(storage.locate(), str(self._folder.path))
+            )
+
+    def note_abilities(self, storage: Storage, abilities: Abilities) -> None:
+        """What a mount was seen to do, if it is the one that the result describes."""
+        if os.path.isabs(storage.locate()) and redact(storage.locate()) == self._storage_facts.get("location"):
+            self._storage_facts["abilities"] = dataclasses.asdict(abilities)
+
+    def say(self, text: str) -> None:
+        if self._group.is_root:
+            self.progress.say(text := redact_text(text))
+            self._write(lambda: self._folder.log(text))
+
+    def show_progress(self, done: int) -> None:
+        self.progress.update(done)
+        if self._kill_reporter:
+            self._kill_reporter.note_phase(self._group.activity.phase)
+
+    def keep(self, section: str, phase: str, span: Record) -> None:
+        """Put a timed span on disk, so that it survives a failure.
+
+        All spans are written each time, so a long list is written only when it has grown by a hundredth.
+        """
+        spans = self._spans_so_far.setdefault(section, {}).setdefault(phase, [])
+        spans.append(to_json(span))
+        self._unwritten_spans += 1
+        if 100 * self._unwritten_spans >= len(spans):
+            self._unwritten_spans = 0
+            self._write(lambda: self._folder.note_progress(self._unfinished()))
+
+    def begin(self) -> None:
+        """A collective. Every check has passed; from here on the run leaves a result or a failure."""
+        group = self._group
+        group.barrier()
+        if group.is_root:
+            self._open_folder()
+        if group.is_root and group.size > 1 and group.launcher == HYDRA:
+            group.run(self._start_kill_reporter)
+        self._folder.path = group.broadcast(self._folder.path)
+        self._has_begun = True
+        for notice in dict.fromkeys(self.notices):  # now, while a long run can still be stopped
+            self.say(f"warning [{notice.code}]: {notice.finding}")
+
+    def new_outcome(self, retries: int) -> Outcome:
+        """For the workloads to fill in."""
+        summary = new_summary(self._request, self._cluster, self._group.mpi_library, self._storage_facts, self._started)
+        summary.retries = retries
+        return Outcome(summary, bool(self._storage_facts.get("shares_results_file_system")))
+
+    def publish(self, outcome: Outcome) -> None:
+        """On rank 0. A run that only generates data has no summary."""
+        summary, notices = outcome.summary, dict.fromkeys(self.notices + outcome.notices)
+        summary.metric = outcome.metric
+        summary.warnings = [ResultWarning(notice.code, notice.message) for notice in notices]
+        document = to_json(summary)
+        warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
+        path = self._folder.path / SUMMARY if summary.sections else self._folder.path
+        paragraphs = [*outcome.tables, warnings, f"Results: {path} (on {self._group.host})"]
+        text = redact_text("\n\n".join(filter(None, paragraphs)))
+        rank_output = {key: document[key] for key in HOST_KEYS} | outcome.rank_output
+        self._write(lambda: self._folder.log(text))
+        self._write(
+            lambda: self._folder.succeed(document if summary.sections else None, outcome.epoch_stats, rank_output)
+        )
+        self._has_finished = True
+        print(f"\n{text}", flush=True)
+
+    def close(self) -> None:
+        """A collective."""
+        self._dismiss_kill_reporter()
+        self._folder.close()
+        self._group.barrier()
+        self._has_finished = True
+
+    def record_failure(self, fault: Fault) -> str | None:
+        """Returns the file written. A refusal leaves none, as it must leave the result folder as it was."""
+        if self._has_finished or (fault.exit_status == EXIT_BAD_INPUT and not self._has_begun):
+            return None
+        try:
+            if not self._has_begun and not self._folder.is_open:
+                self._folder.open()
+            self._folder.fail(self._unfinished() | {"failed_utc": utc_stamp(time.time()), "error": fault.as_json()})
+            self._folder.log(f"error: {fault}")
+            return str(self._folder.path / FAILURE)
+        except OSError:
+            return None
+        finally:
+            self._dismiss_kill_reporter()  # no sooner: this rank may be killed while it writes
+
+    def _open_folder(self) -> None:
+        try:
+            self._write(self._folder.open)
+            self._write(lambda: self._folder.note_progress(self._unfinished()))
+        except BenchmarkError as error:
+            raise InputError(f"{error.message} The results go where hydra.run.dir says.", error.file) from None
+
+    def _unfinished(self) -> Json:
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "tool": to_json(TOOL),
+            "command": self._request.command,
+            "started_utc": self.started_utc,
+            **self._spans_so_far,
+        }
+
+    def _start_kill_reporter(self) -> None:
+        with contextlib.suppress(OSError):  # the run does not depend on it
+            self._kill_reporter = KillReporter(self._program, self._folder.path, self._log_name)
+
+    def _dismiss_kill_reporter(self) -> None:
+        if self._kill_reporter:
+            self._kill_reporter.dismiss()
+            self._kill_reporter = None
+
+    def _write(self, step: Callable[[], None]) -> None:
+        with explained("writing the results", str(self._folder.path)):
+            self._group.run(step)

@@ -1,0 +1,26 @@
+"""One run, as rank 0 understood the command line."""
+
+from dataclasses import dataclass, field
+
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings, Workflow
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.schema.summary import Sweep
+
+
+@dataclass(frozen=True)
+class Request:
+    """Its text is free of secrets."""
+
+    settings: Settings
+    command: str
+    result_folder: str
+    notices: list[Notice] = field(default_factory=list)
+    config_files: dict[str, str] = field(default_factory=dict)
+    probes: list[BandwidthSettings | MetadataSettings] = field(default_factory=list)
+    sweep: Sweep | None = None
+    folder_is_default: bool = False  # then a name that is taken gets a number
+
+    @property
+    def workflow(self) -> Workflow:
+        """Probes take the place of DLIO's workflow, in which training is on by default."""
+        return Workflow(train=False) if self.probes else self.settings.workflow

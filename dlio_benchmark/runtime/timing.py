@@ -1,0 +1,58 @@
+"""The timed span: all ranks start together, and the slowest one ends it. Every function here is a collective."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import add
+
+from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.units import format_size
+
+PAUSE = "the pause between checkpoints"
+
+
+def time_span(
+    context: RunContext,
+    label: str,
+    total: int,
+    threads: int,
+    *steps: TimedStep,
+    show: Callable[[float], str] = format_size,
+) -> tuple[Stopwatch, Tally]:
+    """Time steps from a common start, with a barrier between each two.
+
+    `total` is the bytes or items that all ranks will get through, and `show` puts such an amount into words.
+    """
+    group = context.group
+
+    def step_and_stop(step: TimedStep) -> None:
+        step(watch)
+        watch.stop()
+
+    context.activity.enter(label)
+    start_progress(context, label, total, show)
+    group.start_together()
+    watch = Stopwatch(threads)
+    for number, step in enumerate(steps):
+        if number > 0:
+            group.start_together()
+        context.run(partial(step_and_stop, step))
+    context.activity.file = None
+    group.barrier()  # adding up would take CPU time from a rank that is still at work
+    context.recorder.progress.stop()
+    return watch, tally_of(context, watch)
+
+
+def tally_of(context: RunContext, watch: Stopwatch) -> Tally:
+    """Only rank 0's result covers every rank."""
+    return context.group.reduce(watch.tally(context.rank, context.cluster.host_index[context.rank]), add)
+
+
+def start_progress(context: RunContext, label: str, total: int, show: Callable[[float], str]) -> None:
+    done_before = context.group.combine(context.activity.done, add)
+    context.recorder.progress.start(label, total, done_before, show)
+
+
+def pause(context: RunContext, seconds: float) -> None:
+    context.activity.enter(PAUSE)
+    context.group.sleep(seconds)

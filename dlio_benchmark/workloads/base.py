@@ -1,0 +1,35 @@
+"""What a workload is."""
+
+from abc import ABC, abstractmethod
+
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.request import Request
+
+
+class Workload(ABC):
+    """The runner calls these methods in this order. Making a workload does nothing else."""
+
+    makes_data_for_others = False  # then it runs before them
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.settings = request, request.settings
+
+    @abstractmethod
+    def is_asked_for(self) -> bool: ...
+
+    @abstractmethod
+    def check(self, ranks: int) -> None:
+        """On rank 0, without storage: refuse what cannot work. Every run of a sweep passes this before one starts."""
+
+    @abstractmethod
+    def prepare(self, context: RunContext) -> None:
+        """A collective: open and claim the storage, and refuse what it cannot hold. Nothing is removed yet."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """A collective: do the work."""
+
+    @abstractmethod
+    def report(self, outcome: Outcome) -> None:
+        """On rank 0, without storage: add a section to the summary, with its warnings and its table."""

@@ -1,0 +1,66 @@
+"""An encoding decides what a rank stores for a checkpoint, and how it gets its state back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.measure.statscounter import TimedStep
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.runtime.ownership.proof import CoveredFile
+from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.tier import Tier
+
+# Given each of a run's manifests in turn, it makes the step that writes one rank's part. Only the step is timed.
+RankWriter = Callable[[Manifest], TimedStep]
+
+
+class Encoding(ABC):
+    needs_spare_buffers = False
+
+    def __init__(self, settings: IncrementalSettings) -> None:
+        self.settings = settings
+        self.footprint = footprint_of(settings)
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Its part of the result's `strategy`. It is empty for MLPerf's own way."""
+
+    @abstractmethod
+    def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
+        """What those ranks store in one checkpoint's folder."""
+
+    @abstractmethod
+    def writer(self, tier: Tier, rank: int, durable: bool) -> RankWriter: ...
+
+    @abstractmethod
+    def file_sizes(self, plan: Plan, rank: int, written_bytes: int) -> dict[str, int]:
+        """By name, for a rank that has just written that much."""
+
+    @abstractmethod
+    def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
+        """They read a rank's part of the checkpoint in `folder`, and check it as `streaming.verify` says."""
+
+    @abstractmethod
+    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
+        """A rank's files, each with what shows that it is the benchmark's."""
+
+    def add_figures(self, section: CheckpointSection) -> list[Notice]:
+        """Add its own figures to the result, and return its warnings."""
+        return []
+
+    def own_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        return [f"{manifest.name}/{file}" for file in sorted(self.file_names(manifest.plan, [rank]))]
+
+    def needed_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        """All that a restart reads, oldest first."""
+        files = sorted(self.file_names(manifest.plan, [rank]))
+        return [f"{name}/{file}" for name in manifest.chain for file in files]
+
+
+def key_in(folder: str, name: str) -> str:
+    """`folder` is empty where the storage is itself one checkpoint."""
+    return f"{folder}/{name}" if folder else name

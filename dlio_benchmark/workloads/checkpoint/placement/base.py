@@ -1,0 +1,137 @@
+"""A placement decides where a checkpoint goes, and when it counts as durable."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.streaming import Streamer
+from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection, CheckpointSpan
+from dlio_benchmark.runtime.claim import Claim, take_claim
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.timing import pause, time_span
+from dlio_benchmark.workloads.checkpoint.earlier import stored_coverages
+from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
+from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
+from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
+from dlio_benchmark.workloads.checkpoint.placement.memory import require_encoding_memory, tuning_for
+from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
+from dlio_benchmark.workloads.checkpoint.tier import Tier
+from dlio_benchmark.workloads.checkpoint.versions import Versions
+
+
+class Placement(ABC):
+    """It saves the checkpoints in `names`, in order. A read-only job has none. What does I/O is a collective."""
+
+    # `prepare` sets these.
+    persistent: Tier  # the checkpoint folder
+    scratch: Tier | None = None
+    folder: CheckpointFolder  # the run's checkpoints in the persistent tier, if it writes any
+    record: PhaseRecord
+
+    def __init__(self, context: RunContext, plan: Plan, names: list[str]) -> None:
+        self.plan, self.names = plan, names
+        self.encoding = encoding_for(context.settings.incremental)
+        self.versions = Versions(context.settings, len(names))
+        self.is_durable = context.settings.checkpoint.fsync
+        self._context = context
+        self._saved = 0
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Its part of the result's `strategy`. It is empty for MLPerf's own way."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Open the tiers, and refuse if the checkpoints cannot be written there."""
+
+    @abstractmethod
+    def save(self) -> None:
+        """Write the next checkpoint. It returns when training could go on."""
+
+    def clear_earlier(self) -> None:
+        """Remove what earlier runs left under these names."""
+        self.folder.clear_earlier()
+
+    def pause(self, seconds: float) -> None:
+        """The time before a checkpoint, in which a real job computes."""
+        pause(self._context, seconds)
+
+    def finish(self) -> None:
+        """Return once every checkpoint is durable."""
+        return
+
+    def add_figures(self, section: CheckpointSection) -> list[Notice]:
+        """Add its own figures to the result, and return its warnings."""
+        return []
+
+    @property
+    def tiers(self) -> list[Tier]:
+        return [self.persistent, self.scratch] if self.scratch else [self.persistent]
+
+    @property
+    def location(self) -> str:
+        return ", through ".join(tier.storage.locate() for tier in self.tiers)
+
+    def tune_for_reading(self, checkpoint: str) -> None:
+        """Once nothing more will be written. A job that wrote nothing learns from a file what the mount needs."""
+        context, files = self._context, self.encoding.file_names(self.plan, [self._context.rank])
+        if files and not self.names:
+            context.run(lambda: self.persistent.storage.try_reading(f"{checkpoint}/{min(files)}"))
+        for tier in self.tiers:
+            tuning = tuning_for(context, self.plan, self.encoding, tier.storage, tier.memory_share, writes=False)
+            tier.streamer.retune(tuning)
+
+    def _open_tier(self, storage: Storage, memory_share: float = 1.0) -> tuple[Tier, Claim | None]:
+        """Only a job that writes claims the folder. That comes first, as it finds out what the mount can do."""
+        context, writes = self._context, bool(self.names)
+        claim = take_claim(context, storage, partial(stored_coverages, storage)) if writes else None
+        streamer = Streamer(
+            tuning_for(context, self.plan, self.encoding, storage, memory_share, writes), context.activity
+        )
+        context.group.defer(streamer.close)
+        return Tier(storage, streamer, memory_share), claim
+
+    def _open_persistent(self, storage: Storage, memory_share: float = 1.0) -> Claim | None:
+        self.persistent, claim = self._open_tier(storage, memory_share)
+        self.record = PhaseRecord(self._context, "save", self.persistent.streamer.tuning)
+        return claim
+
+    def _prepare_saves(self, claim: Claim, first_tier: Tier) -> None:
+        """`claim` is on the persistent tier, and `first_tier` is the one that training waits for."""
+        context, storage = self._context, self.persistent.storage
+        require_encoding_memory(context, self.plan, self.encoding, len(self.names))
+        self.folder = CheckpointFolder(context, storage, claim, self.plan, self.names)
+        self.folder.prepare(
+            self.versions.space_bytes(self.plan.bytes_by_rank[context.rank]),
+            "Free some, or lower run.scale, run.keep_checkpoints or the number of checkpoints.",
+        )
+        self._writer = self.encoding.writer(first_tier, context.rank, self.is_durable)
+        self._threads = first_tier.streamer.tuning.threads
+        if not self.is_durable and storage.traits.client_cache:
+            context.warn("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
+
+    def _label(self, number: int) -> str:
+        return f"save {number + 1} of {len(self.names)}"
+
+    def _next_step(self) -> TimedStep:
+        self._context.activity.enter(self._label(self._saved))
+        return self._context.run(lambda: self._writer(self.folder.manifest(self._saved)))
+
+    def _timed_write(self, folder: CheckpointFolder, step: TimedStep) -> tuple[Stopwatch, Tally]:
+        number, label = self._saved, self._label(self._saved)
+        self._context.activity.enter(label)
+        folder.announce(number)
+        self._saved += 1
+        total_bytes = self.encoding.footprint.work_bytes(number, self.plan.size_bytes)
+        return time_span(self._context, label, total_bytes, self._threads, step)
+
+    def _new_span(self, number: int, durable: Tally, written: Tally) -> CheckpointSpan:
+        """`written` is the write to the first tier, and `durable` lasts until the checkpoint folder has it."""
+        span = self.record.new_span(self.names[number], durable)
+        if not self._context.settings.checkpoints_are_plain:
+            add_save_cost(span, written, self.plan.size_bytes, self.versions.chain_start(number) == number)
+        return span

@@ -1,0 +1,65 @@
+"""Finding the dataset that a training run reads, and checking that it is the one that the settings describe."""
+
+from functools import partial
+from typing import NamedTuple
+
+from dlio_benchmark.activity import CHECKS
+from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.runtime.checks import refusing, warn_if_reducible
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.workloads.training.dataset import manifest
+from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
+from dlio_benchmark.workloads.training.dataset.layout import Split
+from dlio_benchmark.workloads.training.dataset.loader import Dataset
+from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest
+from dlio_benchmark.workloads.training.stored_files import refresh_folders
+
+# These are read from the files, and DLIO's workloads give them only for generation.
+_GENERATION_ONLY_KEYS = ("row_group_size", "compression")
+
+
+class FoundSplit(NamedTuple):
+    split: Split  # as it is stored
+    dataset: Dataset
+
+
+def find_data(
+    context: RunContext, storage: Storage, format: DataFormat, wanted: dict[str, Split]
+) -> dict[str, FoundSplit]:
+    """A collective. Rank 0 looks at one file of each split, whatever their number."""
+    context.activity.enter(CHECKS)
+    with refusing():
+        stored = context.group.from_root(lambda: {name: _look_at(storage, split) for name, split in wanted.items()})
+        for split, generated in stored.values():
+            if generated:
+                warn_if_reducible(context, generated.recipe)
+            if context.leads_host:
+                context.run(partial(refresh_folders, storage, split, context.activity))
+            context.run(partial(storage.try_reading, split.key(0)))
+    context.group.barrier()
+    check = context.settings.streaming.verify != "none"
+    return {
+        name: FoundSplit(split, Dataset(storage, format, check, bool(generated)))
+        for name, (split, generated) in stored.items()
+    }
+
+
+def _look_at(storage: Storage, wanted: Split) -> tuple[Split, DatasetManifest | None]:
+    if not (split := wanted.as_stored(storage)):
+        message = "there is no such dataset. Generate it first, or correct the dataset's folder, format and counts."
+        raise InputError(message, storage.locate(wanted.key(0)))
+    generated = manifest.load(storage, split)
+    if not generated or max(1, generated.subfolders) != split.folders:  # then it speaks of other files
+        return split, None
+    if not generated.complete:
+        raise CorruptError("its generation did not finish. Run that again; it resumes.", storage.locate(split.name))
+    if not manifest.describes(generated, storage, split):
+        remedy = f"If another dataset was put here, remove {storage.locate(split.manifest_key)}."
+        message = f"the file is damaged, or is not the one that was generated. {remedy}"
+        raise CorruptError(message, storage.locate(split.key(0)))
+    asked, made = manifest.content_of(split), generated.content
+    if changed := [key for key in asked if asked[key] != made.get(key) and key not in _GENERATION_ONLY_KEYS]:
+        details = "; ".join(f"{key} was {made.get(key)!s:.60}" for key in changed)
+        raise InputError(f"it was generated otherwise ({details}). Give the same settings.", storage.locate(split.name))
+    return split, generated

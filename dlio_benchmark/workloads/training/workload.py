@@ -1,0 +1,168 @@
+"""The training benchmark: epochs of emulated compute fed by the loader, with evaluations and checkpoints."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+from dlio_benchmark.config.schema import MAX_CHECKPOINTS, Settings
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.io import buffers
+from dlio_benchmark.io.streaming import Tuning, tune
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.runtime.checks import require_buffer_memory
+from dlio_benchmark.runtime.claim import Claim
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.flush import flush_caches
+from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
+from dlio_benchmark.workloads.checkpoint.plan import checkpoint_name, make_plan
+from dlio_benchmark.workloads.checkpoint.report import report_checkpoints
+from dlio_benchmark.workloads.training.dataset.formats import load_format
+from dlio_benchmark.workloads.training.dataset.loader import Dataset
+from dlio_benchmark.workloads.training.epoch import Pass
+from dlio_benchmark.workloads.training.find_data import FoundSplit, find_data
+from dlio_benchmark.workloads.training.generate import Generation, refuse_scale
+from dlio_benchmark.workloads.training.record import TrainingRecord
+from dlio_benchmark.workloads.training.schedule import schedules_of, share_of
+from dlio_benchmark.workloads.training.stored_files import claim_dataset, remove_if_ours
+
+_MOST_AUTOMATIC_THREADS = 8
+_SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended
+
+
+class Training(Workload):
+    def is_asked_for(self) -> bool:
+        return self.request.workflow.train
+
+    def check(self, ranks: int) -> None:
+        schedules_of(self.settings, ranks)
+        refuse_scale(self.settings)
+
+    def prepare(self, context: RunContext) -> None:
+        settings = self.settings
+        self._context, self._schedules = context, schedules_of(settings, context.ranks)
+        self._generation = Generation(self.request) if settings.workflow.generate_data else None
+        if self._generation:
+            self._generation.prepare(context)
+        self._format = context.run(lambda: load_format(settings.dataset, writing=False))
+        self._storage = context.open_storage(settings.dataset.data_folder, settings.reader.odirect)
+        is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
+        self._reads_files = self._storage.traits.keeps_data and not is_synthetic
+        if self._generation:
+            self._storage.adapt(self._generation.claim.abilities)
+        self._found = None if self._generation else self._find_data()
+        self._tuning = self._tune()
+        self._checkpoint_names = _checkpoint_names(settings, self._schedules["train"].steps)
+        self._placement = self._prepare_checkpoints()
+        self._removal_claim = self._claim_for_removal()
+
+    def run(self) -> None:
+        context, settings = self._context, self.settings
+        if self._generation:
+            self._generation.run()
+        found = self._found or self._find_data()
+        self._buffers = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
+        self._record = TrainingRecord(context, self._schedules, found["train"].dataset, self._tuning)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        context.say(f"{self._record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
+        if self._placement:
+            self._placement.clear_earlier()
+        epochs, evaluation = range(1, settings.train.epochs + 1), settings.evaluation
+        evaluated = range(evaluation.eval_after_epoch, epochs.stop, evaluation.epochs_between_evals)
+        for epoch in epochs:
+            flush_caches(context)
+            self._run_pass("train", epoch, found["train"])
+            if "valid" in found and epoch in evaluated:
+                self._run_pass("valid", epoch, found["valid"])
+        if self._placement:
+            self._placement.finish()
+        if self._removal_claim:
+            for split, dataset in found.values():
+                remove_if_ours(context, self._storage, self._removal_claim, split, has_manifest=dataset.ours)
+
+    def report(self, outcome: Outcome) -> None:
+        if self._generation:
+            self._generation.report(outcome)
+        self._record.report(outcome)
+        if placement := self._placement:
+            report_checkpoints(outcome, placement, placement.folder.manifest(0))
+            saves = placement.record.epoch_stats.items()
+            for (epoch, _), (key, stats) in zip(self._checkpoint_names, saves, strict=True):
+                outcome.epoch_stats[str(epoch)][key] = stats
+
+    def _find_data(self) -> dict[str, FoundSplit]:
+        splits = {name: schedule.split for name, schedule in self._schedules.items()}
+        if self._reads_files:
+            return find_data(self._context, self._storage, self._format, splits)
+        return {name: FoundSplit(split, Dataset(None, self._format, False, False)) for name, split in splits.items()}
+
+    def _tune(self) -> Tuning:
+        context, reader, traits = self._context, self.settings.reader, self._storage.traits
+        if reader.read_threads == 1:  # as in DLIO, that leaves the choice to the benchmark
+            cpus = int(context.cluster.own_cpus(context.rank))
+            threads = min(max(cpus, traits.least_threads), _MOST_AUTOMATIC_THREADS)
+        else:
+            threads = max(1, reader.read_threads)
+        chunk_bytes = reader.transfer_size or self.settings.streaming.chunk_size
+        tuning = tune(replace(self.settings.streaming, threads=threads, chunk_size=chunk_bytes), traits, 1)
+        require_buffer_memory(context, tuning)
+        if tuning.threads < threads:
+            context.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} reader threads.")
+        return tuning
+
+    def _prepare_checkpoints(self) -> Placement | None:
+        context = self._context
+        if not self._checkpoint_names:
+            if self.settings.workflow.checkpoint:
+                finding = "workflow.checkpoint has no effect: the run ends before the first one is due."
+                context.warn("ignored_key", finding)
+            return None
+        plan, notices = make_plan(self.settings, context.ranks)
+        context.warn_of(notices)
+        placement = placement_for(context, plan, list(self._checkpoint_names.values()))
+        placement.prepare()
+        return placement
+
+    def _claim_for_removal(self) -> Claim | None:
+        if self.settings.dataset.keep_files or not self._reads_files:
+            return None
+        if self._generation:
+            return self._generation.claim
+        return claim_dataset(self._context, self._storage, [schedule.split for schedule in self._schedules.values()])
+
+    def _run_pass(self, name: str, epoch: int, found: FoundSplit) -> None:
+        context, schedule = self._context, self._schedules[name]
+        label = f"epoch {epoch}" if name == "train" else f"evaluation in epoch {epoch}"
+        share = share_of(context, found.split, schedule, epoch)
+        one_pass = Pass(context, label, schedule, found.dataset, share, self._buffers)
+        tally = one_pass.run(partial(self._checkpoint_if_due, epoch) if name == "train" else None)
+        self._record.add(name, epoch, tally, one_pass.own_steps)
+
+    def _checkpoint_if_due(self, epoch: int, step: int) -> bool:
+        if self._placement and (epoch, step) in self._checkpoint_names:
+            self._placement.save()
+            return True
+        return False
+
+
+def _checkpoint_names(settings: Settings, steps: int) -> dict[tuple[int, int], str]:
+    """By the epoch and step after which each is taken. DLIO names an epoch's checkpoint for the step to come."""
+    options, epochs = settings.checkpoint, settings.train.epochs
+    if not settings.workflow.checkpoint:
+        return {}
+    if every := options.steps_between_checkpoints:
+        if steps // every * epochs > MAX_CHECKPOINTS:
+            raise InputError(
+                f"that makes over {MAX_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
+            )
+        return {
+            (epoch, step): checkpoint_name(step, epoch)
+            for epoch in range(1, epochs + 1)
+            for step in range(every, steps + 1, every)
+        }
+    chosen = range(options.checkpoint_after_epoch, epochs + 1, options.epochs_between_checkpoints)
+    return {(epoch, steps): checkpoint_name(steps + 1, epoch) for epoch in chosen}
+
+
+WORKLOADS = (Generation, Training)
