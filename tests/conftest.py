@@ -87,4 +87,6 @@ def bucket(s3_server, monkeypatch):
         monkeypatch.delenv(name)
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
-    return s3_server.new_bucket()
+    bucket = s3_server.new_bucket()
+    yield bucket
+    bucket.abort_uploads()  # MinIO would list them in every other bucket too

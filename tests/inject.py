@@ -5,8 +5,8 @@ DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os m
 (seconds), `errno`, `signal`, `skip` (claim success and do nothing) and
 `touch` (a file to make, so that a test knows that the call was reached).
 
-DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"group.tree.FAN_OUT": 2} for a deep tree of
-few ranks.
+DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"mpi.tree.FAN_OUT": 2} for a deep tree of
+few ranks. With DLIO_CLOCK=simulated, a job of one rank measures with the clock in simulated_clock.py.
 """
 
 import errno
@@ -17,9 +17,11 @@ import os
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
+import simulated_clock
+
+from dlio_benchmark.measure import clock
 from dlio_benchmark.mpi.launcher import launcher_rank
 
 
@@ -42,7 +44,7 @@ def install(fault):
             Path(fault["touch"]).touch()
         if "signal" in fault:
             os.kill(os.getpid(), getattr(signal, fault["signal"]))
-        time.sleep(fault.get("sleep", 0))
+        clock.sleep(fault.get("sleep", 0))
         if "errno" in fault:
             code = getattr(errno, fault["errno"])
             raise OSError(code, os.strerror(code))
@@ -55,6 +57,9 @@ def install(fault):
 
 if __name__ == "__main__":
     rank = launcher_rank() or 0
+    if os.environ.get("DLIO_CLOCK") == "simulated":
+        simulated = simulated_clock.Clock()
+        clock.clock, clock.sleep = simulated.now, simulated.sleep
     for fault in json.loads(os.environ.get("DLIO_INJECT", "[]")):
         if fault.get("rank", rank) == rank:
             install(fault)

@@ -1,4 +1,4 @@
-"""A real MinIO on 127.0.0.1, and a proxy in front of it that injects faults."""
+"""A real S3 server on 127.0.0.1, which is MinIO or else moto, and a proxy in front of it that injects faults."""
 
 import contextlib
 import http.client
@@ -9,6 +9,7 @@ import shutil
 import socket
 import struct
 import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import botocore.session
-import pytest
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 MINIO = shutil.which("minio", path=f"{Path(__file__).parent.parent}/.tools/bin:{os.environ['PATH']}")
@@ -43,6 +43,10 @@ class Bucket:
         uploads = self.api.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
         return sorted({upload["Key"] for upload in uploads})
 
+    def abort_uploads(self):
+        for upload in self.api.list_multipart_uploads(Bucket=self.name).get("Uploads", []):
+            self.api.abort_multipart_upload(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
+
 
 class Server:
     def __init__(self, folder):
@@ -60,11 +64,13 @@ class Server:
         }
 
     def __enter__(self):
-        if not MINIO:
-            pytest.skip("MinIO is not installed: micromamba create -p .tools -c conda-forge minio-server")
+        if MINIO and os.environ.get("DLIO_TEST_S3") != "moto":
+            command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.folder / "data"]
+        else:
+            command = [sys.executable, Path(__file__).with_name("moto_server.py"), str(self.port), KEY, SECRET]
         quiet = dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
         self._process = subprocess.Popen(
-            [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.folder / "data"],
+            command,
             env={"HOME": str(self.folder), "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, **quiet},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -79,7 +85,7 @@ class Server:
                     return self
             time.sleep(0.1)
         self.__exit__()
-        raise TimeoutError("MinIO did not start")
+        raise TimeoutError("the S3 server did not start")
 
     def __exit__(self, *_):
         self._process.kill()

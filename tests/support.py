@@ -156,16 +156,16 @@ class Runner:
     def __init__(self, folder):
         self.folder, self.data, self._jobs = folder, folder / "data", []
 
-    def start(self, program, arguments, ranks=0, faults=None, launcher=(), env=None, results=None):
-        """With no ranks and no launcher, the program runs alone."""
+    def start(self, program, arguments, ranks=0, faults=None, launcher=(), env=None, results=None, clock=None):
+        """With no ranks and no launcher, the program runs alone. Then `clock` may be "simulated"."""
         results = results or self.folder / f"results-{len(self._jobs)}"
-        command = [sys.executable, TESTS / "inject.py", program] if faults else [program]
+        command = [sys.executable, TESTS / "inject.py", program] if faults or clock else [program]
         launcher = [*launcher, *(["mpirun", "-n", ranks, "--bind-to", "none"] if ranks else [])]
         if program == "dlio_benchmark":
             arguments = [*arguments, f"++hydra.run.dir={results}"]
         elif arguments[0] in ("ior", "mdtest"):
             arguments = [*arguments, "--results", results]
-        environment = {"DLIO_INJECT": json.dumps(faults or []), **(env or {})}
+        environment = {"DLIO_INJECT": json.dumps(faults or []), "DLIO_CLOCK": clock or "", **(env or {})}
         self._jobs.append(Running([*launcher, *command, *arguments], self.folder, environment, results))
         return self._jobs[-1]
 

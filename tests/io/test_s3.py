@@ -63,6 +63,7 @@ def test_parts_respect_s3s_limits_for_every_model(name, ranks):
         tune(StreamingSettings(chunk_size=MIB), S3Storage.traits, 1, largest)
 
 
+@pytest.mark.slow
 def test_a_write_only_job_and_a_later_read_with_full_verification(runner, bucket):
     write = runner.checkpoints(2, 0, on_s3(bucket), ranks=2)
     stored = {key: size for key, size in bucket.objects().items() if key.endswith(".pt")}
@@ -129,6 +130,7 @@ def test_lasting_faults_fail_loudly_and_leave_no_upload_open(runner, bucket, s3_
     assert bucket.open_uploads() == [] and runner.dlio("verify", bucket.url).status == 1
 
 
+@pytest.mark.slow
 def test_sigterm_aborts_uploads_and_clean_clears_those_of_a_killed_job(runner, bucket, s3_server, dlio):
     for number in (signal.SIGTERM, signal.SIGKILL):
         with Proxy(s3_server, (PART, "hold", 99)) as proxy:
@@ -208,6 +210,7 @@ def test_a_web_server_is_not_taken_for_an_empty_store(bucket, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_others_objects_and_uploads_under_our_names_are_left_alone(runner, bucket, s3_server, dlio):
     weights = "pre fix/global_epoch1_step1/zero_pp_rank_0_mp_rank_0_model_states.pt"
     bucket.api.put_object(Bucket=bucket.name, Key=weights, Body=b"REAL")

@@ -144,6 +144,7 @@ def test_real_checkpoints_are_refused_before_any_change_unless_the_user_says_so(
     assert runner.checkpoints(2, 1, SMALL | {"run.replace_unmarked": True}, ranks=2).status == 0
 
 
+@pytest.mark.slow
 def test_dlios_files_are_replaced_but_not_a_real_one_of_the_same_size(runner):
     assert runner.checkpoints(1, 0, SMALL).status == 0
     (runner.data / "global_epoch1_step1/.manifest.json").unlink()

@@ -134,6 +134,7 @@ def test_another_tools_file_is_read_but_never_replaced_or_removed(runner, ior):
     ior("-w").error(2, "will not touch it")
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_not_read_and_a_rerun_replaces_it(runner, ior):
     faults = [{"call": "pwrite", "rank": 1, "after": 6, "errno": "ENOSPC"}]
     done = ior("-w -F -i 2", ranks=2, faults=faults)

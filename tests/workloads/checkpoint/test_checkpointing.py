@@ -84,12 +84,20 @@ def test_a_checkpoint_lasts_until_the_slowest_rank_is_done(runner):
     ("call", "part"), [("open", "open_seconds"), ("fsync", "sync_seconds"), ("close", "close_seconds")]
 )
 def test_open_sync_and_close_are_timed(runner, call, part):
-    done = runner.checkpoints(1, 0, faults=[{"call": call, "path": OPTIMIZER, "sleep": 0.5}])
+    done = runner.checkpoints(1, 0, faults=[{"call": call, "path": OPTIMIZER, "sleep": 50}], clock="simulated")
     timed = done.summary["checkpointing"]["save"]["checkpoints"][0]
-    assert timed["duration_seconds"] > timed[part] >= 0.5
+    assert timed["duration_seconds"] == pytest.approx(50, abs=0.01) == timed[part]
 
 
-def test_pauses_and_removals_are_not_timed(runner):
+def test_manifests_removals_and_eviction_are_not_timed(runner):
+    untimed = [("unlink", OPTIMIZER), ("replace", "manifest"), ("mkdir", "global_"), ("posix_fadvise", OPTIMIZER)]
+    faults = [{"call": call, "path": path, "sleep": 100} for call, path in untimed]
+    settings = {"run.keep_checkpoints": 1, "run.scale": 0.01}
+    section = runner.checkpoints(2, 1, settings, faults=faults, clock="simulated").summary["checkpointing"]
+    assert max(section["save"]["durations_seconds"] + section["load"]["durations_seconds"]) < 0.01
+
+
+def test_the_pause_lies_between_checkpoints(runner):
     settings = {"checkpoint.time_between_checkpoints": 1, "run.keep_checkpoints": 1, "run.scale": 0.01}
     done = runner.checkpoints(2, 1, settings, faults=[{"call": "unlink", "path": OPTIMIZER, "sleep": 1}])
     stats = strict_json((done.results / "0_per_epoch_stats.json").read_text())["1"]
@@ -173,6 +181,7 @@ def test_discard_stores_nothing_and_says_so(runner):
     assert not runner.data.exists()
 
 
+@pytest.mark.slow
 def test_reads_go_round_the_kept_checkpoints(runner):
     settings = {"run.keep_checkpoints": 2, "run.scale": 0.1}
     done = runner.checkpoints(4, 3, settings, ranks=2)

@@ -48,6 +48,7 @@ def test_retention_keeps_what_a_kept_version_needs(runner, dlio):
         assert [int(load["name"][-1]) for load in loads] == [writes, writes - 1, writes]
 
 
+@pytest.mark.slow
 def test_a_later_job_restarts_and_damage_is_named(runner, dlio):
     assert runner.checkpoints(3, 0, incremental(chunk_size="4KiB", pattern="frozen_prefix"), ranks=2).status == 0
     section = runner.checkpoints(0, 1, incremental(), ranks=2).summary["checkpointing"]
@@ -69,6 +70,7 @@ def test_a_later_job_restarts_and_damage_is_named(runner, dlio):
     runner.checkpoints(0, 1, incremental(), ranks=2).error(1, newest, "missing")
 
 
+@pytest.mark.slow
 def test_a_job_killed_in_a_save_restarts_from_the_last_whole_version(runner):
     settings = incremental(full_every=2) | {"run.keep_checkpoints": 1}
     faults = [{"call": "pwrite", "rank": 1, "path": "step3/", "after": 2, "signal": "SIGKILL"}]
@@ -78,6 +80,7 @@ def test_a_job_killed_in_a_save_restarts_from_the_last_whole_version(runner):
     assert "step3 is not whole" in done.warnings["restart_skipped"]
 
 
+@pytest.mark.slow
 def test_a_rerun_replaces_either_kind_with_what_builds_on_it(runner):
     assert runner.checkpoints(2, 0).status == 0
     (mine := runner.data / "global_epoch1_step1/rank_7.delta").write_text("mine")
@@ -141,6 +144,7 @@ def test_a_stored_chain_still_opens(dlio, tmp_path):
     assert "the manifest is damaged" in dlio("verify", "chain").out
 
 
+@pytest.mark.slow
 def test_score_accept_compare_and_report(runner, dlio, tmpfs):
     runs = runner.folder / "runs"
     tried = {"full": {}, "tree": incremental(), "tiered": {"tiering.scratch_folder": tmpfs}}

@@ -32,6 +32,7 @@ def whole_steps(folder):
     return sorted(int(path.parent.name.rpartition("step")[2]) for path in manifests if '"complete"' in path.read_text())
 
 
+@pytest.mark.slow
 def test_a_blocking_drain_is_blocked_time(runner, tmpfs):
     done = runner.checkpoints(3, 3, tiered(tmpfs, "sync"), ranks=2, faults=SLOW_TIER)
     section = done.summary["checkpointing"]
@@ -43,6 +44,7 @@ def test_a_blocking_drain_is_blocked_time(runner, tmpfs):
     assert runner.checkpoints(0, 3, ranks=2).summary["checkpointing"]["load"]["verified"]  # ordinary checkpoints
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_drain_is_held_up(runner, tmpfs):
     faults = [{"call": "pwrite", "path": "/data/.*step1/", "rank": 1, "times": 1, "sleep": 6}]
     job = runner.start_checkpoints(4, 0, tiered(tmpfs), ranks=2, faults=faults)
@@ -168,6 +170,7 @@ def test_a_stuck_drain_is_named_even_in_a_pause(runner, tmpfs, writes, call, pat
     runner.checkpoints(0, 1, tiered(tmpfs), ranks=2).error(0, "no checkpoint")
 
 
+@pytest.mark.slow
 def test_refusals_and_warnings(runner, tmpfs):
     runner.checkpoints(settings=tiered(f"{runner.data}/.")).error(2, "is the checkpoint folder")
     (tmpfs / "file").touch()
@@ -181,6 +184,7 @@ def test_refusals_and_warnings(runner, tmpfs):
 
 
 @pytest.mark.parametrize("method", ["full", "tree"])
+@pytest.mark.slow
 def test_a_drain_to_s3(runner, tmpfs, bucket, method):
     settings = tiered(tmpfs, incremental__method=method, storage__storage_type="s3")
     settings["checkpoint.checkpoint_folder"] = bucket.url

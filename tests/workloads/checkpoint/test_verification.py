@@ -41,6 +41,7 @@ def test_damage_fails_a_later_read(runner, written, damage, words):
     assert (checked.status, [finding["verdict"] for finding in checked.json]) == (1, ["corrupt", "ok"])
 
 
+@pytest.mark.slow
 def test_one_flipped_bit(runner, written):
     assert (
         runner.dlio("verify", runner.data).status
@@ -59,6 +60,7 @@ def test_a_write_that_the_storage_dropped(runner):
     runner.checkpoints(settings={"streaming.threads": 1}, faults=faults).error(1, "found zeros")
 
 
+@pytest.mark.slow
 def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a_rerun(runner, written):
     for path in runner.data.glob("*/.manifest.json"):
         path.unlink()
@@ -71,6 +73,7 @@ def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a
     assert runner.checkpoints(2, 2, {"run.scale": 0.2}, ranks=2).summary["checkpointing"]["load"]["verified"]
 
 
+@pytest.mark.slow
 def test_another_shape_is_named(written):
     written(ranks=3).error(2, "ranks was 2, and is now 3")
     written(**{"model.num_layers": 3}).error(2, "model.num_layers was 2, and is now 3")

@@ -39,6 +39,7 @@ def test_the_rate_is_over_the_slowest_rank(mdtest):
     assert done.summary["metadata"]["operations"]["file_remove"]["rate_mean_per_second"] < 20
 
 
+@pytest.mark.slow
 def test_a_tree_over_separate_jobs(runner, mdtest):
     shape = "-n 15 -F -u -z 2 -b 2 -N 1"
     assert mdtest(f"{shape} -C -w 3901", ranks=3).status == 0
@@ -54,6 +55,7 @@ def test_a_tree_over_separate_jobs(runner, mdtest):
     assert done.summary["metadata"]["operations"]["file_read"]["verified"] and not os.listdir(runner.data)
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_a_tree_that_a_rerun_clears_around_other_files(runner, mdtest):
     faults = [{"call": "open", "path": r"file\.1\.5", "errno": "EDQUOT"}]
     mdtest("-n 20 -u -z 1", ranks=2, faults=faults).error(1, "rank 1", "file create 1 of 1", "file.1.5", "quota")
@@ -64,6 +66,7 @@ def test_a_failure_leaves_a_tree_that_a_rerun_clears_around_other_files(runner, 
     mdtest("-n 5").error(2, "did not make")
 
 
+@pytest.mark.slow
 def test_nothing_grows_with_the_number_of_files(runner, tmpfs):
     def peak_bytes(count):
         done = runner.dlio("mdtest", "-d", tmpfs, "-n", count, "-F", "-C", "-r")

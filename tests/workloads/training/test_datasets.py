@@ -52,6 +52,7 @@ def samples_in(path, name):
 
 
 @pytest.mark.parametrize("name", ["npz", "npy", "jpeg", "png", "tfrecord", "parquet", "hdf5", "csv"])
+@pytest.mark.slow
 def test_files_are_valid_irreducible_read_once_and_checked(runner, name):
     each = 1 if name in ("jpeg", "png") else 4
     settings = {"dataset.format": name, "dataset.num_samples_per_file": each, "dataset.parquet.row_group_size": 2}
@@ -74,6 +75,7 @@ def test_files_are_valid_irreducible_read_once_and_checked(runner, name):
     runner.training(settings).error(1, victim.name)
 
 
+@pytest.mark.slow
 def test_a_missing_file_or_dataset(runner):
     runner.training().error(2, "no such dataset")
     assert runner.training(generate=True).status == 0
@@ -116,6 +118,7 @@ def test_another_tools_dataset_is_read_but_never_replaced_or_removed(runner, nam
     runner.training({"dataset.format": name}).error(1, path.name)
 
 
+@pytest.mark.slow
 def test_an_interrupted_generation_resumes_and_other_settings_start_afresh(runner):
     only = {"workflow.train": False, "streaming.threads": 1}
     killed = runner.training(only, generate=True, faults=[{"call": "pwrite", "after": 5, "signal": "SIGKILL"}])
@@ -161,6 +164,7 @@ def test_formats_that_are_lacking_or_need_an_extra(monkeypatch):
         load_format(DatasetSettings(format="parquet"), writing=False)
 
 
+@pytest.mark.slow
 def test_a_version_1_dataset_still_opens(runner):
     settings = {
         "dataset.data_folder": SAMPLES / "dataset-v1",
@@ -171,6 +175,7 @@ def test_a_version_1_dataset_still_opens(runner):
         assert runner.training(settings | {"dataset.format": name}).summary["training"]["verified"]
 
 
+@pytest.mark.slow
 def test_files_put_in_the_place_of_ours_are_not_taken_for_ours(runner):
     assert runner.training(generate=True).status == 0
     noise = np.random.default_rng(0).integers(0, 255, (100, 100, 1), np.uint8)
