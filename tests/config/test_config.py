@@ -123,6 +123,7 @@ _ANY = st.recursive(
 
 
 @given(_ANY)
+@pytest.mark.slow
 def test_any_value_of_any_key_is_taken_or_refused_by_name(value):
     for key in known_keys():
         tree = value
@@ -184,10 +185,21 @@ def test_secrets_are_hidden(value):
 
 
 def test_the_docs_list_every_key_and_warning():
-    keys, warnings = "".join(path.read_text() for path in DOCS.glob("*.md")), (DOCS / "troubleshooting.md").read_text()
+    keys, warnings = (DOCS / "reference/keys.md").read_text(), (DOCS / "troubleshooting.md").read_text()
     leaves = [key for key, member in known_keys().items() if not isinstance(member, type)]
     assert [key for key in leaves if f"`{key}`" not in keys] == []
     assert [code for code in REMEDIES if f"`{code}`" not in warnings] == []
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors_of(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in [DOCS.parent / "README.md", *DOCS.rglob("*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{page.name}: {name}#{anchor}"
 
 
 def test_a_lone_tilde_is_home_and_an_empty_key_keeps_its_base(load):
