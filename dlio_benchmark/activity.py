@@ -18,14 +18,14 @@ class Activity:
     def __init__(self) -> None:
         self.phase = START_UP
         self.done = 0
-        self.beats = 0
+        self.signs_of_life = 0
         self.retries = 0
         self.cancelled = False
         self.error: Exception | None = None  # of a background thread, for the main thread to raise
         self.on_cancel: set[Callable[[], None]] = set()  # clean-ups that cannot wait for a stuck thread
         self._latest_file: str | None = None
         self._file_by_thread: dict[int, tuple[str | None, CodeType]] = {}  # with the function that set it
-        self._last_beat_by_thread: dict[int, int] = {}
+        self._last_sign_by_thread: dict[int, int] = {}
 
     @property
     def file(self) -> str | None:
@@ -37,7 +37,7 @@ class Activity:
         thread = get_ident()
         self._latest_file = path
         self._file_by_thread[thread] = path, sys._getframe(1).f_code
-        self._last_beat_by_thread[thread] = self.beats
+        self._last_sign_by_thread[thread] = self.signs_of_life
 
     def slowest_file(self) -> str | None:
         """Of the threads that are at work on a file, the file of the one that has been silent for longest.
@@ -52,7 +52,7 @@ class Activity:
         }
         if not at_work:
             return self._latest_file
-        return at_work[min(at_work, key=lambda thread: self._last_beat_by_thread.get(thread, self.beats))]
+        return at_work[min(at_work, key=lambda thread: self._last_sign_by_thread.get(thread, self.signs_of_life))]
 
     @contextmanager
     def idle(self) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Activity:
         thread = get_ident()
         own = self._file_by_thread.pop(thread, None)
         yield
-        self._last_beat_by_thread[thread] = self.beats
+        self._last_sign_by_thread[thread] = self.signs_of_life
         if own:
             self._file_by_thread[thread] = own
 
@@ -70,8 +70,8 @@ class Activity:
     def advance(self, amount: int = 0) -> None:
         """Note a sign of life, with the bytes or items it stands for. Ends the thread's work if cancelled."""
         self.done += amount
-        self.beats += 1
-        self._last_beat_by_thread[get_ident()] = self.beats
+        self.signs_of_life += 1
+        self._last_sign_by_thread[get_ident()] = self.signs_of_life
         if self.cancelled:
             raise Cancelled
 

@@ -13,7 +13,7 @@ REMEDIES = {
     "discard": "Use another storage.storage_type to measure storage.",
     "reducible_payload": "Leave both payload ratios at 1 to measure the storage without data reduction.",
     "fsync_off": "Turn fsync on to measure durable writes.",
-    "cached_reads": "Use storage.storage_type=direct_fs, read on another host, or leave tmpfs.",
+    "cached_reads": "Use storage.storage_type=direct_fs, read on another host, or use a folder that is not on tmpfs.",
     "cache_unknown": "Use storage.storage_type=direct_fs.",
     "small_data": "Use more data per host, or flush every cache between writing and reading.",
     "shared_file_system": "Put the results on another file system, with hydra.run.dir.",

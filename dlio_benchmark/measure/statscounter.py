@@ -1,4 +1,7 @@
-"""Counting: a Meter for each thread, a Stopwatch for each rank, and a Tally that adds up over ranks."""
+"""Counting: a Meter for each thread, a Stopwatch for each rank, and a Tally that adds up over ranks.
+
+The module has the name under which DLIO's users know it.
+"""
 
 import copy
 import time

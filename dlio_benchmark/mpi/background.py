@@ -52,8 +52,8 @@ class BackgroundBarrier:
 
     def silent_seconds(self, afresh: bool) -> float:
         """On the main thread: for how long the busy thread has given no sign of life."""
-        if afresh or not self.is_busy or self.activity.beats != self._moved[0]:
-            self._moved = self.activity.beats, time.monotonic()
+        if afresh or not self.is_busy or self.activity.signs_of_life != self._moved[0]:
+            self._moved = self.activity.signs_of_life, time.monotonic()
         return time.monotonic() - self._moved[1]
 
     def relay(self) -> None:

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 from dlio_benchmark.activity import START_UP, Activity
@@ -82,67 +82,94 @@ def lost(tree: Tree, rank: int) -> Fault:
     return Fault("lost", message, rank, peer.host, peer.phase, peer.file, silent_seconds=silent_seconds)
 
 
-def end_job(
-    tree: Tree,
-    own: Fault | None,
-    was_suspended: bool,
-    signalled: Callable[[], bool],
-    tidied: Callable[[], bool],
-    uploads_open: Callable[[], bool],
-    report: Callable[[Fault], None],
-) -> NoReturn:
-    signal.alarm(_LAST_RESORT_SECONDS)
-    began = time.monotonic()
-    signalled_patience = _HURRIED_ANSWER_SECONDS if "PRTE_LAUNCHED" in os.environ else _SIGNALLED_ANSWER_SECONDS
+@dataclass(frozen=True)
+class Ending:
+    """How one rank takes part in the end of a failed job. The callables give its state, which goes on changing."""
 
-    def wait(condition: Callable[[], bool], answers: float) -> bool:
+    tree: Tree
+    was_suspended: bool
+    is_signalled: Callable[[], bool]
+    is_tidy: Callable[[], bool]
+    has_open_uploads: Callable[[], bool]
+    began: float = field(default_factory=time.monotonic)
+
+    def end_job(self, own: Fault | None, report: Callable[[Fault], None]) -> NoReturn:
+        """Spread the alarm, and pass the faults up the tree. One rank reports, and then releases the others."""
+        tree = self.tree
+        signal.alarm(_LAST_RESORT_SECONDS)
+        self._spread_alarm()
+        faults = self._collect(own)
+        if tree.parent is not None and not tree.peers[tree.parent].has_died:
+            tree.send(tree.parent, "faults", faults)
+        if tree.messenger.rank == DEPUTY and self._root_is_lost():
+            faults = _most_telling([*faults, lost(tree, 0)])
+            if not tree.peers[0].has_died:
+                tree.send(0, "reported")
+        elif tree.parent is not None:
+            self._leave_when_released(tree.parent)
+        self._report_and_leave(faults, report)
+
+    def _wait(self, condition: Callable[[], bool], answers: float) -> bool:
+        """Until that many times the time for one answer have passed since the ending began, at the latest.
+
+        The time for an answer is short if the launcher is about to kill every rank.
+        """
+        short_seconds = _HURRIED_ANSWER_SECONDS if "PRTE_LAUNCHED" in os.environ else _SIGNALLED_ANSWER_SECONDS
         while True:
-            tree.pump()
-            patience = signalled_patience if signalled() or tree.hurried else _ANSWER_SECONDS
-            if condition() or time.monotonic() > began + answers * patience:
+            self.tree.pump()
+            answer_seconds = short_seconds if self.is_signalled() or self.tree.hurried else _ANSWER_SECONDS
+            if condition() or time.monotonic() > self.began + answers * answer_seconds:
                 return condition()
             time.sleep(0.002)
 
-    def is_accounted_for(child: int) -> bool:
-        return tree.has(child, "faults") or tree.peers[child].has_died
+    def _spread_alarm(self) -> None:
+        for rank, peer in self.tree.peers.items():
+            if not peer.has_died:
+                # A parent in a hurry would give up on a child that waits at leisure for the rank really at fault.
+                self.tree.send(rank, "alarm", self.is_signalled() or self.tree.hurried)
 
-    for rank, peer in tree.peers.items():
-        if not peer.has_died:
-            # A parent in a hurry would give up on a child that waits at leisure for the rank really at fault.
-            tree.send(rank, "alarm", signalled() or tree.hurried)
-    wait(tidied, 0.6)
-    wait(lambda: not uploads_open(), _UPLOAD_ANSWERS if tree.messenger.size > 1 else _LONE_UPLOAD_ANSWERS)
-    wait(lambda: all(map(is_accounted_for, tree.children)), 0.8 + 0.2 * tree.height)
-    # A child that has answered the alarm is alive, and may still be aborting uploads.
-    wait(
-        lambda: all(is_accounted_for(child) or not tree.has(child, "alarm") for child in tree.children),
-        _UPLOAD_ANSWERS + 0.1 * tree.height,
-    )
-    faults = [own] if own else []
-    if uploads_open():
-        faults.append(Fault("uploads", "Uploads may be left open: run dlio clean.", tree.messenger.rank, "", "", None))
-    for child in tree.children:
-        faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
-    faults = _most_telling(faults)
+    def _collect(self, own: Fault | None) -> list[Fault]:
+        """The faults of this rank and all below it. Each level waits longer than the one below, so as to hear it."""
+        tree = self.tree
 
-    if tree.parent is not None and not tree.peers[tree.parent].has_died:
-        tree.send(tree.parent, "faults", faults)
-    if tree.messenger.rank == DEPUTY and (tree.peers[0].has_died or not wait(lambda: tree.has(0, "alarm"), 1)):
-        faults = _most_telling([*faults, lost(tree, 0)])
-        if not tree.peers[0].has_died:
-            tree.send(0, "reported")
-    elif (parent := tree.parent) is not None:
-        released = wait(lambda: tree.has(parent, "release"), 5)
-        _leave(tree, *(tree.take(parent, "release") if released else (EXIT_FAILED, "abort")))
+        def is_accounted_for(child: int) -> bool:
+            return tree.has(child, "faults") or tree.peers[child].has_died
 
-    kinds = {fault.kind for fault in faults}
-    tree.pump()
-    if not _other_has_reported(tree, was_suspended):
-        report(
-            replace(faults[0], message=f"{faults[0].message} {faults[-1].message}") if "uploads" in kinds else faults[0]
+        self._wait(self.is_tidy, 0.6)
+        upload_answers = _UPLOAD_ANSWERS if tree.messenger.size > 1 else _LONE_UPLOAD_ANSWERS
+        self._wait(lambda: not self.has_open_uploads(), upload_answers)
+        self._wait(lambda: all(map(is_accounted_for, tree.children)), 0.8 + 0.2 * tree.height)
+        # A child that has answered the alarm is alive, and may still be aborting uploads.
+        self._wait(
+            lambda: all(is_accounted_for(child) or not tree.has(child, "alarm") for child in tree.children),
+            _UPLOAD_ANSWERS + 0.1 * tree.height,
         )
-    manner = "exit" if "signal" in kinds else "abort" if "lost" in kinds else "finish"
-    _leave(tree, faults[0].exit_status, manner)
+        faults = [own] if own else []
+        if self.has_open_uploads():
+            message = "Uploads may be left open: run dlio clean."
+            faults.append(Fault("uploads", message, tree.messenger.rank, "", "", None))
+        for child in tree.children:
+            faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
+        return _most_telling(faults)
+
+    def _root_is_lost(self) -> bool:
+        return self.tree.peers[0].has_died or not self._wait(lambda: self.tree.has(0, "alarm"), 1)
+
+    def _leave_when_released(self, parent: int) -> NoReturn:
+        if self._wait(lambda: self.tree.has(parent, "release"), 5):
+            _leave(self.tree, *self.tree.take(parent, "release"))
+        _leave(self.tree, EXIT_FAILED, "abort")
+
+    def _report_and_leave(self, faults: list[Fault], report: Callable[[Fault], None]) -> NoReturn:
+        fault, kinds = faults[0], {fault.kind for fault in faults}
+        if "uploads" in kinds:
+            fault = replace(fault, message=f"{fault.message} {faults[-1].message}")
+        self.tree.pump()
+        if not _other_has_reported(self.tree, self.was_suspended):
+            report(fault)
+        if "signal" in kinds:
+            _leave(self.tree, fault.exit_status, "exit")
+        _leave(self.tree, fault.exit_status, "abort" if "lost" in kinds else "finish")
 
 
 def _other_has_reported(tree: Tree, was_suspended: bool) -> bool:

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, TypeVar
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import RunSettings
 from dlio_benchmark.mpi.background import BackgroundBarrier
-from dlio_benchmark.mpi.failure import Fault, Stop, end_job, fault_from, lost
+from dlio_benchmark.mpi.failure import Ending, Fault, Stop, fault_from, lost
 from dlio_benchmark.mpi.launcher import SRUN, find_launch
 from dlio_benchmark.mpi.messenger import Messenger
 from dlio_benchmark.mpi.neighbour import find_neighbour
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.05
 _RELAY_SECONDS = 0.005
-_BEAT_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _SHORTEST_NAP_SECONDS = 50e-6
 _LONGEST_NAP_SECONDS = 0.005
 _SPIN_SECONDS = 0.007  # longer than a nap, after which the last rank arrives
@@ -59,9 +59,9 @@ class Group:
         self._step_lock = threading.Lock()
         self._watched_at = time.monotonic()
         self._woke_at = -math.inf
-        self._beat_at = 0.0
-        self._beat_about: tuple[str, str | None] | None = None
-        self._moved = (0, self._watched_at)
+        self._heartbeat_at = 0.0
+        self._reported_work: tuple[str, str | None] | None = None
+        self._last_progress = (0, self._watched_at)
         self._worker: threading.Thread | None = None
 
     @property
@@ -111,12 +111,12 @@ class Group:
 
     def wait_for_own(self, ready: Callable[[float], bool]) -> None:
         """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument."""
-        self._moved = self.activity.beats, time.monotonic()
+        self._last_progress = self.activity.signs_of_life, time.monotonic()
         while not ready(self._watch_seconds):
             self.watch()
-            beats, since = self._moved
-            if self.activity.beats != beats:
-                self._moved = self.activity.beats, self._watched_at
+            signs_of_life, since = self._last_progress
+            if self.activity.signs_of_life != signs_of_life:
+                self._last_progress = self.activity.signs_of_life, self._watched_at
             elif self._watched_at - since > self.stall_timeout:
                 background = self._background
                 self._stall(background.activity if background and background.activity.is_awaited else self.activity)
@@ -171,40 +171,50 @@ class Group:
             self.watch()
 
     def watch(self) -> None:
-        """Take in messages, give a sign of life, and stop if this rank or another has failed."""
-        tree, activity, now = self._tree, self.activity, time.monotonic()
-        suspended = now - self._watched_at > _SUSPENDED_SECONDS  # the whole job may have been: start afresh
-        if suspended:
+        """Take in messages, send a heartbeat, and stop if this rank or another has failed."""
+        now = time.monotonic()
+        was_suspended = now - self._watched_at > _SUSPENDED_SECONDS
+        if was_suspended:
             self._woke_at = now
-        tree.pump()
-        if self._neighbour and not tree.alarmed and self._neighbour.has_died():
-            tree.announce_death(self._neighbour.rank)
+        self._tree.pump()
+        self._stop_if_failed()
+        if background := self._background:
+            background.relay()
+            if background.silent_seconds(was_suspended) > self.stall_timeout:
+                self._stall(background.activity)
+        if was_suspended:  # the whole job may have been, so nobody is blamed for that silence
+            self._last_progress = self.activity.signs_of_life, now
+            for peer in self._tree.peers.values():
+                peer.heard_at = now
+        self._watched_at = now
+        work = self.activity.phase, self.activity.file
+        if now >= self._heartbeat_at + _HEARTBEAT_SECONDS or work != self._reported_work:
+            self._heartbeat_at, self._reported_work = now, work
+            self._send_heartbeat()
+            self._stop_if_a_rank_is_silent(now)
+
+    def _stop_if_failed(self) -> None:
+        if self._neighbour and not self._tree.alarmed and self._neighbour.has_died():
+            self._tree.announce_death(self._neighbour.rank)
             self._neighbour = None
         if self._signal is not None:
             self._stop("signal", f"ended by {signal.Signals(self._signal).name}. Run the job again for a result.")
-        if activity.error:
-            raise activity.error
-        if tree.alarmed:
+        if self.activity.error:
+            raise self.activity.error
+        if self._tree.alarmed:
             raise Stop
-        if background := self._background:
-            background.relay()
-            if background.silent_seconds(suspended) > self.stall_timeout:
-                self._stall(background.activity)
-        if suspended:
-            self._moved = activity.beats, now
-            for peer in tree.peers.values():
-                peer.heard_at = now
-        self._watched_at = now
-        if now < self._beat_at + _BEAT_SECONDS and self._beat_about == (activity.phase, activity.file):
-            return
-        self._beat_at, self._beat_about = now, (activity.phase, activity.file)
+
+    def _send_heartbeat(self) -> None:
+        tree, activity = self._tree, self.activity
         done = activity.done + sum(tree.peers[child].done for child in tree.children)
         tree.beat(self.host, activity.phase, activity.file, done)
         if self.on_progress:
             self.on_progress(done)
-        for rank in tree.watched:
-            if now - tree.peers[rank].heard_at > self.stall_timeout + 4 * _BEAT_SECONDS:
-                raise Stop(lost(tree, rank))
+
+    def _stop_if_a_rank_is_silent(self, now: float) -> None:
+        for rank in self._tree.watched:
+            if now - self._tree.peers[rank].heard_at > self.stall_timeout + 4 * _HEARTBEAT_SECONDS:
+                raise Stop(lost(self._tree, rank))
 
     @property
     def _watch_seconds(self) -> float:
@@ -264,12 +274,10 @@ class Group:
         tidiers = [threading.Thread(target=target, daemon=True) for target in (*urgent, tidy)]
         for tidier in tidiers:
             tidier.start()
-        end_job(
+        Ending(
             self._tree,
-            fault,
-            time.monotonic() < self._woke_at + _JUST_WOKEN_SECONDS,
-            lambda: self._signal is not None,
-            lambda: not any(tidier.is_alive() for tidier in tidiers),
-            lambda: bool(self.activity.on_cancel),
-            report,
-        )
+            was_suspended=time.monotonic() < self._woke_at + _JUST_WOKEN_SECONDS,
+            is_signalled=lambda: self._signal is not None,
+            is_tidy=lambda: not any(tidier.is_alive() for tidier in tidiers),
+            has_open_uploads=lambda: bool(self.activity.on_cancel),
+        ).end_job(fault, report)

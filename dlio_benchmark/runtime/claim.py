@@ -11,7 +11,7 @@ from operator import add, and_, or_
 
 from dlio_benchmark.activity import CHECKS
 from dlio_benchmark.errors import BenchmarkError, FullError, InputError, StorageError
-from dlio_benchmark.io.storage.base import Abilities, Storage
+from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.mpi.background import Team
 from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
@@ -45,7 +45,7 @@ class Claim:
         """A collective."""
         context, group, host_index = self._context, self._context.group, self._context.cluster.host_index
         context.activity.enter(CHECKS)
-        own_abilities, seen = Abilities(), {}
+        own_abilities, seen = MountAbilities(), {}
         with refusing():
             if context.leads_host:
                 group.defer(self._release)
@@ -109,7 +109,7 @@ class Claim:
         """A collective: fail if another job has taken the folder over."""
         self.as_folder_owner(lambda: None)
 
-    def _prepare(self) -> Abilities:
+    def _prepare(self) -> MountAbilities:
         self._made_folder = self._storage.make_folder()
         self._lock.clear_dead()
         if is_full(self._storage):
@@ -117,7 +117,7 @@ class Claim:
         try:
             return self._storage.try_abilities()
         except FullError:
-            return Abilities()
+            return MountAbilities()
 
     def _take_lock(self) -> None:
         with contextlib.suppress(FullError):

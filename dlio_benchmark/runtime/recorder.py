@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dlio_benchmark import machine
 from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
-from dlio_benchmark.io.storage.base import Abilities, Storage
+from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
@@ -53,7 +53,7 @@ class Recorder:
                 lambda: machine.same_file_system(storage.locate(), str(self._folder.path))
             )
 
-    def note_abilities(self, storage: Storage, abilities: Abilities) -> None:
+    def note_abilities(self, storage: Storage, abilities: MountAbilities) -> None:
         """What a mount was seen to do, if it is the one that the result describes."""
         if os.path.isabs(storage.locate()) and redact(storage.locate()) == self._storage_facts.get("location"):
             self._storage_facts["abilities"] = dataclasses.asdict(abilities)

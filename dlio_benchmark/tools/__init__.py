@@ -1,1 +1,1 @@
-"""Private: the commands that work on stored files: diff, dedup and clean."""
+"""Private: the work behind `dlio diff` and `dlio clean`."""

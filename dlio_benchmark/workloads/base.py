@@ -24,7 +24,7 @@ class Workload(ABC):
 
     @abstractmethod
     def prepare(self, context: RunContext) -> None:
-        """A collective: open and claim the storage, and refuse what it cannot hold. Nothing is removed yet."""
+        """A collective: open and claim the storage, and refuse what it cannot hold. Old data stays for now."""
 
     @abstractmethod
     def run(self) -> None:

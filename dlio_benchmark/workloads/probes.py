@@ -42,6 +42,8 @@ class Probes(Workload):
             probe.run()
 
     def report(self, outcome: Outcome) -> None:
+        if (storage := outcome.summary.environment.storage) and "write_behind" in storage:
+            storage["write_behind"] = False  # a probe's timed writes leave write-back to the kernel, as IOR's do
         sections = [probe.report(outcome) for probe in self._probes]
         if len(sections) > 1:
             outcome.summary.acceptance = {section.name: section for section in sections}

@@ -166,3 +166,19 @@ def test_a_chains_own_pattern_is_not_taken_for_noise(runs):
     assert sum(judged(0.85, 9).verdict == "regressed" for _ in range(200)) >= 190
     intervals = [judged(1, 2).interval_percent for _ in range(2000)]
     assert sum(not low < 0 < high for low, high in intervals) <= 130  # 5%, and the draw's own noise
+
+
+def test_runs_that_agree_by_luck_are_no_surer_than_their_samples():
+    def side(level):
+        return [[level * 0.5, level * 2]] * 3
+
+    assert judge(side(1), side(0.9), 0.05).verdict == "inconclusive"
+
+
+def test_a_failed_run_on_the_new_side_keeps_the_gate_shut(tmp_path, dlio):
+    for side in ("base", "new"):
+        our_run(tmp_path / side / "1", [2.0, 2.001, 2.002])
+    assert dlio("compare", "base", "new").status == 0
+    (tmp_path / "new/2").mkdir()
+    (tmp_path / "new/2/failure.json").write_text('{"error": {"message": "it broke"}}')
+    assert dlio("compare", "base", "new", "--json").json["verdict"] == "inconclusive"

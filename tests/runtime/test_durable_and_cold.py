@@ -3,11 +3,14 @@
 import os
 import re
 
+import pytest
 from support import tracing
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.io.storage import open_storage
+
+OWN = "zero_pp_rank_0_mp_rank_0"
 
 
 def test_a_manifest_is_synced_then_renamed_then_its_folders_are_synced(tmp_path, monkeypatch):
@@ -41,6 +44,22 @@ def test_files_past_the_first_few_are_evicted_as_they_are_opened(runner, disk):
     few = {"DLIO_CONSTANTS": '{"workloads.training.epoch._EVICTED_FILES": 3}'}
     assert runner.training(launcher=launcher, env=few, clock="simulated").status == 0
     assert set(map(int, re.findall(r"img_(\d+)_of.*DONTNEED", trace()))) == set(range(12))
+
+
+def test_a_job_that_only_writes_leaves_nothing_in_the_cache_for_a_later_one(runner, disk):
+    launcher, trace = tracing(runner, "fadvise64")
+    assert runner.checkpoints(1, 0, {"run.scale": 0.01}, launcher=launcher).status == 0
+    assert set(re.findall(r"(\w+)_states.pt.*DONTNEED", trace())) == {f"{OWN}_model", f"{OWN}_optim"}
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [("ior -o f -w -r -F", {"f.00000000"}), ("mdtest -n 2 -F -w 9 -e 9", {"file.0.0", "file.0.1"})],
+)
+def test_a_probe_evicts_its_files_before_it_reads_them(runner, disk, command, files):
+    launcher, trace = tracing(runner, "fadvise64")
+    assert runner.dlio(*command.split(), launcher=launcher).summary["environment"]["storage"]["write_behind"] is False
+    assert set(re.findall(r"([^/]+)>.*DONTNEED", trace())) == files
 
 
 def counting_flush(runner):

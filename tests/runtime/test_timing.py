@@ -97,3 +97,10 @@ def test_short_steps_are_true_on_average_though_every_sleep_overshoots(monkeypat
     monkeypatch.setattr(pacer, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + 60e-6))
     compute = pacer.Pacer(group=None).compute
     assert sum(compute(375e-6) for _ in range(1000)) == pytest.approx(0.375 + 60e-6)
+
+
+def test_a_tiered_checkpoint_is_durable_only_when_its_manifest_says_so(runner):
+    settings = {"tiering.scratch_folder": runner.folder / "scratch", "tiering.mode": "sync", "run.scale": 0.01}
+    faults = [{"call": "replace", "path": "/data/.*manifest", "after": 1, "sleep": 0.5}]
+    (save,) = runner.checkpoints(1, 0, settings, faults=faults).summary["checkpointing"]["save"]["checkpoints"]
+    assert save["duration_seconds"] >= save["drain_seconds"] + 0.5

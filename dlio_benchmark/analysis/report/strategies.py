@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.report.canvas import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results import payoff
+from dlio_benchmark.results import break_even
 from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
@@ -69,7 +69,7 @@ def _compare(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
         by_tiering.setdefault(mark, []).append(section)
     charts, verdicts = [_times(dict(list(costs.items())[-_MOST_CHARTED:]))], []
     for mark, sections in by_tiering.items():
-        if curves := payoff.curves_of(sections):
+        if curves := break_even.curves_of(sections):
             charts.append(_payoff(f"Where increments stop paying{mark}", curves))
             verdicts += [_verdict(f"{curve.name}{mark}", curve) for curve in curves]
     return SideBySide(_title(*runs[0]), cost_table(costs), charts, verdicts)
@@ -82,7 +82,7 @@ def _title(run: Run, section: CheckpointSection) -> str:
     return f"{title}, on {where}{synced}"
 
 
-def _verdict(name: str, curve: payoff.Curve) -> str:
+def _verdict(name: str, curve: break_even.Curve) -> str:
     if curve.break_even is None:
         return f"{name}: no break-even point can be told. It needs increments that store less, and take less time."
     basis = "measured" if curve.full_is_measured else "estimated; add a run with incremental.method=full"
@@ -112,7 +112,7 @@ def _times(costs: dict[str, CheckpointCost]) -> Chart:
     return draw("Time for one checkpoint", "mean seconds", "", plot)
 
 
-def _payoff(title: str, curves: list[payoff.Curve]) -> Chart:
+def _payoff(title: str, curves: list[break_even.Curve]) -> Chart:
     shown = curves[-len(COLOURS) :]
 
     def plot(axes: Axes) -> None:

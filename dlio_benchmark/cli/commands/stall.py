@@ -8,8 +8,8 @@ from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.results.run import Run
-from dlio_benchmark.stall import IntervalModel, StallModel
 from dlio_benchmark.units import format_seconds, format_table
+from dlio_benchmark.waiting_cost import IntervalModel, StallModel
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.buffers import MOST_ALIGNMENT, allocate
-from dlio_benchmark.io.storage.base import Abilities
+from dlio_benchmark.io.storage.base import MountAbilities
 from dlio_benchmark.io.storage.oserrors import NO_ROOM, explained
 
 # Less would work on some devices, but most file systems then take a slow path.
@@ -20,7 +20,7 @@ LEAST_ALIGNMENT = max(4096, mmap.PAGESIZE)
 TRIAL_NAME = re.compile(r"\.dlio-trial-[0-9a-f]{32}(-renamed)?")
 
 
-def try_mount(folder: str, direct: bool) -> Abilities:
+def try_mount(folder: str, direct: bool) -> MountAbilities:
     """`direct` also tries O_DIRECT. Only one file exists at a time, as the disk may be all but full."""
     random_writes = _try_random_writes(_new_path(folder))
     os.makedirs(folder, exist_ok=True)  # on a bucket, a folder goes with its last file
@@ -38,7 +38,7 @@ def try_mount(folder: str, direct: bool) -> Abilities:
             path += "-renamed"
     finally:
         _remove(path)
-    return Abilities(rename, locks, random_writes, _try_direct_writes(folder) if direct else 1)
+    return MountAbilities(rename, locks, random_writes, _try_direct_writes(folder) if direct else 1)
 
 
 def refusal_of_direct_io(path: str) -> StorageError:

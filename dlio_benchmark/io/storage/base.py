@@ -45,7 +45,7 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class MountAbilities:
     """What a mount was seen to do. `&` gives what two hosts' mounts can both do."""
 
     rename: bool = True
@@ -53,8 +53,8 @@ class Abilities:
     random_writes: bool = True
     alignment: int = 1  # that O_DIRECT needs, if it was tried
 
-    def __and__(self, other: "Abilities") -> "Abilities":
-        return Abilities(
+    def __and__(self, other: "MountAbilities") -> "MountAbilities":
+        return MountAbilities(
             self.rename and other.rename,
             self.locks and other.locks,
             self.random_writes and other.random_writes,
@@ -132,16 +132,16 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class OptionalAbilities:
+class OptionalOperations:
     """What only some back ends can do, or need to. Each default is right for one that cannot."""
 
     # Mounts that can do less
 
-    def try_abilities(self) -> Abilities:
+    def try_abilities(self) -> MountAbilities:
         """Try what the folder can do, on files that are gone afterwards."""
-        return Abilities()
+        return MountAbilities()
 
-    def adapt(self, abilities: Abilities) -> None:
+    def adapt(self, abilities: MountAbilities) -> None:
         """Keep to these from now on. It may change the traits."""
 
     def try_reading(self, key: str) -> None:
@@ -164,7 +164,7 @@ class OptionalAbilities:
     def refresh(self, key: str = "") -> None:
         """Forget what this host has cached about a path, and about the names in it."""
 
-    def settle(self) -> None:
+    def sync_all(self) -> None:
         """Wait until what was written without a sync is on the storage."""
 
     def evict(self, key: str) -> Eviction:
@@ -192,7 +192,7 @@ class OptionalAbilities:
         """Give up a key that `Storage.lock` may have taken, without removing it."""
 
 
-class Storage(OptionalAbilities, ABC):
+class Storage(OptionalOperations, ABC):
     """A folder, or its like. Keys are relative to it, with `/` between their parts.
 
     `size`, `list` and `get` always see what another host has finished. The other calls are made for millions of

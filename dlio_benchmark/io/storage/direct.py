@@ -11,7 +11,7 @@ from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.buffers import Buffer, round_up
 from dlio_benchmark.io.storage import pagecache
 from dlio_benchmark.io.storage.abilities import LEAST_ALIGNMENT, find_alignment, refusal_of_direct_io, try_mount
-from dlio_benchmark.io.storage.base import Abilities, Eviction, Reader, Traits, Writer
+from dlio_benchmark.io.storage.base import Eviction, MountAbilities, Reader, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_length
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.io.storage.posix_files import FileReader, FileWriter
@@ -79,13 +79,13 @@ class DirectStorage(PosixStorage):
     def __init__(self, folder: str, activity: Activity) -> None:
         super().__init__(folder, activity, write_behind=False)
         # Nothing reads ahead or writes behind, so only calls in flight keep the device busy.
-        self.traits = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=4, alignment=LEAST_ALIGNMENT)
+        self.traits = Traits(4 * MIB, least_threads=4, most_threads=4, alignment=LEAST_ALIGNMENT, is_file_system=True)
 
-    def try_abilities(self) -> Abilities:
+    def try_abilities(self) -> MountAbilities:
         with explained("write", self._folder):
             return try_mount(self._folder, direct=True)
 
-    def adapt(self, abilities: Abilities) -> None:
+    def adapt(self, abilities: MountAbilities) -> None:
         super().adapt(abilities)
         self._align_to(abilities.alignment)
 

@@ -31,7 +31,7 @@ def _range_call(name: str, *arguments: object) -> None:
 
 
 def write_back(fd: int, offset: int, size_bytes: int, wait: bool) -> None:
-    """Start writing dirty pages. Waiting takes a write error from the file, so it must be raised here."""
+    """Start writing dirty pages. Waiting clears a pending write error, which fsync would then miss: raise it."""
     flags = _WAIT_WRITE_WAIT if wait else _WRITE
     _range_call("sync_file_range", fd, ctypes.c_int64(offset), ctypes.c_int64(size_bytes), flags)
 

@@ -13,14 +13,14 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.storage import namecache, pagecache, small_files
 from dlio_benchmark.io.storage.abilities import try_mount
-from dlio_benchmark.io.storage.base import Abilities, Eviction, FileStatus, Reader, Space, Storage, Traits, Writer
+from dlio_benchmark.io.storage.base import Eviction, FileStatus, MountAbilities, Reader, Space, Storage, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, wrong_length
 from dlio_benchmark.io.storage.posix_files import (
-    CachingWriter,
     DraftWriter,
     FileReader,
     FileWriter,
-    LazyWriter,
+    PiecewiseFlushWriter,
+    WatchedFlushWriter,
     WriteBehindWriter,
 )
 from dlio_benchmark.units import MIB
@@ -51,18 +51,18 @@ class PosixStorage(Storage):
         self._mount = machine.mount_of(folder)
         self._write_behind = write_behind and not self._mount.is_memory
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
-        self._abilities = Abilities()
+        self._abilities = MountAbilities()
         self._locks: dict[str, int] = {}
         self.traits = replace(_NETWORK if network else _traits_of(self._mount), is_file_system=True)
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder
 
-    def try_abilities(self) -> Abilities:
+    def try_abilities(self) -> MountAbilities:
         with explained("write", self._folder):
             return try_mount(self._folder, direct=False)
 
-    def adapt(self, abilities: Abilities) -> None:
+    def adapt(self, abilities: MountAbilities) -> None:
         self._abilities = abilities
         self.traits = replace(self.traits, random_writes=abilities.random_writes, whole_files=abilities.rename)
 
@@ -80,7 +80,7 @@ class PosixStorage(Storage):
         fd = self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         return DraftWriter(self._growing_writer(fd, path), draft, path)
 
-    def settle(self) -> None:
+    def sync_all(self) -> None:
         if not self._mount.is_memory:
             with explained("syncfs", self._folder):
                 pagecache.sync_file_system(self._folder, self._activity.advance)
@@ -88,7 +88,7 @@ class PosixStorage(Storage):
     def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
-        return CachingWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
+        return PiecewiseFlushWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         path = self.locate(key)
@@ -254,7 +254,7 @@ class PosixStorage(Storage):
     def _growing_writer(self, fd: int, path: str) -> Writer:
         if self._write_behind:
             return WriteBehindWriter(fd, path, self._activity, self._dirty_limit_bytes)
-        return FileWriter(fd, path) if self._mount.is_memory else LazyWriter(fd, path, self._activity)
+        return FileWriter(fd, path) if self._mount.is_memory else WatchedFlushWriter(fd, path, self._activity)
 
     def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:
         return FileReader(fd, path, size_bytes)

@@ -24,7 +24,11 @@ _STRIDES_IN_FLIGHT = 16
 def _timed_calls(
     call: Callable[..., int], fd: int, path: str, pieces: Sequence[object], offsets: list[int], size_bytes: int
 ) -> list[float]:
-    """The end times of calls that run with no Python between them, up to the first that is short."""
+    """The end times of calls that run with no Python between them, up to the first that is short.
+
+    `outcomes` takes each call's byte count and then its end time, in turn. If a call raises, `extend` has already
+    added those before it, which is how the error can name the offset.
+    """
     outcomes: list[float] = []
     calls = zip(map(call, repeat(fd), pieces, offsets), starmap(clock, repeat(())), strict=False)
     try:
@@ -75,7 +79,7 @@ class FileWriter(Writer):
             self.close()
 
 
-class LazyWriter(FileWriter):
+class WatchedFlushWriter(FileWriter):
     """Forces nothing out before the end. The one long flush then, in fsync or on NFS in close, is watched."""
 
     def __init__(self, fd: int, path: str, activity: Activity) -> None:
@@ -108,7 +112,7 @@ class LazyWriter(FileWriter):
             call()
 
 
-class CachingWriter(FileWriter):
+class PiecewiseFlushWriter(FileWriter):
     """Leaves the page cache to itself, as IOR does. A long flush goes piece by piece, so as not to look stuck."""
 
     def __init__(self, fd: int, path: str, activity: Activity) -> None:
@@ -152,17 +156,17 @@ class WriteBehindWriter(FileWriter):
                     pagecache.write_back(self._fd, self._pushed_bytes, _STRIDE_BYTES, wait=False)
                     self._in_flight.append(self._pushed_bytes)
                     self._pushed_bytes += _STRIDE_BYTES
-                    self._drain(self._strides_in_flight - 2)
+                    self._wait_for_strides(self._strides_in_flight - 2)
 
     def commit(self, durable: bool) -> None:
         if durable and self._in_flight:
             with explained("write-back", self._path):
                 pagecache.write_back(self._fd, self._pushed_bytes, 2 * _STRIDE_BYTES, wait=False)
                 self._in_flight += (self._pushed_bytes, self._pushed_bytes + _STRIDE_BYTES)
-                self._drain(0)
+                self._wait_for_strides(0)
         super().commit(durable)
 
-    def _drain(self, keep: int) -> None:
+    def _wait_for_strides(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             pagecache.write_back(self._fd, self._in_flight.popleft(), _STRIDE_BYTES, wait=True)
             self._activity.advance()

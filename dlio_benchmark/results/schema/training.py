@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, UnsetType
 from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, Record
 from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Phase, TransferSpan
 from dlio_benchmark.results.schema.section import Section, Series
-from dlio_benchmark.stall import StallModel
+from dlio_benchmark.waiting_cost import StallModel
 
 _WORKLOAD_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
 

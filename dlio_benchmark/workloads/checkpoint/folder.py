@@ -87,8 +87,8 @@ class CheckpointFolder:
         whole = replace(self.manifest(number), complete=True)
         self._claim.as_folder_owner(lambda: self._store(whole.name, whole), self._team)
 
-    def retire_before(self, newest: int) -> None:
-        """Apply `run.keep_checkpoints`."""
+    def apply_keep_limit(self, newest: int) -> None:
+        """Remove what lies beyond `run.keep_checkpoints`, counting back from that checkpoint."""
         self.keep_from(newest + 1 - self.versions.keep)
 
     def keep_from(self, number: int) -> None:

@@ -10,8 +10,8 @@ from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.training import Epoch, Passes
-from dlio_benchmark.stall import StallModel
 from dlio_benchmark.units import MIB
+from dlio_benchmark.waiting_cost import StallModel
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ class Generation(Workload):
 
         def step(watch: Stopwatch) -> None:
             pool.run(write_files)
-            storage.settle()
+            storage.sync_all()
             for own in counts:
                 watch.totals.update(own)
 

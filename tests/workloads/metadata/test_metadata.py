@@ -89,3 +89,9 @@ def test_items_are_looked_up_from_another_host(runner, network):
 
 def test_directories_cannot_be_read(mdtest):
     mdtest("-n 5 -D -E").error(2, "nothing to do")
+
+
+@pytest.mark.parametrize(("storage_type", "status"), [("direct_fs", 0), ("discard", 2)])
+def test_it_needs_a_file_system(runner, disk, storage_type, status):
+    keys = ["workload.run.scale=0.001", f"workload.storage.storage_type={storage_type}"]
+    assert runner.benchmark("workload=small_files", *keys).status == status

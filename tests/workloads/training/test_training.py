@@ -8,7 +8,7 @@ from support import PUBLISHED, files_in, overrides, strict_json, tracing, wait_u
 
 from dlio_benchmark.cli.workload_files import workload_files
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.stall import IntervalModel, StallModel
+from dlio_benchmark.waiting_cost import IntervalModel, StallModel
 
 SHIPPED = [name for name in workload_files() if re.search(r"_(a100|h100|b200|mi355)$", name)]
 CUT_DOWN = {

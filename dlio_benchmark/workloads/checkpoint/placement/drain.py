@@ -91,7 +91,7 @@ class Drain:
             self._progress.notify()
 
     def _settle(self, number: int) -> None:
-        self._folder.retire_before(number)
+        self._folder.apply_keep_limit(number)
         if number == self._folder.versions.count - 1:  # no sooner, or it would hold up the next drain
             for each in range(self._folder.versions.count):
                 self._folder.evict(each)

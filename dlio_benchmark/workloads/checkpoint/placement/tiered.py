@@ -84,11 +84,19 @@ class Tiered(Placement):
             self._catch_up()
 
     def save(self) -> None:
+        """The times of one checkpoint:
+
+        asked for        write starts         whole in scratch           durable
+            |----- wait -----|------- write -------|------- drain ----------|
+            |--------------- blocked --------------|
+        """
         context, number = self._context, self._saved
         began = clock()
         step = self._next_step()
         # A real state changes by itself, so the time that ours took to change does not count as waiting.
-        asked_at, self._due_at = (self._due_at or began) + clock() - began, None
+        state_change_seconds = clock() - began
+        asked_at = (self._due_at or began) + state_change_seconds
+        self._due_at = None
         self._catch_up()
         backlog_checkpoints, backlog_bytes = len(self._backlog), sum(each.written.size_bytes for each in self._backlog)
         drain_wait_seconds = self._wait_until_drained(number + 1 - self._settings.scratch_versions)

@@ -6,7 +6,7 @@ from functools import partial
 from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.payoff import curve_of
+from dlio_benchmark.results.break_even import curve_of
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection, IncrementalFigures
 from dlio_benchmark.runtime.ownership.proof import Content, CoveredFile
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, key_in

@@ -2,6 +2,10 @@
 
 A chunk is fixed (as it was at that place), a first occurrence (never seen, so stored), or shifted (seen
 elsewhere, so referred to). Equal digests are trusted.
+
+Say that a state goes from A B C D to X Y A D, where X and Y are new. `basic` stores X, Y and A. `list` stores X
+and Y, with an entry each, and refers the third chunk to chunk 0 of the first version. `tree` does the same, but
+has one entry for X and Y, since they are the two children of one node. D is fixed, and needs no entry.
 """
 
 import numpy as np
@@ -10,9 +14,9 @@ from dlio_benchmark.permutation import Indices
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import Delta, nodes_at, places, runs_of
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of
 
-# A node's fate is one of these, or else the place that it is shifted from.
-_NO_ENTRY = -1
-_FIRST = -2
+# A node's fate says what its entry will be. It is one of these two, or else the place that it is shifted from.
+_NO_ENTRY = -1  # it is fixed, or its children keep entries of their own; a look-up also gives this for "not seen"
+_FIRST = -2  # its data is stored
 
 
 class _Known:

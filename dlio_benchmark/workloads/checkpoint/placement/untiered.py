@@ -3,7 +3,7 @@
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 
 
-class Direct(Placement):
+class Untiered(Placement):
     @property
     def name(self) -> str:
         return ""
@@ -24,8 +24,8 @@ class Direct(Placement):
         self.folder.commit(number)
         self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
         self.folder.evict(number)
-        self.folder.retire_before(number)
+        self.folder.apply_keep_limit(number)
 
     def _make_room(self) -> None:
         if self.versions.removes_before_writing:
-            self.folder.retire_before(self._saved)
+            self.folder.apply_keep_limit(self._saved)
