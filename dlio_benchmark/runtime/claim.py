@@ -95,7 +95,7 @@ class Claim:
         else:
             return
         message = f"too little free space: the run needs {need}, and there is room for {room}. {remedy}"
-        raise InputError(message, self._storage.locate())
+        raise InputError(f"{message} dlio clean lists what earlier runs left.", self._storage.locate())
 
     def as_folder_owner(self, step: Callable[[], object], team: Team | None = None) -> None:
         """Run a step once for each folder, while all ranks wait."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from dlio_benchmark.runtime.ownership.lock import LOCK_NAME, holder_of, in_use, 
 from dlio_benchmark.runtime.ownership.proof import Coverage, Examiner, NotOurs, Usage, foreign_manifests
 from dlio_benchmark.runtime.ownership.uploads import own_uploads
 from dlio_benchmark.tools.inventory import coverages_of, manifests_for
+
+_LOCK_NAMES = re.compile(rf"{re.escape(LOCK_NAME)}([-.].+)?")
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Leftover:
 
 
 def find_leftovers(top: str) -> list[Leftover]:
-    """In a folder and below it. Links to folders are not followed. Refuses if a job is writing there."""
+    """In a folder and below it. The search follows no link to a folder. Refuses if a job is writing there."""
     activity, found = Activity(), []
     _refuse_if_in_use(PosixStorage(os.path.dirname(top), activity))  # `top` may be one checkpoint of a running job
     for folder, subfolders, names in os.walk(top):
@@ -87,7 +90,7 @@ def _refuse_if_in_use(storage: Storage) -> None:
 
 
 def _is_lock_file(storage: Storage, name: str) -> bool:
-    return name.startswith(LOCK_NAME) and os.access(storage.locate(name), os.R_OK) and is_lock(storage, name)
+    return bool(_LOCK_NAMES.fullmatch(name)) and os.access(storage.locate(name), os.R_OK) and is_lock(storage, name)
 
 
 def _is_trial(storage: Storage, name: str) -> bool:

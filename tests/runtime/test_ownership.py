@@ -287,6 +287,30 @@ def test_what_the_first_release_wrote_is_ours(runner, dlio):
     assert "not ours" not in done.out and not contents(runner.data)
 
 
+def test_a_file_of_another_size_is_not_taken_for_one_whose_seed_was_lost(runner, dlio):
+    shutil.copytree(SAMPLES / "dataset-v1-resumed", runner.data, copy_function=shutil.copyfile)
+    theirs = runner.data / "train/img_1_of_2.tfrecord"
+    theirs.write_bytes(theirs.read_bytes()[:700])
+    for path in runner.data.glob(".*.json"):
+        path.touch()
+    assert f"not ours: {theirs}" in dlio("clean", runner.data, "--yes").out and theirs.exists()
+
+
+def test_a_manifest_that_appears_during_the_run_is_not_replaced(runner):
+    hold = [{"call": "fsync", "path": "step1/.*optim", "sleep": 1, "touch": str(mark := runner.folder / "reached")}]
+    job = runner.start_checkpoints(2, 0, SMALL, faults=hold)
+    wait_until(mark.exists)
+    theirs = plant(runner.data / "global_epoch1_step2/.manifest.json", b"REAL")
+    job.finish().error(1, theirs)
+    assert theirs.read_bytes() == b"REAL"
+
+
+def test_clean_takes_only_our_own_lock_names(runner, dlio):
+    for name in (".dlio-lock", ".dlio-lock.1", ".dlio-lock-dataset", ".dlio-lockfile"):
+        plant(runner.data / name, b"")
+    assert dlio("clean", runner.data, "--yes").status == 0 and os.listdir(runner.data) == [".dlio-lockfile"]
+
+
 def test_clean_lists_before_it_removes_and_leaves_the_rest(runner, dlio):
     assert runner.checkpoints(1, 0, SMALL).status == 0
     assert runner.dlio("mdtest", "-d", runner.data / "deeper", "-n", 3, "-C", "-u", "-z", 1).status == 0

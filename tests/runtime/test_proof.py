@@ -19,6 +19,7 @@ class Files:
 
     def __init__(self, folder):
         self.folder, self.read = folder, set()
+        self.key_of = str
         for number in range(COUNT):
             (folder / str(number)).write_bytes(OURS)
 
@@ -33,7 +34,9 @@ class Files:
         return (self.folder / key).read_bytes().startswith(OURS if thorough else OURS[:2])
 
     def examine(self, finished=True):
-        coverage = Coverage("manifest", finished, COUNT, lambda number: CoveredFile(str(number), 4, lambda: self))
+        coverage = Coverage(
+            "manifest", finished, COUNT, lambda number: CoveredFile(self.key_of(number), 4, lambda: self)
+        )
         storage = open_storage(StorageSettings(), str(self.folder), Activity())
         return Examiner(storage, coverage, Activity()).require_ours(coverage.files(), "")
 
@@ -81,3 +84,12 @@ def test_after_a_crash_the_newest_files_are_read_thoroughly(files):
     (files.folder / "100").write_bytes(b"ouch")
     with pytest.raises(NotOurs, match="100"):
         files.examine(finished=False)
+
+
+def test_a_folder_that_was_moved_in_is_found_though_its_files_are_old(files, no_sample):
+    (files.folder / "theirs").mkdir()
+    (files.folder / "theirs/150").write_bytes(b"REAL")
+    files.key_of = lambda number: f"theirs/{number}" if number == 150 else str(number)
+    files.finish()
+    with pytest.raises(NotOurs, match="theirs"):
+        files.examine()

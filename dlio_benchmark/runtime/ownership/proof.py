@@ -1,7 +1,8 @@
 """A file is ours if a manifest covers it, and that very file is the one that the manifest describes.
 
 Its content is the proof. Among many files only some are read, and one `stat` speaks for each of the others:
-it has not changed since the manifest was finished, and its size is that of files which were read.
+it has not changed since the manifest was finished, and its size is that of files which were read. One file in each
+folder is always read, because moving a folder, or linking to one, changes none of its files.
 """
 
 import heapq
@@ -80,17 +81,19 @@ class Examiner:
 
     def require_ours(self, files: Iterable[CoveredFile], remedy: str) -> "Usage":
         """Raise NotOurs unless each of the files is ours or missing."""
-        sample, overheads, count, size_bytes = _Sample(), set[int](), 0, 0
+        sample, overheads, folders, count, size_bytes = _Sample(), set[int](), set[str](), 0, 0
 
         def prove(file: CoveredFile, status: FileStatus) -> None:
             if not self.is_ours(file, status):
                 raise NotOurs(self._storage.locate(file.key), remedy)
 
         for file, status in self.present(files):
-            overhead = status.size_bytes - file.nominal_bytes
-            if overhead not in overheads or not status.is_file or (self._finished and self._has_changed(status)):
+            overhead, folder = status.size_bytes - file.nominal_bytes, file.key.rpartition("/")[0]
+            is_like_others = status.is_file and overhead in overheads and folder in folders
+            if not is_like_others or (self._finished and self._has_changed(status)):
                 prove(file, status)
                 overheads.add(overhead)
+                folders.add(folder)
             else:
                 sample.offer(file, status)
             count, size_bytes = count + 1, size_bytes + status.size_bytes

@@ -14,8 +14,6 @@ from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.stored import stored_names
 
-REMEDY = "Choose another checkpoint_folder, or set run.replace_unmarked=true if the file may be lost."
-
 
 def stored_coverages(storage: Storage) -> Iterator[Coverage]:
     for name in stored_names(storage):
@@ -36,6 +34,8 @@ class EarlierCheckpoints:
     def __init__(self, storage: Storage, layout: Manifest, replace_unmarked: bool, activity: Activity) -> None:
         self._storage, self._activity = storage, activity
         self._layout, self._replace_unmarked = layout, replace_unmarked
+        folder_key = "tiering.scratch_folder" if layout.drains_to else "checkpoint_folder"
+        self._remedy = f"Choose another {folder_key}, or set run.replace_unmarked=true if the file may be lost."
 
     def own_files(self, name: str, rank: int) -> dict[str, int]:
         """The size of each file that has one of the rank's names."""
@@ -64,7 +64,7 @@ class EarlierCheckpoints:
         storage, key = self._storage, f"{name}/{manifests.FILE_NAME}"
         if foreign := foreign_manifests(storage, key):
             if not self._replace_unmarked:
-                raise NotOurs(storage.locate(foreign[0]), REMEDY)
+                raise NotOurs(storage.locate(foreign[0]), self._remedy)
             return {}
         if not (old := load_if_sound(storage, name)):
             return {} if storage.status(key) else None
@@ -109,7 +109,7 @@ class EarlierCheckpoints:
                 if file.key in unproved and examiner.is_ours(file, unproved[file.key]):
                     del unproved[file.key]
         if unproved:
-            raise NotOurs(self._storage.locate(next(iter(unproved))), REMEDY)
+            raise NotOurs(self._storage.locate(next(iter(unproved))), self._remedy)
 
     def _covered_files(self, name: str, old: Manifest, skipped: set[str]) -> dict[str, int]:
         """These are not in this run's way, so even with `run.replace_unmarked` only our own are removed."""
@@ -121,5 +121,5 @@ class EarlierCheckpoints:
             if examiner.is_ours(file, status):
                 sizes[file.key] = status.size_bytes
             elif not self._replace_unmarked:
-                raise NotOurs(self._storage.locate(file.key), REMEDY)
+                raise NotOurs(self._storage.locate(file.key), self._remedy)
         return sizes

@@ -9,7 +9,7 @@ from dlio_benchmark.mpi.background import Team
 from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.claim import Claim
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import Examiner, NotOurs, remove_manifest
+from dlio_benchmark.runtime.ownership.proof import Examiner, NotOurs, foreign_manifests, remove_manifest
 from dlio_benchmark.runtime.ownership.uploads import abort_own_uploads
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
@@ -78,6 +78,10 @@ class CheckpointFolder:
         def step() -> None:
             self._team.activity.file = self._storage.locate(self._names[number])
             self._storage.make_folder(self._names[number])
+            foreign = foreign_manifests(self._storage, f"{self._names[number]}/{manifests.FILE_NAME}")
+            if foreign and not self._context.settings.run.replace_unmarked:
+                message = "something else made this file during the run. Give each job a folder of its own."
+                raise StorageError(message, self._storage.locate(foreign[0]))
             self._store(self._names[number], self.manifest(number))
 
         self._claim.as_folder_owner(step, self._team)

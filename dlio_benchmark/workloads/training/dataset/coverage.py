@@ -96,7 +96,14 @@ class _Generation:
         if thorough and not is_older and not self.cut_off:
             return False
         other = self._generate(replace(self.recipe, seed="another"), len(found))
-        return _shares_noise(found, wanted, other) or (is_older and _is_same_kind(found, wanted[: len(found)], other))
+        if _shares_noise(found, wanted, other):
+            return True
+        return is_older and _is_same_kind(found, wanted[: len(found)], other) and self._is_as_long(status.size_bytes)
+
+    def _is_as_long(self, size_bytes: int) -> bool:
+        """To within 1%, as the length of text and of compressed data depends on the seed."""
+        sink = self._write_start(self.recipe, limit_bytes=2 * size_bytes, kept_bytes=0)
+        return abs(sink.tell() - size_bytes) <= size_bytes // 100
 
     def _may_go_on(self, found: bytes, status: FileStatus) -> bool:
         return self.cut_off or len(found) < status.size_bytes
@@ -107,11 +114,14 @@ class _Generation:
         return start.tobytes() in found
 
     def _generate(self, recipe: Recipe, limit_bytes: int) -> bytes:
-        sink = _StartSink(Payload(recipe, self.split.key(self.index)), limit_bytes)
+        return bytes(self._write_start(recipe, limit_bytes, limit_bytes).kept.content)
+
+    def _write_start(self, recipe: Recipe, limit_bytes: int, kept_bytes: int) -> "_StartSink":
+        sink = _StartSink(Payload(recipe, self.split.key(self.index)), limit_bytes, kept_bytes)
         with contextlib.suppress(_Enough):
             load_format(self.split.settings, writing=True).write(sink, self.split, self.index)
         sink.drain()
-        return bytes(sink.kept.content)
+        return sink
 
 
 def _shares_noise(found: bytes, wanted: bytes, other: bytes) -> bool:
@@ -156,8 +166,8 @@ class _Kept(Writer):
 class _StartSink(Sink):
     """Keeps the start of a file in memory. It stops the format in our own calls, never inside a library's."""
 
-    def __init__(self, payload: Payload, limit_bytes: int) -> None:
-        self.kept, self._limit_bytes = _Kept(limit_bytes), limit_bytes
+    def __init__(self, payload: Payload, limit_bytes: int, kept_bytes: int) -> None:
+        self.kept, self._limit_bytes = _Kept(kept_bytes), limit_bytes
         super().__init__(self.kept, np.empty(ROW_BYTES, np.uint8), payload, Activity())
 
     def write_noise(self, size_bytes: int, checksum: Checksum = crc32, running: int = 0) -> int:
