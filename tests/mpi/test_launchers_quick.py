@@ -35,7 +35,7 @@ def test_the_innermost_launcher_counts(monkeypatch, variables, launch):
 
 @pytest.mark.parametrize("typed", [True, False])
 def test_a_command_typed_in_sruns_shell_is_alone_but_one_in_its_script_is_a_task(tmp_path, typed):
-    code = "from dlio_benchmark.group.launcher import *; print(launcher_rank())"
+    code = "from dlio_benchmark.mpi.launcher import *; print(launcher_rank())"
     command = f"{sys.executable} -c '{code}' > rank; exit\n"
     keyboard, terminal = pty.openpty()
     os.write(keyboard, command.encode())
