@@ -111,6 +111,7 @@ class Mount:
     point: str = ""
     type: str = "unknown"
     options: str = ""
+    source: str = ""
 
     @property
     def is_network(self) -> bool:
@@ -133,11 +134,16 @@ class Mount:
 def mount_of(path: str) -> Mount:
     target, found = Path(nearest_existing(path)), Mount()
     for line in _text("/proc/self/mounts").splitlines():
-        _, escaped, kind, options, *_ = line.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        source, point, kind, options, *_ = line.split(" ")
+        point = unescaped(point)
         if target.is_relative_to(point) and len(point) >= len(found.point):
-            found = Mount(point, kind, options)
+            found = Mount(point, kind, options, unescaped(source))
     return found
+
+
+def unescaped(path: str) -> str:
+    """The kernel's lists of mounts give a space as \\040."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
 def striping_of(path: str) -> str | None:

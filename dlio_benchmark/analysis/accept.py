@@ -1,12 +1,15 @@
 """Holds measured series against a spec's requirements."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from dlio_benchmark.analysis.spec import Requirement
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.trust import worst
 from dlio_benchmark.units import GIB, MIB
 
 
@@ -15,6 +18,7 @@ class Check:
     requirement: Requirement
     series: Series | None  # None if nothing measured it
     measured: float | None
+    trust: Trust | None = None  # the worst among all the runs that measured it
 
     @property
     def margin_percent(self) -> float | None:
@@ -25,8 +29,17 @@ class Check:
         return -excess if self.requirement.measure == "seconds" else excess
 
     @property
-    def passed(self) -> bool:
+    def is_met(self) -> bool:
         return self.margin_percent is not None and self.margin_percent >= 0
+
+    def objections(self, strict: bool, allowed: Collection[str]) -> list[str]:
+        """The reasons for which its figure cannot pass, even if it meets the requirement."""
+        if not self.series or not self.trust:
+            return []
+        needs_proof = strict and self.series.phase.moved_data
+        if self.trust.level == "refuted" or (self.trust.level == "unproved" and needs_proof):
+            return [reason for reason in self.trust.reasons if reason not in allowed]
+        return []
 
     @property
     def shown(self) -> str:
@@ -49,14 +62,19 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
             Check(requirement, series, value)
             for run in runs
             for series in run.series.values()
-            if run.stores_data and series.is_plain and _speaks_of(requirement, series)
+            if series.is_plain and _speaks_of(requirement, series)
             if (value := _measured(requirement, run, series)) is not None
         ]
-        worst: dict[str, Check] = {}
-        for check in sorted(_most_fitting(requirement, found), key=lambda check: check.margin_percent or 0):
-            worst.setdefault(check.series.name if check.series else "", check)
-        checks += [worst[name] for name in sorted(worst)] or [Check(requirement, None, None)]
+        by_name: dict[str, list[Check]] = {}
+        for check in _most_fitting(requirement, found):
+            by_name.setdefault(check.series.name if check.series else "", []).append(check)
+        checks += [_worst_of(by_name[name]) for name in sorted(by_name)] or [Check(requirement, None, None)]
     return checks
+
+
+def _worst_of(checks: list[Check]) -> Check:
+    trust = worst(check.series.trust for check in checks if check.series)
+    return replace(min(checks, key=lambda check: check.margin_percent or 0), trust=trust)
 
 
 def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from dlio_benchmark.analysis.verdict import Judgement, judge
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.training import WALL_SAMPLES
+from dlio_benchmark.results.trust import worst
 
 # Worst first. The verdict on the whole is the worst of the metrics' verdicts.
 _VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
@@ -31,6 +34,8 @@ class Metric:
     name: str
     unit: str
     judgement: Judgement
+    base_trust: Trust
+    new_trust: Trust
 
 
 @dataclass(frozen=True)
@@ -67,17 +72,24 @@ def compare(base: list[Run], new: list[Run], threshold_percent: float) -> Compar
             f"the workloads are unlike: one side measured {', '.join(before)}, and the other {', '.join(after)}. "
             "Compare runs of the same workload."
         )
-    metrics = []
+    left_out = _flattered_by_checkpoints(base + new) if WALL_SAMPLES in shared else []
+    shared, metrics = [name for name in shared if name not in left_out], []
     for name in shared:
         _require_alike(before[name] + after[name])
         earlier, later = ([series.samples for _, series in side[name]] for side in (before, after))
         judgement = judge(earlier, later, threshold_percent / 100, len(shared), not before[name][0][1].is_plain)
-        metrics.append(Metric(name, before[name][0][1].unit, judgement))
+        base_trust, new_trust = (worst(series.trust for _, series in side[name]) for side in (before, after))
+        metrics.append(Metric(name, before[name][0][1].unit, judgement, base_trust, new_trust))
     missing = [name for name in before if name not in after]
     verdicts = {metric.judgement.verdict for metric in metrics} | ({"inconclusive"} if missing else set())
     changes = _changes("setting", base, new, lambda run: run.settings)
     changes += _changes("environment", base, new, lambda run: run.environment)
     warnings = [f"{name} is in the base, but the new side did not measure it." for name in missing]
+    warnings += _refutations(metrics)
+    if left_out:
+        warnings.append(
+            f"{' and '.join(left_out)} are left out, as they stop the clock for checkpoints while the readers go on."
+        )
     if len(changes) > 1:
         warnings.append(f"{len(changes)} things changed, so a difference cannot be put down to any one of them.")
     if any(metric.judgement.noise == "within runs" for metric in metrics):
@@ -87,6 +99,22 @@ def compare(base: list[Run], new: list[Run], threshold_percent: float) -> Compar
     warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
     verdict = next(verdict for verdict in _VERDICTS if verdict in verdicts)
     return Comparison(verdict, threshold_percent, metrics, missing, changes, warnings)
+
+
+def _flattered_by_checkpoints(runs: list[Run]) -> list[str]:
+    """The metrics that look better when training takes checkpoints, though it then takes longer."""
+    if any(run.summary.training and run.summary.checkpointing for run in runs):
+        return ["training.samples", "training.au"]
+    return []
+
+
+def _refutations(metrics: list[Metric]) -> list[str]:
+    return [
+        f"The {side} side's {metric.name} is {trust}, so it is not the storage's figure."
+        for metric in metrics
+        for side, trust in (("base", metric.base_trust), ("new", metric.new_trust))
+        if trust.level == "refuted"
+    ]
 
 
 def _require_alike(entries: list[tuple[Run, Series]]) -> None:

@@ -6,18 +6,20 @@ from xml.etree import ElementTree
 
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.text import markdown, markdown_table, number, printable
+from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.results.trust import worst
 from dlio_benchmark.units import format_table
 
 
 def metric_rows(comparison: Comparison) -> list[list[str]]:
-    rows = [["metric", "base", "new", "change", "95% interval", "verdict", "why"]]
+    rows = [["metric", "base", "new", "change", "95% interval", "verdict", "trust", "why"]]
     for metric in comparison.metrics:
         found = metric.judgement
         interval = "{:+.1f}% to {:+.1f}%".format(*found.interval_percent) if found.interval_percent else "-"
         levels = [f"{number(level)} {metric.unit}" for level in (found.base, found.new)]
-        rows.append(
-            [printable(metric.name), *levels, f"{found.change_percent:+.1f}%", interval, found.verdict, found.reason]
-        )
+        trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
+        change = f"{found.change_percent:+.1f}%"
+        rows.append([printable(metric.name), *levels, change, interval, found.verdict, trust, found.reason])
     return rows
 
 
@@ -48,14 +50,24 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_json(comparison: Comparison) -> str:
-    metrics = [{"name": metric.name, "unit": metric.unit, **asdict(metric.judgement)} for metric in comparison.metrics]
+    metrics = [
+        {
+            "name": metric.name,
+            "unit": metric.unit,
+            **asdict(metric.judgement),
+            "trust": to_json(worst([metric.base_trust, metric.new_trust])),
+            "base_trust": to_json(metric.base_trust),
+            "new_trust": to_json(metric.new_trust),
+        }
+        for metric in comparison.metrics
+    ]
     return json.dumps(asdict(comparison) | {"metrics": metrics}, indent=2, allow_nan=False)
 
 
 def as_junit(comparison: Comparison) -> str:
     """A regression is a failure, and an inconclusive metric is skipped."""
     suite = ElementTree.Element("testsuite", name="dlio compare")
-    cases = [(row[0], row[5], "{1} to {2}: {3} ({4}), {6}".format(*row)) for row in metric_rows(comparison)[1:]]
+    cases = [(row[0], row[5], "{1} to {2}: {3} ({4}), {7}; {6}".format(*row)) for row in metric_rows(comparison)[1:]]
     cases += [(printable(name), "inconclusive", "not measured on the new side") for name in comparison.missing]
     for name, verdict, message in cases:
         case = ElementTree.SubElement(suite, "testcase", classname="storage", name=name)

@@ -48,7 +48,7 @@ def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]
 
 def _under_spec(check: Check) -> Iterator[Finding]:
     series = check.series
-    if check.passed or not series or check.requirement.measure not in ("bytes", "calls"):
+    if check.is_met or not series or check.requirement.measure not in ("bytes", "calls"):
         return
     evidence = f"{series.name} reached {check.shown}, {-(check.margin_percent or 0):.0f}% under the spec."
     if series.unit == "ops/s":

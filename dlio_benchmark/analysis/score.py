@@ -12,10 +12,16 @@ from dlio_benchmark.results.jsonfile import parse_as
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import NotNegative, Positive, Record
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, Rule
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.training import TrainingSection
-from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT
+from dlio_benchmark.results.trust import worst
+from dlio_benchmark.units import format_size
+from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Official, official_named
 
 MAX_GAP_SECONDS = 30
+
+_MODEL_RULE = "4.3.3"
+_SIZE_TOLERANCE = 0.05  # the size varies a little with the number of ranks, and between releases of DLIO
 
 
 class PhaseScore(Record, kw_only=True):
@@ -27,6 +33,7 @@ class PhaseScore(Record, kw_only=True):
     gap_percent: float | None = None
     duration_mean_seconds: float | None = None
     timing: str
+    trust: Trust
     rank0_rate_mean_gib_per_second: float | None = None
     all_rank_estimate_gib_per_second: float | UnsetType | None = UNSET
 
@@ -41,9 +48,11 @@ class Row(Record, kw_only=True):
     start: str
     ranks: int
     hosts: int
+    trust: Trust
     warnings: list[str]
     runs: list[str]
     size_bytes: int | None = None
+    fills_mlperf_columns: bool | None = None
     write: PhaseScore | None
     read: PhaseScore
     gap_seconds: float | UnsetType | None = UNSET
@@ -129,7 +138,7 @@ def _pair(runs: list[_CheckpointRun]) -> tuple[list[tuple[_CheckpointRun, _Check
     return pairs, [*alone, *waiting.values()]
 
 
-def _phase_score(phase: CheckpointPhase) -> PhaseScore:
+def _phase_score(phase: CheckpointPhase, trust: Trust) -> PhaseScore:
     return PhaseScore(
         count=phase.count or len(phase.durations_seconds),
         rate_mean_gib_per_second=phase.rate_mean_gib_per_second,
@@ -137,6 +146,7 @@ def _phase_score(phase: CheckpointPhase) -> PhaseScore:
         gap_percent=100 * (phase.rate_mean_gib_per_second / phase.aggregate_gib_per_second - 1),
         duration_mean_seconds=phase.mean_seconds,
         timing=phase.timed_by,
+        trust=trust,
         rank0_rate_mean_gib_per_second=phase.rank0_rate_mean_gib_per_second,
         all_rank_estimate_gib_per_second=phase.all_rank_estimate_gib_per_second,
     )
@@ -144,7 +154,8 @@ def _phase_score(phase: CheckpointPhase) -> PhaseScore:
 
 def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
     assert writer.section.save and reader.section.load
-    write, read = _phase_score(writer.section.save), _phase_score(reader.section.load)
+    write = _phase_score(writer.section.save, writer.run.series["checkpoint.write"].trust)
+    read = _phase_score(reader.section.load, reader.run.series["checkpoint.read"].trust)
     halves = [writer] if writer is reader else [writer, reader]
     gap_seconds = None if writer is reader else (reader.run.started - writer.run.ended).total_seconds()
     counts = f"10 writes and 10 reads are required; found {write.count} and {read.count}."
@@ -153,9 +164,35 @@ def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
     if other := next((half.section for half in halves if not half.section.is_plain), None):
         rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {other.label}."))
         mode = str(other.strategy)  # which keeps the row out of MLPerf's columns
+    rules += _own_broken_rules(halves, {rule.id for rule in rules if not rule.ok})
     row = _row([half.run for half in halves], writer.section.model, mode, write, read, rules)
+    if not any(rule.id == _MODEL_RULE for rule in rules):
+        rules += _size_rule(row.model, writer.section, row.ranks)
+    is_real_model = bool(_official(row.model)) and not any(rule.id == _MODEL_RULE for rule in rules)
+    row.fills_mlperf_columns = is_real_model and row.mode in ("full", "subset")
     row.size_bytes, row.gap_seconds = writer.section.size_bytes, gap_seconds
     return row
+
+
+def _own_broken_rules(halves: list[_CheckpointRun], already_broken: set[str]) -> list[Rule]:
+    """As the runs themselves judged them. The counts of writes and reads are judged here, for the pair."""
+    own = {rule.id: rule for half in halves for rule in half.section.rules or () if rule.ok is False}
+    return [rule for rule in own.values() if rule.id not in already_broken | {"4.7.1"}]
+
+
+def _official(model: str) -> Official | None:
+    return official_named(model.removeprefix("llama3-")) if model.startswith("llama3-") else None
+
+
+def _size_rule(model: str, section: CheckpointSection, ranks: int) -> list[Rule]:
+    """DLIO's results judge no rules, and a model's name alone shows nothing. Empty if the size is right."""
+    if not (official := _official(model)):
+        return []
+    true_bytes = official.size_bytes(ranks if section.subset else None)
+    if abs(section.size_bytes / true_bytes - 1) <= _SIZE_TOLERANCE:
+        return []
+    sizes = f"{format_size(true_bytes)}; this one is {format_size(section.size_bytes)}"
+    return [Rule(_MODEL_RULE, False, f"This checkpoint of {official.label} should be {sizes}.")]
 
 
 def _gap_rules(gap_seconds: float | None) -> list[Rule]:
@@ -179,6 +216,7 @@ def _training_row(run: Run, section: TrainingSection) -> Row:
         rate_mean_gib_per_second=facts.train_io_mean_MB_per_second / 1024,
         aggregate_gib_per_second=measured.aggregate if measured else None,
         timing="slowest_rank",
+        trust=run.series["training.samples"].trust,
     )
     row = _row([run], section.model, "training", None, read, [Rule("3.3.2", bool(au and au.mean >= least), message)])
     row.au_percent, row.samples_per_second = au.mean if au else None, run.series["training.samples"].mean
@@ -195,6 +233,7 @@ def _row(runs: list[Run], model: str, mode: str, write: PhaseScore | None, read:
         start=first.when,
         ranks=first.ranks,
         hosts=first.hosts,
+        trust=worst(phase.trust for phase in (write, read) if phase),
         warnings=sorted({code for run in runs for code, _ in run.warnings}),
         runs=[str(run.path) for run in runs],
         write=write,

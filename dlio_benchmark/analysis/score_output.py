@@ -5,7 +5,6 @@ from dlio_benchmark.analysis.text import as_csv, number, printable
 from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
 
 _MODELS = {f"llama3-{label.lower()}": label for label in ("8B", "70B", "405B", "1T")}
-_MLPERF_MODES = ("full", "subset", "scaled")
 _PHASE_COLUMNS = (
     "Mean of Rates (GiB/s)",
     "Aggregate (GiB/s)",
@@ -18,9 +17,22 @@ _PHASE_COLUMNS = (
 
 def score_table(rows: list[Row]) -> str:
     checkpoints = [
-        ["system", "model", "mode", "size", "ranks", "", "mean GiB/s", "aggregate", "gap", "mean time", "timed by"]
+        [
+            "system",
+            "model",
+            "mode",
+            "size",
+            "ranks",
+            "",
+            "mean GiB/s",
+            "aggregate",
+            "gap",
+            "mean time",
+            "trust",
+            "timed by",
+        ]
     ]
-    training = [["system", "model", "mode", "ranks", "AU %", "samples/s", "read GiB/s", "measured GiB/s"]]
+    training = [["system", "model", "mode", "ranks", "AU %", "samples/s", "read GiB/s", "measured GiB/s", "trust"]]
     notes = []
     for row in rows:
         names = [printable(name) for name in (row.system, row.model, row.mode)]
@@ -30,7 +42,8 @@ def score_table(rows: list[Row]) -> str:
             checkpoints.append([*[""] * len(lead), "read", *_table_cells(row.read)])
         else:
             rates = row.read.rate_mean_gib_per_second, row.read.aggregate_gib_per_second
-            training.append([*names, *map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])])
+            figures = map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])
+            training.append([*names, *figures, printable(row.trust)])
         findings = [f"rule {rule}" for rule in _broken_rules(row)]
         if row.warnings:
             findings.append(f"warnings: {', '.join(row.warnings)}")
@@ -43,7 +56,7 @@ def score_csv(rows: list[Row]) -> str:
     header = ["System", "Model", "Mode", "Start", "Ranks", "Hosts", "Checkpoint Size (GiB)"]
     header += [f"{label} - {phase} B/W (GiB/s)" for label in _MODELS.values() for phase in ("Write", "Read")]
     header += [f"{phase} {column}" for phase in ("Write", "Read") for column in _PHASE_COLUMNS]
-    header += ["AU (%)", "Samples per Second", "Broken Rules", "Warnings"]
+    header += ["AU (%)", "Samples per Second", "Broken Rules", "Warnings", "Trust"]
     return as_csv([header, *map(_csv_line, rows)])
 
 
@@ -60,6 +73,7 @@ def _table_cells(phase: PhaseScore) -> list[str]:
         number(phase.aggregate_gib_per_second),
         f"{phase.gap_percent:.1f}%",
         format_seconds(phase.duration_mean_seconds or 0),
+        printable(phase.trust),
         timed_by,
     ]
 
@@ -68,12 +82,13 @@ def _csv_line(row: Row) -> list[object]:
     line: list[object] = [row.system, row.model, row.mode, row.start, row.ranks, row.hosts]
     line.append(row.size_bytes / GIB if row.size_bytes else None)
     for model in _MODELS:
-        if row.write and row.model == model and row.mode in _MLPERF_MODES:
+        if row.write and row.model == model and row.fills_mlperf_columns:
             line += [row.write.rate_mean_gib_per_second, row.read.rate_mean_gib_per_second]
         else:
             line += [None, None]
     line += _csv_cells(row.write) + _csv_cells(row.read)
-    return [*line, row.au_percent or None, row.samples_per_second, " ".join(_broken_rules(row)), " ".join(row.warnings)]
+    line += [row.au_percent or None, row.samples_per_second]
+    return [*line, " ".join(_broken_rules(row)), " ".join(row.warnings), str(row.trust)]
 
 
 def _csv_cells(phase: PhaseScore | None) -> list[object]:

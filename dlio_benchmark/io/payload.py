@@ -10,6 +10,7 @@ This is a stored format. A change to the bytes needs a new VERSION, with this on
 
 import hashlib
 import secrets
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,6 +55,10 @@ class Recipe:
     compress_ratio: float = 1.0
     dedup_ratio: float = 1.0
     version: int = VERSION
+
+    @property
+    def is_reducible(self) -> bool:
+        return self.compress_ratio * self.dedup_ratio != 1
 
 
 def new_seed() -> str:
@@ -172,6 +177,20 @@ class Payload:
         _scramble(terms, masks.take(spans), multipliers.take(spans), terms)
         words: _Words = terms[0] + terms[1]
         return words
+
+    def word_at(self, offset: int) -> bytes:
+        """Eight bytes from a multiple of eight on. It is for a look at many streams, so it builds no table."""
+        if self._reducible:
+            self.fill(word := np.empty(8, np.uint8), offset)
+            return word.tobytes()
+        index, within = divmod(offset // 8, _ROWS * _ROW_WORDS)
+        row, column = divmod(within, _ROW_WORDS)
+        mask, multiplier = struct.unpack("<2Q", _span_key(self._key, index))
+        total = 0
+        for line in (row, 2 * row + 1):
+            term = (_BASE.item(line * _LINE_WORDS + column) ^ mask) * (multiplier | 1) % 2**64
+            total += term ^ (term >> 32)
+        return struct.pack("<Q", total % 2**64)
 
     def _fill_unique(self, out: _Words, position: int) -> None:
         while len(out):

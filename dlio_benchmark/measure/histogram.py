@@ -64,6 +64,16 @@ class Timeline:
         indices = (np.maximum(at_seconds, 0) / self.bin_seconds).astype(int)
         self.bins = self.bins + np.bincount(indices, size_bytes, _TIMELINE_BINS)
 
+    @classmethod
+    def of_totals(cls, samples: list[tuple[float, int]]) -> "Timeline":
+        """From a running total of bytes, looked at now and then. Between two looks it is taken to rise evenly."""
+        timeline, (seconds, totals) = cls(), np.transpose(samples)
+        while seconds[-1] >= timeline.bin_seconds * _TIMELINE_BINS:
+            timeline.bin_seconds *= 2
+        edges = np.arange(_TIMELINE_BINS + 1) * timeline.bin_seconds
+        timeline.bins = np.maximum(0, np.diff(np.interp(edges, seconds, totals)))
+        return timeline
+
     def __add__(self, other: "Timeline") -> "Timeline":
         fine, coarse = sorted((self, other), key=lambda timeline: timeline.bin_seconds)
         total = Timeline(fine.bin_seconds, fine.bins)

@@ -4,6 +4,7 @@ The module has the name under which DLIO's users know it.
 """
 
 import copy
+import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import numpy as np
 from dlio_benchmark.machine import peak_rss_bytes
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.histogram import Floats, Histogram, Timeline
+from dlio_benchmark.measure.sighting import Sighting
 
 _STRAGGLERS = 5
 _PENDING_CALLS = 2048
@@ -71,8 +73,10 @@ class HostSpan:
     started: float
     ended: float
     size_bytes: int
+    distinct_bytes: int  # without those that were read a second time, which a cache may rightly hold
     calls: int
     cpu_seconds: float
+    program_cpu_seconds: float  # the part of that outside the kernel
     threads: int
 
     @property
@@ -84,8 +88,10 @@ class HostSpan:
             min(self.started, other.started),
             max(self.ended, other.ended),
             self.size_bytes + other.size_bytes,
+            self.distinct_bytes + other.distinct_bytes,
             self.calls + other.calls,
             self.cpu_seconds + other.cpu_seconds,
+            self.program_cpu_seconds + other.program_cpu_seconds,
             self.threads + other.threads,
         )
 
@@ -105,6 +111,8 @@ class Tally:
     timeline: Timeline = field(default_factory=Timeline)
     totals: Counter[str] = field(default_factory=Counter)  # summed over ranks
     peaks: dict[str, float] = field(default_factory=dict)  # the largest of any rank
+    sightings: dict[int, Sighting] = field(default_factory=dict)  # by host
+    seen_timeline: Timeline = field(default_factory=Timeline)  # as the hosts' counters saw it
 
     @property
     def seconds(self) -> float:
@@ -142,6 +150,8 @@ class Tally:
             self.timeline + other.timeline,
             self.totals + other.totals,
             {name: max(self.peaks.get(name, 0), other.peaks.get(name, 0)) for name in self.peaks | other.peaks},
+            self.sightings | other.sightings,
+            self.seen_timeline + other.seen_timeline,
         )
 
 
@@ -155,7 +165,10 @@ class Stopwatch:
         self.meters = [Meter(self.started) for _ in range(threads)]
         self.totals: Counter[str] = Counter()
         self.parts: dict[str, float] = {}
-        self._cpu_started = self._cpu_ended = time.process_time()
+        self.most_distinct_bytes: int | None = None  # set it if some bytes are read twice
+        self.sighting: Sighting | None = None  # these two are for the rank that reads its host's counters
+        self.seen_timeline = Timeline()
+        self._cpu_started = self._cpu_ended = _cpu_times()
 
     @property
     def seconds(self) -> float:
@@ -175,7 +188,7 @@ class Stopwatch:
         return other
 
     def stop(self) -> None:
-        self.ended, self._cpu_ended = clock(), time.process_time()
+        self.ended, self._cpu_ended = clock(), _cpu_times()
 
     def settled_bytes(self) -> int:
         for meter in self.meters:
@@ -185,8 +198,16 @@ class Stopwatch:
     def tally(self, rank: int, host: int) -> Tally:
         size_bytes = self.settled_bytes()
         latency = sum((meter.latency for meter in self.meters), Histogram())
-        cpu_seconds = self._cpu_ended - self._cpu_started
-        span = HostSpan(self.started, self.ended, size_bytes, latency.count, cpu_seconds, len(self.meters))
+        span = HostSpan(
+            self.started,
+            self.ended,
+            size_bytes,
+            size_bytes if self.most_distinct_bytes is None else min(size_bytes, self.most_distinct_bytes),
+            latency.count,
+            self._cpu_ended[0] - self._cpu_started[0],
+            self._cpu_ended[1] - self._cpu_started[1],
+            len(self.meters),
+        )
         own_seconds = Histogram()
         own_seconds.add(np.array([self.seconds]))
         totals = self.totals + Counter(
@@ -201,7 +222,14 @@ class Stopwatch:
             sum((meter.timeline for meter in self.meters), Timeline()),
             totals,
             {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},
+            {host: self.sighting} if self.sighting else {},
+            self.seen_timeline,
         )
+
+
+def _cpu_times() -> tuple[float, float]:
+    """This process's seconds in all, and those outside the kernel."""
+    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
 
 
 TimedStep = Callable[[Stopwatch], None]  # one rank's work within a timed span

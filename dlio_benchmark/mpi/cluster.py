@@ -18,6 +18,7 @@ class Host:
     cpu_quota: float
     kernel: str
     memory_limit_bytes: int = sys.maxsize  # less than `memory_bytes` in a container
+    boot_id: str = ""  # the same for all containers on one machine
 
     @property
     def cpus(self) -> float:
@@ -50,6 +51,13 @@ class Cluster:
     def leads_host(self, rank: int) -> bool:
         return self.host_of(rank).ranks[0] == rank
 
+    def hosts_by_kernel(self) -> list[list[int]]:
+        """The indices of the hosts on each machine. Containers are hosts of their own, but share its CPUs."""
+        groups: dict[object, list[int]] = {}
+        for index, host in enumerate(self.hosts):
+            groups.setdefault(host.boot_id or index, []).append(index)
+        return list(groups.values())
+
     def own_cpus(self, rank: int) -> float:
         """The calling rank's share of its host."""
         host = self.host_of(rank)
@@ -66,5 +74,6 @@ def survey(group: Group) -> Cluster:
         machine.cpu_quota(),
         os.uname().release,
         machine.memory_limit_bytes(),
+        machine.boot_id(),
     )
-    return Cluster(group.combine({(group.host, machine.boot_id()): own}, merge_hosts))
+    return Cluster(group.combine({(own.name, own.boot_id): own}, merge_hosts))

@@ -53,6 +53,7 @@ class Group:
         self.activity = Activity()
         self.stall_timeout = RunSettings.stall_timeout
         self.on_progress: Callable[[int], None] | None = None
+        self.on_watch: Callable[[], None] | None = None
         self._background: BackgroundBarrier | None = None
         self._cleanups: list[Callable[[], None]] = []
         self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
@@ -187,6 +188,8 @@ class Group:
             for peer in self._tree.peers.values():
                 peer.heard_at = now
         self._watched_at = now
+        if self.on_watch:
+            self.on_watch()
         work = self.activity.phase, self.activity.file
         if now >= self._heartbeat_at + _HEARTBEAT_SECONDS or work != self._reported_work:
             self._heartbeat_at, self._reported_work = now, work

@@ -48,6 +48,10 @@ def add_rank_times(span: Span, tally: Tally, cluster: Cluster) -> None:
 def add_timelines(spans: Sequence[TransferSpan], tallies: Sequence[Tally]) -> None:
     for span, tally in zip(spans[:_MOST_TIMELINES], tallies, strict=False):
         span.timeline = Timeline(tally.timeline.bin_seconds, tally.timeline.bytes_by_slice())
+        if seen := tally.seen_timeline.bytes_by_slice():
+            span.witness_timeline = Timeline(tally.seen_timeline.bin_seconds, seen)
+        elif tally.sightings and not any(each.blindness or each.is_memory for each in tally.sightings.values()):
+            span.witness_timeline = Timeline(tally.timeline.bin_seconds, [])  # nothing crossed
 
 
 def transfer_phase(kind: type[PhaseKind], tallies: Sequence[Tally], cluster: Cluster, tuning: Tuning) -> PhaseKind:
@@ -117,14 +121,6 @@ def cached_fraction(tallies: Sequence[Tally]) -> float | None:
     if totals["cache_unknown_files"]:
         return None
     return totals["cached_bytes"] / max(1, totals["probed_bytes"])
-
-
-def evidence(phase: Phase, fsync: bool) -> str:
-    """A few words on why a read's or a write's figure can be believed."""
-    if phase.verified is None:
-        return "fsync" if fsync else "no fsync"
-    cached = "cache unknown" if phase.cached_fraction is None else f"{phase.cached_fraction:.0%} cached"
-    return f"{'verified' if phase.verified else 'unverified'}, {cached}"
 
 
 def _buffers(tallies: Sequence[Tally], tuning: Tuning) -> Buffers:

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.hindsight import imported_notices, trust_in_hindsight
 from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
+from dlio_benchmark.results.trust import worst
 from dlio_benchmark.units import GIB
 
 
@@ -24,9 +27,21 @@ class Run:
         self.environment = _flat_environment(summary) | {"tool": self.tool}
         self.warnings = list(dict.fromkeys((warning.code, warning.message) for warning in summary.warnings))
         self.stores_data = _stores_data(summary)
-        self.series = {series.name: series for series in self._all_series()}
+        every = self._all_series()
+        if summary.tool.name != "dlio_benchmark":
+            self.warnings += [(notice.code, notice.message) for notice in imported_notices(summary, every)]
+        if not summary.trust:
+            every = [
+                replace(series, given_trust=trust_in_hindsight(series, self.warnings, self.stores_data))
+                for series in every
+            ]
+        self.series = {series.name: series for series in every}
         if not self.series:
             raise InputError("holds no measurement of a kind that this release knows.", str(source))
+
+    @property
+    def trust(self) -> Trust:
+        return self.summary.trust or worst(series.trust for series in self.series.values())
 
     @property
     def when(self) -> str:

@@ -15,9 +15,14 @@ CACHE_MARGIN = 3  # MLPerf takes data of this many times a host's RAM to be too 
 _STEP_RATIO = 1.8
 _STEP_LEAST_SECONDS = 0.1  # shorter spans step with the scheduler, not with the storage
 _MERGED_SLICES = 4  # single slices of a timeline are too coarse for large calls
-_CPU_LIMIT = 0.85
+CPU_LIMIT = 0.85
 _SLOW_HOST_RATIO = 1.5
 _SLOW_HOST_LEAST_SECONDS = 0.1
+
+
+CACHED_METADATA = Notice(
+    "cached_metadata", "Items were looked up on the host that made them, whose cache may have answered."
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ def find_step(rates: Sequence[float], least_side: int = 2) -> RateStep | None:
     return best
 
 
-def rate_step(label: str, phase: Phase) -> list[Notice]:
-    """Between the spans, or else within the first one."""
-    spans = phase.transfers
+def rate_step(label: str, phase: Phase, spans: Sequence[TransferSpan] = ()) -> list[Notice]:
+    """Between the spans, or else within the first one. `spans` stand in for those that a tool did not record."""
+    spans = phase.transfers or spans
     if not spans or not phase.should_be_steady:
         return []
     found = _step_between(spans) or _step_within(spans[0])
@@ -57,7 +62,7 @@ def rate_step(label: str, phase: Phase) -> list[Notice]:
 
 def client_cpu(label: str, phase: Phase) -> list[Notice]:
     last = max(phase.hosts or (), key=lambda host: host.seconds, default=None)
-    if not last or last.cpu_fraction < _CPU_LIMIT:
+    if not last or last.cpu_fraction < CPU_LIMIT:
         return []
     finding = f"The {label} kept {last.cpu_fraction:.0%} of the job's CPU time on {last.host} busy"
     return [Notice("client_cpu", f"{finding}, so the client was the limit and the storage may be faster.")]
@@ -89,7 +94,6 @@ def cached(label: str, fraction: float | UnsetType | None) -> list[Notice]:
 
 def transfer_symptoms(label: str, phase: Phase) -> list[Notice]:
     return [
-        *cached(label, phase.cached_fraction),
         *rate_step(label, phase),
         *slow_host(label, phase),
         *client_cpu(label, phase),

@@ -32,6 +32,6 @@ def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:
 
 def warn_if_reducible(context: RunContext, recipe: Recipe) -> None:
     """For the data that is written or read, which an earlier job may have made."""
-    if recipe.compress_ratio * recipe.dedup_ratio != 1:
+    if recipe.is_reducible:
         ratios = f"{recipe.compress_ratio:g}:1 by compression and {recipe.dedup_ratio:g}:1 by deduplication"
         context.warn("reducible_payload", f"The data can be reduced {ratios}.")

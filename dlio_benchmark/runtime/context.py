@@ -13,6 +13,7 @@ from dlio_benchmark.io.storage.worker_only import worker_only
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.proof import DISCARDED
 from dlio_benchmark.runtime.recorder import Recorder
 
 T = TypeVar("T")
@@ -33,17 +34,20 @@ class RunContext:
         """Run a step of this rank's on the worker thread, under the watchdog. Storage is used only in such steps."""
         return self.group.run(step)
 
-    def open_storage(self, folder: str, direct: bool = False, activity: Activity | None = None) -> Storage:
-        """A collective. `direct` asks for O_DIRECT, where the back end has it."""
+    def open_storage(
+        self, folder: str, direct: bool = False, activity: Activity | None = None, is_measured: bool = True
+    ) -> Storage:
+        """A collective. `direct` asks for O_DIRECT. The result describes the first storage that is measured."""
         settings, write_behind = self.settings.storage, self.settings.streaming.write_behind
         if direct and settings.is_buffered:
             settings = replace(settings, storage_type="direct_fs")
         self.activity.enter(CHECKS)
         storage = self.run(lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind))
         self.group.barrier()
-        self.recorder.note_storage(storage)
+        if is_measured:
+            self.recorder.note_storage(storage)
         if not storage.traits.keeps_data:
-            self.warn("discard", "Nothing was stored: these figures are the client's own ceiling.")
+            self.warn_of([DISCARDED])
         return worker_only(storage)
 
     def say(self, text: str) -> None:

@@ -1,11 +1,20 @@
 """Chooses, for each rank's files, a reader on a host that did not write them."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from operator import or_
 
+from dlio_benchmark import machine
+from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.runtime.context import RunContext
+
+_SHARED_CACHE = Notice(
+    "rank_shift_impossible", "Some reads were shifted only to another container that shares the writer's cache."
+)
 
 
 def shifted_readers(
@@ -45,6 +54,35 @@ def readers_for(
     """`written` gives the writers' host names, and each rank's host. Without it they are taken to be as now."""
     now = [host.name for host in cluster.hosts], cluster.host_index
     return shifted_readers(_hosts_by_rank(*written or now), _hosts_by_rank(*now))
+
+
+def caches_of_hosts(context: RunContext, storage: Storage) -> list[Hashable]:
+    """A collective. Containers on one machine share a page cache for every mount that they share."""
+    host = context.cluster.host_index[context.rank]
+
+    def cache() -> Hashable:
+        if not storage.traits.is_file_system:
+            return host
+        return context.cluster.hosts[host].boot_id or host, os.stat(machine.nearest_existing(storage.locate())).st_dev
+
+    by_host = context.group.combine({host: context.run(cache)} if context.leads_host else {}, or_)
+    return [by_host[index] for index in range(len(by_host))]
+
+
+def shared_cache_notices(
+    cluster: Cluster,
+    caches: list[Hashable],
+    reader_of: list[int],
+    written: tuple[Sequence[str], Sequence[int]] | None,
+) -> list[Notice]:
+    """A warning if a file's reader is on another host, but has the same cache as its writer had."""
+    names = [host.name for host in cluster.hosts]
+    index_of = {label: index for index, label in enumerate(_hosts_by_rank(names, range(len(names))))}
+    for label, reader in zip(_hosts_by_rank(*written or (names, cluster.host_index)), reader_of, strict=True):
+        writers_host, readers_host = index_of.get(label), cluster.host_index[reader]
+        if writers_host is not None and writers_host != readers_host and caches[writers_host] == caches[readers_host]:
+            return [_SHARED_CACHE]
+    return []
 
 
 def _hosts_by_rank(names: Sequence[str], host_of_rank: Sequence[int]) -> list[tuple[str, int]]:

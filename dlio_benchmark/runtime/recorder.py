@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import time
 from collections.abc import Callable
 
@@ -21,6 +20,7 @@ from dlio_benchmark.results.kill_reporter import KillReporter
 from dlio_benchmark.results.outcome import Outcome, utc_stamp
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
+from dlio_benchmark.results.trust import worst
 from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
@@ -40,13 +40,13 @@ class Recorder:
             request.result_folder, self._log_name, request.config_files, request.folder_is_default
         )
         self._storage_facts: Json = {}
+        self._abilities: dict[str, MountAbilities] = {}  # by location
         self._spans_so_far: dict[str, dict[str, list[Json]]] = {}
         self._unwritten_spans = 0
         self._kill_reporter: KillReporter | None = None
         self._has_begun = self._has_finished = False
 
     def note_storage(self, storage: Storage) -> None:
-        """The first that is opened is the one that the result describes."""
         if self._group.is_root and not self._storage_facts:
             self._storage_facts = redact(self._group.run(storage.describe))
             self._storage_facts["shares_results_file_system"] = self._group.run(
@@ -54,9 +54,9 @@ class Recorder:
             )
 
     def note_abilities(self, storage: Storage, abilities: MountAbilities) -> None:
-        """What a mount was seen to do, if it is the one that the result describes."""
-        if os.path.isabs(storage.locate()) and redact(storage.locate()) == self._storage_facts.get("location"):
-            self._storage_facts["abilities"] = dataclasses.asdict(abilities)
+        """What a mount was seen to do."""
+        if storage.traits.is_file_system:
+            self._abilities[redact(storage.locate())] = abilities
 
     def say(self, text: str) -> None:
         if self._group.is_root:
@@ -95,6 +95,8 @@ class Recorder:
 
     def new_outcome(self, retries: int) -> Outcome:
         """For the workloads to fill in."""
+        if abilities := self._abilities.get(self._storage_facts.get("location", "")):
+            self._storage_facts["abilities"] = dataclasses.asdict(abilities)
         summary = new_summary(self._request, self._cluster, self._group.mpi_library, self._storage_facts, self._started)
         summary.retries = retries
         return Outcome(summary, bool(self._storage_facts.get("shares_results_file_system")))
@@ -103,6 +105,8 @@ class Recorder:
         """On rank 0. A run that only generates data has no summary."""
         summary, notices = outcome.summary, dict.fromkeys(self.notices + outcome.notices)
         summary.metric = outcome.metric
+        trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
+        summary.trust = worst(trusts) if trusts else None
         summary.warnings = [ResultWarning(notice.code, notice.message) for notice in notices]
         document = to_json(summary)
         warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)

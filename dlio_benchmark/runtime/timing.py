@@ -6,6 +6,7 @@ from operator import add
 
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.witness.observer import Observer
 from dlio_benchmark.units import format_size
 
 PAUSE = "the pause between checkpoints"
@@ -18,10 +19,12 @@ def time_span(
     threads: int,
     *steps: TimedStep,
     show: Callable[[float], str] = format_size,
+    observer: Observer | None = None,
 ) -> tuple[Stopwatch, Tally]:
     """Time steps from a common start, with a barrier between each two.
 
-    `total` is the bytes or items that all ranks will get through, and `show` puts such an amount into words.
+    `total` is the bytes or items that all ranks will get through, and `show` puts such an amount into words. The
+    `observer` reads the hosts' counters, without which a figure cannot be proved.
     """
     group = context.group
 
@@ -31,6 +34,9 @@ def time_span(
 
     context.activity.enter(label)
     start_progress(context, label, total, show)
+    if observer:
+        observer.start()
+        group.on_watch = observer.sample
     group.start_together()
     watch = Stopwatch(threads)
     for number, step in enumerate(steps):
@@ -39,6 +45,9 @@ def time_span(
         context.run(partial(step_and_stop, step))
     context.activity.file = None
     group.barrier()  # adding up would take CPU time from a rank that is still at work
+    if observer:
+        group.on_watch = None
+        observer.stop(watch)
     context.recorder.progress.stop()
     return watch, tally_of(context, watch)
 

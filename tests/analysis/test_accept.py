@@ -82,13 +82,13 @@ def test_a_miss_and_a_line_with_no_measurement_fail(accept, peers):
     assert codes(done) == {"slow_large_reads", "slow_metadata"}
 
 
-def test_the_worst_run_counts_and_a_discarded_one_does_not(accept, tmp_path):
+def test_the_worst_run_counts_and_a_discarded_one_does_not_pass(accept, tmp_path):
     our_run(tmp_path / "runs/fast", [9.0])
     our_run(tmp_path / "runs/slow", [1.0, 9.0], at=200)
     assert accept("write: 2 GiB/s", "runs").json["checks"][0]["measured"] == pytest.approx(1.8 * GIB)
     assert (
         accept("write: 2 GiB/s", our_run(tmp_path / "void", [9.0], settings={"storage.storage_type": "discard"})).status
-        == 1
+        == 3
     )
 
 

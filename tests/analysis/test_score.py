@@ -27,7 +27,12 @@ def test_real_runs_are_paired_without_mpi(runner):
 
 
 def test_csv_has_mlpstorages_columns_with_the_aggregate_beside_them(dlio, tmp_path):
-    our_run(tmp_path / "=cmd()/checkpointing/llama3-8b/1", [1.0, 9.0], [4.0, 4.0])
+    our_run(
+        tmp_path / "=cmd()/checkpointing/llama3-8b/1",
+        [1.0, 9.0],
+        [4.0, 4.0],
+        section={"size_bytes": 112_424_148_992, "rules": []},
+    )
     (row,) = csv.DictReader(io.StringIO(dlio("score", ".", "--csv").out))
     assert (row["8B - Write B/W (GiB/s)"], row["8B - Read B/W (GiB/s)"], row["1T - Read B/W (GiB/s)"]) == (
         "5.0",
@@ -47,7 +52,10 @@ def test_dlios_figure_is_called_rank_0s_unless_every_rank_can_be_counted(dlio, t
         assert (partial[phase]["timing"], partial[phase]["rate_mean_gib_per_second"]) == ("rank0", 10)
         assert partial[phase]["all_rank_estimate_gib_per_second"] == 5
         assert (whole[phase]["timing"], whole[phase]["rate_mean_gib_per_second"]) == ("slowest_rank", 5)
-    assert partial["gap_seconds"] == 10 and all(rule["ok"] for rule in partial["rules"] + whole["rules"])
+    assert partial["gap_seconds"] == 10
+    assert {rule["id"] for rule in partial["rules"] + whole["rules"] if not rule["ok"]} == {
+        "4.3.3"
+    }  # 100 GiB is no 70B
     assert "rank 0 only; all ranks: 5 (estimate)" in dlio("score", ".").out
     assert discover([tmp_path / "b"]).runs[0].environment["host_memory_gib"] == 256
 
@@ -70,7 +78,8 @@ def test_pairs_go_by_time_and_never_across_systems_folders_or_modes(dlio, tmp_pa
         "c/w",
     ]
     assert [rule["message"] for rule in done.json[0]["rules"] if not rule["ok"]] == [
-        "At most 30 s may pass between the two runs; found 50.0 s."
+        "At most 30 s may pass between the two runs; found 50.0 s.",
+        "This checkpoint of 70B should be 911.2 GiB; this one is 100 GiB.",
     ]
 
 

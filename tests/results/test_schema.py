@@ -44,7 +44,7 @@ def test_a_damaged_result_is_refused_with_the_name_of_the_field(tmp_path, dlio):
 
 
 def test_a_fault_of_ours_is_not_called_a_damaged_file(monkeypatch, dlio):
-    monkeypatch.setattr("dlio_benchmark.analysis.score._phase_score", lambda phase: {}["our fault"])
+    monkeypatch.setattr("dlio_benchmark.analysis.score._phase_score", lambda *_: {}["our fault"])
     with pytest.raises(KeyError, match="our fault"):
         dlio("score", TESTS / "golden/results/full")
 

@@ -99,6 +99,16 @@ def test_short_steps_are_true_on_average_though_every_sleep_overshoots(monkeypat
     assert sum(compute(375e-6) for _ in range(1000)) == pytest.approx(0.375 + 60e-6)
 
 
+def test_a_hold_up_is_not_repaid_from_later_steps(monkeypatch):
+    now, delays = [0.0], iter([4.0])
+    monkeypatch.setattr(pacer, "clock", lambda: now[0])
+    monkeypatch.setattr(pacer, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + next(delays, 0)))
+    paced = pacer.Pacer(group=None)
+    assert paced.compute(0.02) == pytest.approx(4.02)
+    paced.forgive()
+    assert [paced.compute(0.02) for _ in range(3)] == pytest.approx([0.02] * 3)
+
+
 def test_a_tiered_checkpoint_is_durable_only_when_its_manifest_says_so(runner):
     settings = {"tiering.scratch_folder": runner.folder / "scratch", "tiering.mode": "sync", "run.scale": 0.01}
     faults = [{"call": "replace", "path": "/data/.*manifest", "after": 1, "sleep": 0.5}]

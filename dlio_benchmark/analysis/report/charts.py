@@ -55,10 +55,13 @@ def _samples(series: Series) -> Chart:
 
 
 def _timeline(series: Series) -> Chart:
+    """What crossed between the hosts and the storage. The calls' own timeline shows a page cache filling."""
+    is_witnessed = bool(series.phase.transfers[0].witness_timeline)
+
     def plot(axes: Axes) -> None:
         start = 0.0
         for span in series.phase.transfers:
-            if not (timeline := span.timeline):
+            if not (timeline := span.witness_timeline if is_witnessed else span.timeline):
                 break
             moved, seconds = np.array(timeline.bytes, float), span.duration_seconds
             # Up to the span's own end, so that a closing fsync shows as the pause that it is.
@@ -69,7 +72,8 @@ def _timeline(series: Series) -> Chart:
             axes.axvline(start := start + seconds, color="white", linewidth=1)
         axes.set_xlim(0, start)
 
-    return draw("Throughput over time", "timed seconds, with pauses left out", "GiB/s", plot)
+    unit = "GiB/s, by the hosts' counters" if is_witnessed else "GiB/s, by the calls"
+    return draw("Throughput over time", "timed seconds, with pauses left out", unit, plot)
 
 
 def _ranks(series: Series, ranks: int) -> Chart:

@@ -16,7 +16,9 @@ from dlio_benchmark.analysis.report.trends import likeness, sweep_charts, trend_
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.trust import cache_text, worst
 from dlio_benchmark.units import counted, format_size
 
 _MOST_DETAILED_RUNS = 6
@@ -28,6 +30,7 @@ class Card:
     value: str
     unit: str
     notes: list[str]
+    trust: Trust
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    details = [_detail(run) for run in _newest_of_each_kind(runs)]
     return environment.get_template("page.html").render(
+        trust=worst(detail.run.trust for detail in details),
         version=__version__,
         notes=notes,
         comparison=comparison,
@@ -63,7 +68,7 @@ def render(
         ],
         strategies=list(side_by_side(runs)),
         history=_history(runs) if len(runs) > 1 else None,
-        details=[_detail(run) for run in _newest_of_each_kind(runs)],
+        details=details,
     )
 
 
@@ -119,7 +124,9 @@ def _card(series: Series) -> Card:
         estimate = phase.all_rank_estimate_gib_per_second
         notes.append("timed by rank 0 only" + (f"; estimate for all ranks {number(estimate)}" if estimate else ""))
     if phase.verified is not None:
-        cached = phase.cached_fraction
-        cache = f"{cached:.0%} from the client's cache" if isinstance(cached, float) else "cache unknown"
-        notes.append(f"{'verified' if phase.verified else 'not verified'}; {cache}")
-    return Card(series.name, number(series.mean), series.unit, notes)
+        notes.append("; ".join(filter(None, ["verified" if phase.verified else "not verified", cache_text(phase)])))
+    if phase.witness:
+        notes.append(f"the hosts' counters saw {phase.witness.fraction:.0%} of the bytes cross")
+    if phase.limit:
+        notes.append(f"limit: {phase.limit}. {phase.limit_evidence}")
+    return Card(series.name, number(series.mean), series.unit, notes, series.trust)

@@ -1,6 +1,7 @@
 """What waiting for storage costs: from times with units, or from a finished run."""
 
 import argparse
+from statistics import fmean
 from typing import Any
 
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
@@ -101,7 +102,8 @@ def _measured_write_seconds(runs: list[Run]) -> float:
             if section.mode != "full" or not run.stores_data or section.save.timing == "rank0":
                 message = "a scaled, subset, discarded or rank-0-timed run has no true write time. Give --write."
                 raise InputError(message)
-            return section.save.mean_seconds
+            blocked = [save.blocked_seconds for save in section.saves if save.blocked_seconds]
+            return fmean(blocked) if blocked else section.save.mean_seconds  # a drain in the background costs nothing
     raise InputError("--mtbf needs a checkpoint's write time. Give --write, or a run that wrote checkpoints.")
 
 

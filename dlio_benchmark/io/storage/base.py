@@ -24,6 +24,7 @@ class Traits:
     keeps_data: bool = True
     client_cache: bool = True
     is_file_system: bool = False  # then `locate` gives paths, on which system calls work
+    is_remote: bool = False  # for one that is no file system: whether its data goes over the network
     least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
     most_parts: int = 2**62
     random_writes: bool = True  # if not, a file is written front to back, by one thread

@@ -41,6 +41,7 @@ class S3Storage(Storage):
         least_part_bytes=5 * MIB,
         most_parts=MOST_PARTS,
         client_cache=False,
+        is_remote=True,
     )
 
     def __init__(self, settings: StorageSettings, folder: str, activity: Activity, rank: int) -> None:

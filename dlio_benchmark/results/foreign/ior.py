@@ -14,6 +14,7 @@ MARK = re.compile(r'^\W?IOR-\S+: MPI Coordinated|"Version":\s*"[^"]*",\s*"Began"
 
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
 _SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
+_SYNC_FLAG = re.compile(r"-[BcCEFgHIkKmnpqrRSuvVwWxzZ]*[eY]")  # -e or -Y, alone or after other switches
 _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 
 
@@ -64,8 +65,8 @@ def _summary(version: str, command: str, began: str, options: Json, rows: list[J
     ranks = int(options["tasks"])
     hosts = int(options.get("nodes") or ranks // int(options["clients per node"]))
     settings: dict[str, object] = {
-        "bandwidth.fsync": "-e" in flags,
-        "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"}),
+        "bandwidth.fsync": _is_synced(command, flags, str(options.get("api", "POSIX"))),
+        "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"}) or "useo_direct=1" in command.lower(),
     }
     moment, transfer_bytes = datetime.strptime(began, "%a %b %d %H:%M:%S %Y"), round(rows[0]["xferKiB"] * KIB)
     summary = peer_summary(Tool("IOR", version), command, moment, ranks, hosts, settings)
@@ -80,6 +81,13 @@ def _summary(version: str, command: str, began: str, options: Json, rows: list[J
         read=_phase([row for row in rows if row["access"] == "read"], transfer_bytes),
     )
     return summary
+
+
+def _is_synced(command: str, flags: set[str], api: str) -> bool | None:
+    """None where the command line cannot tell: with a script, or with an API that has ways of its own."""
+    if "fsync=1" in command or any(_SYNC_FLAG.match(flag) for flag in flags):
+        return True
+    return None if "-f" in flags or api.split()[:1] != ["POSIX"] else False
 
 
 def _phase(rows: list[Json], transfer_bytes: int) -> BandwidthPhase | None:

@@ -189,6 +189,7 @@ class CheckpointSection(Section, kw_only=True):
                 blocked,
                 sample_name="checkpoint",
                 is_plain=False,
+                given_trust=self.save.trust,
             )
         if self.load:
             yield self._stored_series("checkpoint.read", self.load)

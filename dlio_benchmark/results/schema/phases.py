@@ -1,6 +1,7 @@
 """The figures that all workloads share. A span is timed once, and a phase is all the spans of one kind."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
@@ -25,6 +26,24 @@ class Timeline(Record):
 
     bin_seconds: Positive
     bytes: list[Count]
+
+
+class Trust(Record):
+    """Whether a figure is the storage's. Each reason is the code of a warning."""
+
+    level: Literal["proved", "unproved", "refuted"]
+    reasons: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.level} ({', '.join(self.reasons)})" if self.reasons else self.level
+
+
+class Witness(Record, kw_only=True):
+    """What the hosts' own counters saw cross, within the timed spans."""
+
+    bytes: Count
+    fraction: NotNegative  # of the bytes that had to cross; other traffic can take it past 1
+    devices: list[str]
 
 
 class Straggler(Record):
@@ -52,7 +71,8 @@ class TransferSpan(Span, kw_only=True):
 
     bytes: PositiveCount | Positive  # IOR's are worked out from its rate, and so are not whole
     transfer_seconds: NotNegative | None = None
-    timeline: Timeline | None = None
+    timeline: Timeline | None = None  # of the calls
+    witness_timeline: Timeline | None = None  # of the hosts' counters
 
     @property
     def gib_per_second(self) -> float:
@@ -113,6 +133,10 @@ class Buffers(Record, kw_only=True):
 class Phase(Record, kw_only=True):
     """Such as all of a run's checkpoint writes. Only reads have the last four fields."""
 
+    trust: Trust | None = None
+    witness: Witness | None = None
+    limit: Literal["client_cpu", "client_link", "storage", "unknown"] | None = None
+    limit_evidence: str | None = None
     latency_seconds: Latency | None = None
     io_calls: Count | None = None
     peak_rss_bytes: Count | None = None
@@ -130,6 +154,10 @@ class Phase(Record, kw_only=True):
     @property
     def transfers(self) -> Sequence[TransferSpan]:
         return [span for span in self.spans if isinstance(span, TransferSpan)]
+
+    @property
+    def moved_data(self) -> bool:
+        return True
 
     @property
     def should_be_steady(self) -> bool:

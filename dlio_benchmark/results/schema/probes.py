@@ -84,6 +84,10 @@ class OperationPhase(Phase, kw_only=True):
     def spans(self) -> Sequence[OperationSpan]:
         return self.iterations or ()
 
+    @property
+    def moved_data(self) -> bool:
+        return False
+
 
 class MetadataSection(Section, kw_only=True, tag_field="kind", tag="metadata"):
     """A probe in the style of mdtest."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from dlio_benchmark.results.schema.base import Record
-from dlio_benchmark.results.schema.phases import Phase
+from dlio_benchmark.results.schema.phases import Phase, Trust
 
 
 class Section(Record):
@@ -14,6 +14,10 @@ class Section(Record):
     def series(self, settings: Mapping[str, object]) -> "Iterator[Series]":
         """`settings` holds the run's keys, by their dotted names."""
         return iter(())
+
+    def trusts(self, settings: Mapping[str, object]) -> list[Trust]:
+        """Of all its figures."""
+        return [series.trust for series in self.series(settings)]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ class Series:
     phase: Phase = field(default_factory=Phase)
     sample_name: str = "iteration"
     is_plain: bool = True  # if not, it is of increments or tiers, whose rates are not the storage's
+    given_trust: Trust | None = None  # for a figure that has no phase, or whose phase does not say
+
+    @property
+    def trust(self) -> Trust:
+        return self.given_trust or self.phase.trust or Trust("unproved", ["unwitnessed"])
 
     @property
     def operation(self) -> str:

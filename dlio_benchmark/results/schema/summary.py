@@ -14,6 +14,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import Json, parse_as
 from dlio_benchmark.results.schema.base import Count, NotNegative, PositiveCount, Record
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.section import Section
 from dlio_benchmark.results.schema.training import TrainingSection
@@ -65,6 +66,8 @@ class Sweep(Record):
 
 class Summary(Record, kw_only=True):
     """The result of one run."""
+
+    trust: Trust | None = None  # the worst of any figure
 
     # DLIO's keys. Its GB is GiB, and its times are local, with no zone.
     start: str

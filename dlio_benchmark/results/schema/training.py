@@ -7,9 +7,11 @@ from typing import Annotated
 from msgspec import UNSET, Meta, UnsetType
 
 from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, Record
-from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Phase, TransferSpan
+from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Phase, TransferSpan, Trust
 from dlio_benchmark.results.schema.section import Section, Series
 from dlio_benchmark.waiting_cost import StallModel
+
+WALL_SAMPLES = "training.wall_samples"
 
 _WORKLOAD_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
 
@@ -19,11 +21,15 @@ class Epoch(Record, kw_only=True):
 
     epoch: Count | None = None
     duration_seconds: Positive | None = None
+    wall_seconds: Positive | None = None  # with the checkpoints
     bytes: Count | None = None
     samples_per_second: Positive
+    wall_samples_per_second: Positive | None = None
     au_percent: NotNegative | None  # null with no compute time
     predicted_au_percent: NotNegative | UnsetType | None = UNSET
     stall_seconds: NotNegative | None = None
+    barrier_seconds: NotNegative | None = None
+    counted_io_fraction: NotNegative | None = None
     compute_seconds_per_step: NotNegative | None = None
     io_seconds_per_step: Positive | None = None
     step_seconds: Latency | None = None
@@ -44,7 +50,7 @@ class Passes(Phase, kw_only=True):
     def spans(self) -> Sequence[TransferSpan]:
         """Of the passes that read something."""
         return [
-            TransferSpan(bytes=epoch.bytes, duration_seconds=epoch.duration_seconds)
+            TransferSpan(bytes=epoch.bytes, duration_seconds=epoch.wall_seconds or epoch.duration_seconds)
             for epoch in self.epochs
             if epoch.bytes and epoch.duration_seconds
         ]
@@ -73,6 +79,7 @@ class TrainingSection(Section, kw_only=True):
     loader: str | None = None
     read_threads: Count | None = None
     verified: bool | None = None
+    verification: str | None = None
     train: Passes
     evaluation: Passes | None = None
 
@@ -83,10 +90,26 @@ class TrainingSection(Section, kw_only=True):
         fixed_time = [settings.get("train.computation_time"), 0]
         workload["computation_time"] = settings.get("train.computation_time.parameters") or fixed_time
 
-        rates = [epoch.samples_per_second for epoch in self.train.epochs]
-        yield Series("training.samples", "samples/s", rates, self, workload, sample_name="epoch")
+        def of_epochs(name: str, unit: str, samples: list[float]) -> Series:
+            return Series(name, unit, samples, self, workload, sample_name="epoch", given_trust=self.train.trust)
+
+        yield of_epochs("training.samples", "samples/s", [epoch.samples_per_second for epoch in self.train.epochs])
+        if rates := self._wall_rates(settings):
+            yield of_epochs(WALL_SAMPLES, "samples/s", rates)
         if percents := self.train.au_percents:
-            yield Series("training.au", "%", percents, self, workload, sample_name="epoch")
+            yield of_epochs("training.au", "%", percents)
         if len(spans := self.train.spans) == len(self.train.epochs):
             rates, durations = [span.gib_per_second for span in spans], [span.duration_seconds for span in spans]
             yield Series("training.read", "GiB/s", rates, self, workload, durations, self.train, "epoch")
+
+    def trusts(self, settings: Mapping[str, object]) -> list[Trust]:
+        return [passes.trust for passes in (self.train, self.evaluation) if passes and passes.trust]
+
+    def _wall_rates(self, settings: Mapping[str, object]) -> list[float]:
+        """The first release did not record them, but they follow from its figures if it took no checkpoints."""
+        passes, batch = self.train, settings.get("reader.batch_size")
+        rates = [epoch.wall_samples_per_second for epoch in passes.epochs if epoch.wall_samples_per_second]
+        if not rates and not settings.get("workflow.checkpoint") and isinstance(batch, int) and 0 < batch < 2**63:
+            samples = (passes.steps or 0) * batch * sum(host.ranks for host in passes.hosts or ())
+            rates = [samples / epoch.duration_seconds for epoch in passes.epochs if samples and epoch.duration_seconds]
+        return rates if len(rates) == len(passes.epochs) else []

@@ -10,7 +10,7 @@ from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.units import GIB, MIB, format_seconds, format_table
 
-_HEADINGS = ["", "mean GiB/s", "aggregate", "MiB/s", "IOPS", "p50", "p99", "open", "transfer", "sync", "close", ""]
+_HEADINGS = ["", "mean GiB/s", "aggregate", "MiB/s", "IOPS", "p50", "p99", "open", "transfer", "sync", "close"]
 
 
 def bandwidth_phase(tallies: list[Tally], cluster: Cluster, tuning: Tuning) -> BandwidthPhase | None:
@@ -26,10 +26,7 @@ def bandwidth_phase(tallies: list[Tally], cluster: Cluster, tuning: Tuning) -> B
 
 
 def bandwidth_table(section: BandwidthSection) -> str:
-    rows = [
-        [name, *_cells(phase), figures.evidence(phase, bool(section.fsync))] for name, phase in section.phases.items()
-    ]
-    return format_table([_HEADINGS, *rows])
+    return format_table([_HEADINGS, *([name, *_cells(phase)] for name, phase in section.phases.items())])
 
 
 def _cells(phase: BandwidthPhase) -> list[str]:

@@ -12,14 +12,17 @@ from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures, symptoms
 from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
+from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.checks import refusing, require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
-from dlio_benchmark.runtime.rank_shift import readers_for
+from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning
 from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table
@@ -38,6 +41,7 @@ class BandwidthProbe:
         self._name = options.file_name or options.name
         self._tallies: dict[str, list[Tally]] = {"write": [], "read": []}
         self._shifted = False
+        self._is_reducible = context.recipe.is_reducible
         self._preparation_seconds: float | None = None
 
     def prepare(self) -> None:
@@ -63,7 +67,11 @@ class BandwidthProbe:
 
     def run(self) -> None:
         context, options = self._context, self._options
-        context.say(f"{self._title()}, in {self._storage.locate(self._name)}")
+        size = format_size(self._pattern.rank_bytes)
+        context.say(
+            f"{self._title(f'up to {size}' if options.deadline else size)}, in {self._storage.locate(self._name)}"
+        )
+        self._observers = {writes: observer_of(context, self._storage, writes) for writes in (True, False)}
         if options.prepare and not options.write:
             self._write_for_reading()
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
@@ -101,35 +109,52 @@ class BandwidthProbe:
         )
         if section.read:
             figures.add_read_evidence(section.read, self._tallies["read"], self._verify, self._shifted)
-        if options.write and not options.fsync and self._io_mode == "buffered":
-            finding = f"The {options.name} writes were not synced, so they may be only in memory."
-            outcome.notices.append(Notice("fsync_off", finding))
         for name, phase in section.phases.items():
-            outcome.notices += symptoms.transfer_symptoms(f"{options.name} {name}", phase)
+            tallies, transfer = self._tallies[name], self._transfer(name)
+            objections = judge_transfer(phase, tallies, cluster, transfer)
+            outcome.notices += conclude(phase, tallies, cluster, transfer.label, objections)
+            outcome.notices += symptoms.transfer_symptoms(transfer.label, phase)
+        bytes_by_host = self._most_bytes_by_host()
         if self._storage.traits.keeps_data:
-            if options.read and self._verify == "none":
-                outcome.notices.append(
-                    Notice("unverified", f"The content of the {options.name} reads was not checked.")
-                )
-            outcome.notices += small_data(cluster, [pattern.rank_bytes * len(host.ranks) for host in cluster.hosts])
-        outcome.tables.append(f"{self._title()}\n{bandwidth_table(section)}")
+            outcome.notices += small_data(cluster, bytes_by_host)
+        title = self._title(format_size(sum(bytes_by_host) / pattern.ranks))
+        outcome.tables += [f"{title}\n{bandwidth_table(section)}", trust_table(section.phases, options.fsync)]
         return section
+
+    def _transfer(self, phase: str) -> Transfer:
+        options, traits, writes, doubt = self._options, self._storage.traits, phase == "write", None
+        if writes and not options.fsync and traits.client_cache:
+            doubt = Notice("fsync_off", f"The {options.name} writes were not synced, so they may be only in memory.")
+        elif not writes and self._verify == "none":
+            doubt = Notice("unverified", f"The content of the {options.name} reads was not checked.")
+        is_random_and_buffered = options.random and self._io_mode == "buffered"
+        return Transfer(
+            f"{options.name} {phase}", writes, traits.keeps_data, self._is_reducible, doubt, is_random_and_buffered
+        )
+
+    def _most_bytes_by_host(self) -> list[int]:
+        """In any one span. A deadline can make that far less than was asked for."""
+        hosts, tallies = self._context.cluster.hosts, self._tallies["write"] + self._tallies["read"]
+        if not tallies:
+            return [self._pattern.rank_bytes * len(host.ranks) for host in hosts]
+        return [max(tally.hosts[index].size_bytes for tally in tallies) for index in range(len(hosts))]
 
     def _prepare_to_read_only(self) -> None:
         self._files.check_for_reading()
         if self._files.written:
             warn_if_reducible(self._context, self._files.written.recipe)
+            self._is_reducible = self._files.written.recipe.is_reducible
         elif self._verify == "full" or self._options.check_write:
             message = "it has no manifest, so there is nothing to check it against. Leave out -R and -W."
             raise InputError(message, self._storage.locate(self._name))
         else:
             self._verify = "none"
 
-    def _title(self) -> str:
+    def _title(self, rank_size: str) -> str:
         pattern, scale = self._pattern, self._context.settings.run.scale
         return (
             f"{marked_as_scaled(self._options.name, scale)}: "
-            f"{counted(pattern.ranks, 'rank')} x {format_size(pattern.rank_bytes)} in "
+            f"{counted(pattern.ranks, 'rank')} x {rank_size} in "
             f"{'random' if pattern.random else 'sequential'} transfers of {format_size(pattern.transfer_bytes)}, "
             f"{'a file per rank' if pattern.file_per_process else 'one shared file'}"
         )
@@ -156,14 +181,14 @@ class BandwidthProbe:
             pattern, recipe, tuple(host.name for host in context.cluster.hosts), tuple(context.cluster.host_index)
         )
 
-    def _timed(self, label: str, steps: list[TimedStep]) -> tuple[Stopwatch, Tally]:
+    def _timed(self, label: str, steps: list[TimedStep], writes: bool) -> tuple[Stopwatch, Tally]:
         def unbroken(watch: Stopwatch) -> None:
             for step in steps:
                 step(watch)
 
         total = self._pattern.rank_bytes * self._pattern.ranks
         parts = steps if self._options.barriers else [unbroken]
-        return time_span(self._context, label, total, self._tuning.threads, *parts)
+        return time_span(self._context, label, total, self._tuning.threads, *parts, observer=self._observers[writes])
 
     def _write(self, transferrer: Transferrer, label: str, iteration: int) -> Tally:
         context, storage, pattern = self._context, self._storage, self._pattern
@@ -191,7 +216,7 @@ class BandwidthProbe:
 
         self._files.announce(written, durable)
         context.group.defer(lambda: opened[0].abort() if opened else None)
-        watch, tally = self._timed(label, [open_file, transfer, close])
+        watch, tally = self._timed(label, [open_file, transfer, close], writes=True)
         self._files.commit(watch.settled_bytes() // pattern.transfer_bytes, durable)
         return tally
 
@@ -224,7 +249,7 @@ class BandwidthProbe:
                 for reader in opened:
                     reader.close()
 
-        return self._timed(label, [open_files, transfer, close])[1]
+        return self._timed(label, [open_files, transfer, close], writes=False)[1]
 
     def _make_cold(self, label: str, keys: list[str]) -> Counter[str]:
         context, storage = self._context, self._storage
@@ -238,7 +263,9 @@ class BandwidthProbe:
         context, written = self._context, self._files.written
         if not self._options.rank_shift:
             return [context.rank]
-        reader_of, notices = readers_for(context.cluster, (written.hosts, written.host_of_rank) if written else None)
+        places = (written.hosts, written.host_of_rank) if written else None
+        reader_of, notices = readers_for(context.cluster, places)
+        notices += shared_cache_notices(context.cluster, caches_of_hosts(context, self._storage), reader_of, places)
         writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
         keys = [self._pattern.key(self._name, writer) for writer in writers]
         unseen = self._storage.traits.keeps_data and context.run(lambda: None in map(self._storage.size, keys))
@@ -246,7 +273,7 @@ class BandwidthProbe:
             context.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
             return [context.rank]
         context.warn_of(notices)
-        self._shifted = len(context.cluster.hosts) > 1 or not notices
+        self._shifted = not any(notice.code == "rank_shift_impossible" for notice in notices)
         return writers
 
     def _record(self, phase: str, tally: Tally) -> None:

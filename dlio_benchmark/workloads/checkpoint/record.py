@@ -1,12 +1,15 @@
 """Rank 0's record of one phase: all the checkpoints that were saved, or all that were loaded."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import local_stamp
+from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSpan
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
@@ -44,6 +47,12 @@ class PhaseRecord:
             f"{label}: {moved}{format_rate(tally.size_bytes / tally.seconds)} in "
             f"{format_seconds(tally.seconds)} (slowest: rank {span.slowest_rank} on {span.slowest_host})"
         )
+
+    def judge(self, phase: CheckpointPhase, transfer: Transfer, doubts: Sequence[Notice] = ()) -> list[Notice]:
+        """Set the phase's trust, and return the warnings that go with it."""
+        objections = judge_transfer(phase, self.tallies, self._context.cluster, transfer)
+        objections.doubts += doubts
+        return conclude(phase, self.tallies, self._context.cluster, transfer.label, objections)
 
     def phase(self) -> CheckpointPhase:
         phase = figures.transfer_phase(CheckpointPhase, self.tallies, self._context.cluster, self._tuning)

@@ -3,17 +3,18 @@
 from dataclasses import asdict
 from statistics import fmean, pstdev
 
-from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe
+from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.figures import totals_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 
-_HEADINGS = ["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 call", "peak RSS", ""]
+_HEADINGS = ["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 call", "peak RSS"]
 
 
 def report_checkpoints(
@@ -29,7 +30,7 @@ def report_checkpoints(
         size_bytes=plan.size_bytes,
         files=sum(encoding.footprint.files_by_rank(plan)),
         payload=PayloadRecipe(**asdict(manifest.recipe)) if manifest else None,
-        save=placement.record.phase() if placement.names else None,
+        save=placement.save_phase(outcome),
         load=load,
     )
     section.strategy = ", ".join(filter(None, [encoding.name, placement.name])) or PLAIN
@@ -39,13 +40,15 @@ def report_checkpoints(
     outcome.notices += encoding.add_figures(section) + placement.add_figures(section)
     # mlpstorage takes this size for what a checkpoint moves, so for increments it is not the logical one.
     outcome.metric["checkpoint_size_GB"] = fmean(span.bytes for span in section.saves or section.loads) / GIB
-    rows = [_HEADINGS]
+    rows, phases = [_HEADINGS], {}
     for name, label, phase in (("save", "write", section.save), ("load", "read", section.load)):
         if phase:
             outcome.metric |= _dlio_metrics(name, phase)
             outcome.notices += symptoms.transfer_symptoms(label, phase)
-            rows.append([label, *_cells(phase), figures.evidence(phase, placement.is_durable)])
+            rows.append([label, *_cells(phase)])
+            phases[label] = phase
     outcome.tables.append(f"{plan.describe(encoding.footprint.has_model_files)}\n{format_table(rows)}")
+    outcome.tables.append(trust_table(phases, placement.is_durable))
     if not section.is_plain:
         outcome.tables.append(_strategy_text(section))
     return section

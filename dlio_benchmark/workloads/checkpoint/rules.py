@@ -40,9 +40,18 @@ class Official:
     shape: Transformer
     ways: Parallelism
 
+    @property
+    def model(self) -> Model:
+        return Model(type="transformer", num_layers=self.layers, transformer=self.shape, parallelism=self.ways)
+
     def matches(self, model: Model) -> bool:
-        ours = Model(model.name, "transformer", model.model_size_bytes, self.layers, transformer=self.shape)
-        return replace(model, parallelism=replace(model.parallelism, data=None)) == replace(ours, parallelism=self.ways)
+        ours = replace(self.model, name=model.name, model_size_bytes=model.model_size_bytes)
+        return replace(model, parallelism=replace(model.parallelism, data=None)) == ours
+
+    def size_bytes(self, subset_ranks: int | None = None) -> int:
+        """Of the whole checkpoint, or of what the first so many ranks write."""
+        data_parallel = self.ranks // (self.ways.tensor * self.ways.pipeline)
+        return Plan(self.model, min(subset_ranks or self.ranks, self.ranks), data_parallel).size_bytes
 
 
 _OFFICIAL = (
@@ -55,6 +64,10 @@ _OFFICIAL = (
 
 def official_model(model: Model) -> Official | None:
     return next((official for official in _OFFICIAL if official.matches(model)), None)
+
+
+def official_named(label: str) -> Official | None:
+    return next((official for official in _OFFICIAL if official.label.lower() == label.lower()), None)
 
 
 def flush_required(hosts: list[HostLoad]) -> bool | None:
@@ -86,12 +99,7 @@ def check_rules(settings: Settings, plan: Plan, hosts: list[HostLoad], same_file
             None if same_file_system is None else not same_file_system,
             "Checkpoints and results must be on different file systems.",
         ),
-        Rule(
-            "4.6.1",
-            official is not None and plan.ranks == official.ranks,
-            f"CLOSED needs exactly {official.ranks if official else '8, 64, 512 or 1,024'} processes; "
-            f"this run has {plan.ranks}.",
-        ),
+        _rank_rule(plan, official),
         Rule(
             "4.6.2",
             None if fewest is None else fewest >= 4,
@@ -142,9 +150,18 @@ def _model_rule(plan: Plan, official: Official | None) -> Rule:
     if not official or plan.scale != 1:
         why = "scaled" if official else "none of them"
         return Rule("4.3.3", False, f"The model must be 8B, 70B, 405B or 1T at full size; this one is {why}.")
-    true_gib = Plan(plan.model, official.ranks, official.ranks // plan.model_parallel).size_bytes / GIB
+    true_gib = official.size_bytes() / GIB
     message = f"The model is {official.label}. The rules' table lists {official.listed_size}"
     return Rule("4.3.3", True, f"{message}; the true size is {true_gib:,.0f} GiB.")
+
+
+def _rank_rule(plan: Plan, official: Official | None) -> Rule:
+    if not official:
+        return Rule(
+            "4.6.1", False, "CLOSED fixes the number of processes for each of its models; this is none of them."
+        )
+    message = f"CLOSED needs exactly {official.ranks} processes; this run has {plan.ranks}."
+    return Rule("4.6.1", plan.ranks == official.ranks, message)
 
 
 def _accelerator_rule(plan: Plan, accelerator: str | None) -> Rule:

@@ -54,7 +54,7 @@ class Checkpointing(Workload):
             for host in cluster.hosts
         ]
         manifest = placement.folder.manifest(0) if self._writes else self._points[0].manifest
-        section = report_checkpoints(outcome, placement, manifest, reader.phase() if reader else None)
+        section = report_checkpoints(outcome, placement, manifest, reader.phase(outcome) if reader else None)
         section.rules = check_rules(self.settings, self._plan, loads, outcome.shares_file_system)
         stored_bytes = [self._stored_bytes(load.checkpoint_bytes) for load in loads]
         report_data_size(outcome, cluster, stored_bytes, placement.persistent.storage.traits.keeps_data)

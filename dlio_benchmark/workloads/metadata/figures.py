@@ -6,9 +6,18 @@ from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results.limit import add_limit
+from dlio_benchmark.results.proof import conclude, in_memory
 from dlio_benchmark.results.schema.phases import HostOperations
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
+from dlio_benchmark.results.trust import Objections
 from dlio_benchmark.units import format_seconds, format_table
+
+_LEAST_REQUEST_BYTES = 16  # a request to a server is longer than this, even in a batch
+_CACHED_CHANGES = Notice(
+    "cached_metadata",
+    "Items were made or removed with no request seen for each, so the client may have held that back.",
+)
 
 
 def operation_span(tally: Tally, cluster: Cluster) -> OperationSpan:
@@ -43,21 +52,40 @@ def operation_phase(tallies: list[Tally], cluster: Cluster) -> OperationPhase:
     return phase
 
 
+def judge_operation(
+    probe: str, name: str, phase: OperationPhase, tallies: list[Tally], cluster: Cluster, doubts: list[Notice]
+) -> list[Notice]:
+    """Set the phase's trust and its limit, and return the warnings that go with them."""
+    objections = Objections(doubts=doubts)
+    sightings = [sighting for tally in tallies for sighting in tally.sightings.values()]
+    sent_bytes = sum(sighting.link.all_bytes for sighting in sightings if sighting.link)
+    if phase.cached_fraction is None:
+        objections.doubts += symptoms.cached(f"{probe} reads", None)
+    if phase.cached_fraction and (cached := symptoms.cached(f"{probe} reads", phase.cached_fraction)):
+        objections.refutations += cached
+    elif any(sighting.is_memory for sighting in sightings):
+        objections.refutations.append(in_memory(f"{probe} probe"))
+    elif name.endswith(("create", "remove")) and sent_bytes < _LEAST_REQUEST_BYTES * (phase.io_calls or 0):
+        objections.doubts.append(_CACHED_CHANGES)
+    add_limit(phase, tallies, cluster, reached_storage=objections.trust.level == "proved")
+    return conclude(phase, tallies, cluster, f"{probe} probe", objections)
+
+
 def metadata_symptoms(section: MetadataSection) -> list[Notice]:
     notices, busy_client = [], []
     for name, phase in section.operations.items():
         notices += symptoms.slow_host(f"{section.name} {name}", phase)
-        notices += symptoms.cached(f"{section.name} reads", phase.cached_fraction)
         busy_client += symptoms.client_cpu(f"{section.name} {name}", phase)
     return notices + busy_client[:1]
 
 
 def metadata_table(section: MetadataSection) -> str:
-    rows = [["operations a second", "mean", "aggregate", "least", "most", "p50", "p99"]]
+    rows = [["operations a second", "mean", "aggregate", "least", "most", "p50", "p99", "limit", "trust"]]
     for name, phase in section.operations.items():
         assert phase.latency_seconds
         each = phase.rates_per_second
         rates = [phase.rate_mean_per_second, phase.aggregate_per_second, min(each), max(each)]
         times = [phase.latency_seconds.p50, phase.latency_seconds.p99]
-        rows.append([name.replace("_", " "), *(f"{rate:,.0f}" for rate in rates), *map(format_seconds, times)])
+        cells = [*(f"{rate:,.0f}" for rate in rates), *map(format_seconds, times), str(phase.limit), str(phase.trust)]
+        rows.append([name.replace("_", " "), *cells])
     return format_table(rows)

@@ -10,14 +10,22 @@ from dlio_benchmark.measure.statscounter import Meter, Stopwatch, Tally
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.schema.probes import MetadataSection
+from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
+from dlio_benchmark.results.symptoms import CACHED_METADATA
 from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.rank_shift import readers_for
+from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for
 from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.units import counted, marked_as_scaled
-from dlio_benchmark.workloads.metadata.figures import metadata_symptoms, metadata_table, operation_phase, operation_span
+from dlio_benchmark.workloads.metadata.figures import (
+    judge_operation,
+    metadata_symptoms,
+    metadata_table,
+    operation_phase,
+    operation_span,
+)
 from dlio_benchmark.workloads.metadata.items import Items
 from dlio_benchmark.workloads.metadata.stored_tree import StoredTree
 from dlio_benchmark.workloads.metadata.tree import MAX_FOLDERS, Shape, TreeManifest
@@ -86,6 +94,8 @@ class MetadataProbe:
         needed_bytes = shape.items * shape.write_bytes * kept_iterations if options.create and shape.files else 0
         tree.claim.require_space(needed_bytes, replaced_bytes, "Free some, or make fewer or smaller files.")
         self._plan_shift()
+        self._caches = caches_of_hosts(context, self._storage)
+        self._observer = observer_of(context, self._storage, writes=True)  # every request is something sent
 
     def run(self) -> None:
         context, options, tree = self._context, self._options, self._tree
@@ -125,14 +135,11 @@ class MetadataProbe:
             operations={name: operation_phase(tallies, context.cluster) for name, tallies in self._tallies.items()},
         )
         if options.read_size and (reads := section.operations.get("file_read")):
-            is_shifted = bool(self._stride or self._shifted_makers)
-            add_read_evidence(reads, self._tallies["file_read"], context.settings.streaming.verify, is_shifted)
-        if options.create and shape.files and shape.write_bytes and not options.fsync:
-            finding = f"The {options.name} files were not synced, so their data may be only in memory."
-            outcome.notices.append(Notice("fsync_off", finding))
-        if self._looks_at_own_hosts_items():
-            finding = "Items were looked up on the host that made them, whose cache may have answered."
-            outcome.notices.append(Notice("cached_metadata", finding))
+            verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")
+            add_read_evidence(reads, self._tallies["file_read"], verify, is_shifted)
+        for name, phase in section.operations.items():
+            doubts = self._doubts(name, phase)
+            outcome.notices += judge_operation(options.name, name, phase, self._tallies[name], context.cluster, doubts)
         outcome.notices += metadata_symptoms(section)
         outcome.tables.append(f"{self._title()}\n{metadata_table(section)}")
         return section
@@ -166,10 +173,21 @@ class MetadataProbe:
             return self._shifted_makers[rank]
         return (rank + _STRIDES[operation] * self._stride) % self._context.ranks
 
-    def _looks_at_own_hosts_items(self) -> bool:
-        host_of = self._context.cluster.host_index
-        looks = [operation for operation in _operations(self._options, "file") if operation in ("stat", "list", "read")]
-        return any(host_of[self._maker(look, rank)] == host for look in looks for rank, host in enumerate(host_of))
+    def _may_be_cached(self, operation: str) -> bool:
+        """Whether some rank works on items that were made through its own cache."""
+        caches = [self._caches[host] for host in self._context.cluster.host_index]
+        return any(caches[self._maker(operation, rank)] == cache for rank, cache in enumerate(caches))
+
+    def _doubts(self, name: str, phase: OperationPhase) -> list[Notice]:
+        options, operation, doubts = self._options, name.partition("_")[2], []
+        if operation in ("stat", "list", "read") and self._may_be_cached(operation):
+            doubts.append(CACHED_METADATA)
+        if name == "file_create" and self._manifest.shape.write_bytes and not options.fsync:
+            finding = f"The {options.name} files were not synced, so their data may be only in memory."
+            doubts.append(Notice("fsync_off", finding))
+        if phase.verified is False:
+            doubts.append(Notice("unverified", f"The content of the {options.name} files was not checked."))
+        return doubts
 
     def _time(self, items: Items, kind: str, operation: str, iteration: int) -> None:
         context, options, shape = self._context, self._options, self._manifest.shape
@@ -185,7 +203,8 @@ class MetadataProbe:
             self._operate(items, kind, operation, iteration, maker, watch.meters[0])
 
         label = f"{options.name} {kind} {operation} {iteration + 1} of {options.iterations}"
-        _, tally = time_span(context, label, shape.items * shape.ranks, 1, step, show="{:,.0f} items".format)
+        total = shape.items * shape.ranks
+        _, tally = time_span(context, label, total, 1, step, show="{:,.0f} items".format, observer=self._observer)
         if context.is_root:
             self._tallies.setdefault(f"{kind}_{operation}", []).append(tally)
             context.recorder.keep(options.name, f"{kind}_{operation}", operation_span(tally, context.cluster))

@@ -14,6 +14,7 @@ from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.timing import start_progress
+from dlio_benchmark.runtime.witness.observer import Observer
 from dlio_benchmark.workloads.training.dataset.loader import Dataset, Loader, Share
 from dlio_benchmark.workloads.training.figures import PassTally
 from dlio_benchmark.workloads.training.pacer import Pacer
@@ -38,22 +39,33 @@ class OwnSteps:
 
 class Pass:
     def __init__(
-        self, context: RunContext, label: str, schedule: Schedule, dataset: Dataset, share: Share, buffers: list[Buffer]
+        self,
+        context: RunContext,
+        label: str,
+        schedule: Schedule,
+        dataset: Dataset,
+        share: Share,
+        buffers: list[Buffer],
+        observer: Observer,
     ) -> None:
         self.own_steps = OwnSteps()
         self._context, self._label, self._schedule = context, label, schedule
         self._dataset, self._share, self._threads = dataset, share, len(buffers)
         self._loader = Loader(dataset, share, context.settings.reader, schedule.batch, buffers, context.activity)
+        self._observer = observer
+        self._checkpoint_seconds = 0.0
         self._pacer, self._random = Pacer(context.group), random.Random()
         # These cover only the counted steps.
         self._step_meter = Meter(clock())
-        self._stall_seconds = self._compute_seconds = self._counted_seconds = 0.0
+        self._stall_seconds = self._compute_seconds = self._barrier_seconds = self._counted_seconds = 0.0
+        self._counted_samples_read = 0
 
     def run(self, checkpoint_if_due: Callable[[int], bool] | None) -> PassTally:
-        """A collective. `checkpoint_if_due` is given the steps done. The time of a checkpoint is left out."""
+        """A collective. `checkpoint_if_due` is given the steps done. A checkpoint is no part of a step."""
         context, group = self._context, self._context.group
         cache_counts = self._evict_first_files()
         self._show_progress(0)
+        self._observer.start()
         group.start_together()
         watch = Stopwatch(self._threads)
         self.own_steps.started_epoch_seconds = time.time()
@@ -64,10 +76,12 @@ class Pass:
             if checkpoint_if_due and checkpoint_if_due(step + 1):
                 self._show_progress(step + 1)
                 group.start_together()
-                watch.started += clock() - began
+                self._checkpoint_seconds += clock() - began
                 began = clock()
         watch.stop()
         group.wait_for_own(self._loader.finished)
+        self._observer.stop(watch)  # the last step's barrier shows that every rank has read its samples
+        watch.most_distinct_bytes = sum(self._loader.distinct_bytes)
         context.recorder.progress.stop()
         watch.totals.update(cache_counts)
         return group.reduce(self._own_tally(watch), add)
@@ -87,6 +101,9 @@ class Pass:
     def _take_step(self, step: int, began: float) -> float:
         """Returns the time at which it ended."""
         group, schedule = self._context.group, self._schedule
+        read_before = self._loader.samples_read if step > 0 else 0
+        if step == schedule.counted_steps.start:
+            self._pacer.forgive()
         if not self._loader.take_batch(0):
             group.wait_for_own(self._loader.take_batch)
         waited = clock() - began
@@ -102,7 +119,9 @@ class Pass:
             self._step_meter.record(began, ended, 0)
             self._stall_seconds += waited
             self._compute_seconds += computed
+            self._barrier_seconds += ended - began - waited - computed
             self._counted_seconds += ended - began
+            self._counted_samples_read += self._loader.samples_read - read_before
         return ended
 
     def _own_tally(self, watch: Stopwatch) -> PassTally:
@@ -115,6 +134,10 @@ class Pass:
             utilisation=self._compute_seconds / self._counted_seconds,
             compute_seconds=self._compute_seconds,
             stall_seconds=self._stall_seconds,
+            barrier_seconds=self._barrier_seconds,
+            counted_samples_read=self._counted_samples_read,
             seconds=self._counted_seconds,
+            checkpoint_seconds=self._checkpoint_seconds,
+            busiest_reader_seconds=max(self._loader.busy_seconds),
             io_seconds=sum(self._loader.busy_seconds) / self._threads / self._schedule.steps,
         )

@@ -12,45 +12,64 @@ from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.training import Epoch, Passes
 from dlio_benchmark.units import MIB
 from dlio_benchmark.waiting_cost import StallModel
+from dlio_benchmark.workloads.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class PassTally:
-    """One pass, for any set of ranks. Apart from `reads` and `io_seconds`, it covers only the counted steps."""
+    """One pass, for any set of ranks."""
 
-    reads: Tally
-    step_seconds: Histogram
+    reads: Tally  # of the whole pass, checkpoints included: the readers go on during them
     ranks: int
-    utilisation: float  # these three are summed over ranks
+    # Of the counted steps, summed over the ranks:
+    step_seconds: Histogram
+    utilisation: float
     compute_seconds: float
     stall_seconds: float
-    seconds: float  # these two are the largest rank's
+    barrier_seconds: float
+    counted_samples_read: int  # while those steps ran, whichever step used them
+    # The largest of any rank:
+    seconds: float  # of the counted steps
     io_seconds: float  # that the readers need for one batch
+    busiest_reader_seconds: float
+    # The least of any rank:
+    checkpoint_seconds: float
 
     def __add__(self, other: "PassTally") -> "PassTally":
         return PassTally(
             self.reads + other.reads,
-            self.step_seconds + other.step_seconds,
             self.ranks + other.ranks,
+            self.step_seconds + other.step_seconds,
             self.utilisation + other.utilisation,
             self.compute_seconds + other.compute_seconds,
             self.stall_seconds + other.stall_seconds,
+            self.barrier_seconds + other.barrier_seconds,
+            self.counted_samples_read + other.counted_samples_read,
             max(self.seconds, other.seconds),
             max(self.io_seconds, other.io_seconds),
+            max(self.busiest_reader_seconds, other.busiest_reader_seconds),
+            min(self.checkpoint_seconds, other.checkpoint_seconds),
         )
 
 
-def epoch_figures(number: int, tally: PassTally, batch: int, overlapped: bool) -> Epoch:
-    steps_of_all_ranks = tally.step_seconds.count
-    model = StallModel(tally.compute_seconds / steps_of_all_ranks, max(tally.io_seconds, 1e-12))
+def epoch_figures(number: int, tally: PassTally, schedule: Schedule, overlapped: bool) -> Epoch:
+    counted_samples, all_samples = (
+        tally.step_seconds.count * schedule.batch,
+        schedule.steps * schedule.batch * tally.ranks,
+    )
+    model = StallModel(tally.compute_seconds / tally.step_seconds.count, max(tally.io_seconds, 1e-12))
     return Epoch(
         epoch=number,
-        duration_seconds=tally.reads.seconds,
+        duration_seconds=tally.reads.seconds - tally.checkpoint_seconds,
+        wall_seconds=tally.reads.seconds,
         bytes=tally.reads.size_bytes,
-        samples_per_second=steps_of_all_ranks * batch / tally.seconds,
+        samples_per_second=counted_samples / tally.seconds,
+        wall_samples_per_second=all_samples / tally.reads.seconds,
         au_percent=100 * tally.utilisation / tally.ranks if tally.compute_seconds else None,
         predicted_au_percent=100 * (1 - model.stall_fraction(overlapped)) if tally.compute_seconds else None,
         stall_seconds=tally.stall_seconds / tally.ranks,
+        barrier_seconds=max(0.0, tally.barrier_seconds / tally.ranks),
+        counted_io_fraction=min(1.0, tally.counted_samples_read / counted_samples),
         compute_seconds_per_step=model.compute_seconds,
         io_seconds_per_step=model.io_seconds,
         step_seconds=figures.latency_of(tally.step_seconds),
@@ -65,6 +84,8 @@ def passes_figures(epochs: list[Epoch], tallies: Sequence[PassTally], cluster: C
         epochs=epochs, measured_mib_per_second=size_bytes / MIB / seconds, hosts=figures.host_transfers(reads, cluster)
     )
     figures.add_call_figures(passes, reads)
+    fractions = [figures.cached_fraction([tally]) for tally in reads]
+    passes.cached_fraction = None if None in fractions else max(fraction or 0.0 for fraction in fractions)
     return passes
 
 

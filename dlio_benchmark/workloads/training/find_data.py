@@ -40,9 +40,20 @@ def find_data(
     context.group.barrier()
     check = context.settings.streaming.verify != "none"
     return {
-        name: FoundSplit(split, Dataset(storage, format, check, bool(generated)))
+        name: FoundSplit(split, _dataset(storage, format, check, split, generated))
         for name, (split, generated) in stored.items()
     }
+
+
+def _dataset(
+    storage: Storage, format: DataFormat, check: bool, split: Split, generated: DatasetManifest | None
+) -> Dataset:
+    # Text compresses, and so do the small integers that parquet widens.
+    is_reducible = split.settings.format in ("csv", "parquet") or bool(generated and generated.recipe.is_reducible)
+    if not generated:
+        return Dataset(storage, format, check, ours=False, is_reducible=is_reducible)
+    recipe = None if generated.mixed_seeds else generated.recipe
+    return Dataset(storage, format, check, True, recipe, is_reducible, generated.content.get("compression") != "none")
 
 
 def _look_at(storage: Storage, wanted: Split) -> tuple[Split, DatasetManifest | None]:

@@ -48,7 +48,7 @@ class Generation(Workload):
         settings = self.settings
         self._context, self._splits = context, splits_of(settings)
         self._format = context.run(lambda: load_format(settings.dataset, writing=True))
-        self._storage = storage = context.open_storage(settings.dataset.data_folder)
+        self._storage = storage = context.open_storage(settings.dataset.data_folder, is_measured=False)
         self.claim = claim_dataset(context, storage, self._splits)
         threads = settings.reader.write_threads if settings.reader.write_threads > 1 else settings.streaming.threads
         largest_bytes = (

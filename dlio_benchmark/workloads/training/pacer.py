@@ -8,6 +8,7 @@ from dlio_benchmark.mpi.group import Group
 
 _PR_SET_TIMERSLACK = 29
 _UNWATCHED_SECONDS = 0.05
+_MOST_OWED_SECONDS = 0.005  # a longer delay is a hold-up of the host, which later steps must not make up
 
 
 class Pacer:
@@ -30,5 +31,9 @@ class Pacer:
         if (remaining := end - clock()) > 0:
             sleep(remaining)
         took = clock() - started
-        self._owed_seconds += took - seconds
+        self._owed_seconds = min(self._owed_seconds + took - seconds, _MOST_OWED_SECONDS)
         return took
+
+    def forgive(self) -> None:
+        """Before the steps that count, so that they never come to less than their nominal time."""
+        self._owed_seconds = 0.0

@@ -9,21 +9,34 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
+from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.training import Epoch, Passes, TrainingSection
+from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
 from dlio_benchmark.units import MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import OwnSteps
 from dlio_benchmark.workloads.training.figures import PassTally, dlio_metrics, epoch_figures, passes_figures
+from dlio_benchmark.workloads.training.proof import judge_passes
 from dlio_benchmark.workloads.training.schedule import Schedule
 
 LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
 
 _FEW_STEPS = 10
 _LEAST_SHARE_READ = 0.8
-_MOST_CACHE_WARNINGS = 3  # of each kind, for each split
-_HEADINGS = ["", "passes", "AU", "predicted", "samples/s", "MiB/s", "measured MiB/s", "p99 step", "dropped"]
+_HEADINGS = [
+    "",
+    "passes",
+    "AU",
+    "predicted",
+    "samples/s",
+    "by the wall",
+    "MiB/s",
+    "measured MiB/s",
+    "p99 step",
+    "dropped",
+]
 # What a split is called in our result, in DLIO's metrics, and in DLIO's per-rank files.
 _LABELS = {"train": "train", "valid": "evaluation"}
 _DLIO_PREFIXES = {"train": "train", "valid": "eval"}
@@ -50,7 +63,7 @@ class TrainingRecord:
         context = self._context
         if not context.is_root:
             return
-        epoch = epoch_figures(number, tally, self._schedules[name].batch, self._overlapped)
+        epoch = epoch_figures(number, tally, self._schedules[name], self._overlapped)
         self._tallies[name].append(tally)
         self._epochs[name].append(epoch)
         context.recorder.keep("training", _LABELS[name], epoch)
@@ -61,12 +74,12 @@ class TrainingRecord:
     def report(self, outcome: Outcome) -> None:
         context, dataset, settings, summary = self._context, self._dataset, self._context.settings, outcome.summary
         passes = {name: self._passes(name) for name in self._epochs}
-        can_be_checked = settings.dataset.format != "csv" and (dataset.ours or dataset.format.TRAITS.own_checksums)
         summary.training = TrainingSection(
             model=settings.model.name,
             loader=LOADER,
             read_threads=self._tuning.threads if self._overlapped else 0,
-            verified=dataset.check and can_be_checked,
+            verified=self._verification != "none",
+            verification=self._verification,
             train=passes["train"],
             evaluation=passes.get("valid"),
         )
@@ -76,18 +89,35 @@ class TrainingRecord:
         split = self._schedules["train"].split
         for name, figures in passes.items():
             outcome.metric |= dlio_metrics(_DLIO_PREFIXES[name], figures, split.record_bytes, settings.metric.au)
-            outcome.notices += self._notices(name, figures)
+            outcome.notices += self._notices(name, figures) + self._judge(name, figures)
         total_bytes = split.samples * split.record_bytes
         bytes_by_host = [round(total_bytes * len(host.ranks) / context.ranks) for host in context.cluster.hosts]
         report_data_size(outcome, context.cluster, bytes_by_host, is_stored=bool(dataset.storage))
-        if not dataset.storage:
-            outcome.notices.append(Notice("discard", "No file was read: these figures are the client's own ceiling."))
-        elif not summary.training.verified:
-            outcome.notices.append(Notice("unverified", "The samples' content was not checked."))
         outcome.epoch_stats |= self._epoch_stats
         outcome.rank_output |= self._rank_output
         rows = [_HEADINGS, *(self._row(name, figures) for name, figures in passes.items())]
         outcome.tables.append(f"{self.title}\n{format_table(rows)}\n{LOADER}")
+        outcome.tables.append(trust_table({_LABELS[name]: figures for name, figures in passes.items()}, fsync=False))
+
+    @property
+    def _verification(self) -> str:
+        """`content` also shows that each file holds its own bytes, which checksums cannot."""
+        dataset, traits = self._dataset, self._dataset.format.TRAITS
+        settings = self._context.settings.dataset
+        if not dataset.check or settings.format == "csv" or not (dataset.ours or traits.own_checksums):
+            return "none"
+        return "content" if dataset.recipe and traits.holds_payload and not dataset.is_compressed else "checksums"
+
+    def _judge(self, name: str, passes: Passes) -> list[Notice]:
+        dataset, verification = self._dataset, self._verification
+        passes.verified, passes.verification = verification != "none", verification
+        doubt = None if passes.verified else Notice("unverified", "The samples' content was not checked.")
+        label = f"{_LABELS[name]} epochs"
+        if passes.cached_fraction:
+            label = f"{_LABELS[name]} epoch {max(passes.epochs, key=lambda epoch: epoch.cached_fraction or 0).epoch}"
+        transfer = Transfer(label, False, bool(dataset.storage), dataset.is_reducible, doubt)
+        samples = self._samples_taken(self._schedules[name])
+        return judge_passes(passes, self._tallies[name], samples, self._context.cluster, transfer)
 
     def _add_to_dlio_files(self, block: str, epoch: Epoch, own: OwnSteps) -> None:
         span = {
@@ -126,6 +156,7 @@ class TrainingRecord:
             f"{fmean(passes.au_percents):.3g}%" if passes.au_percents else "-",
             f"{fmean(predicted):.3g}%" if all(predicted) else "-",
             f"{rate:,.6g}",
+            f"{fmean(epoch.wall_samples_per_second or 0 for epoch in epochs):,.6g}",
             f"{rate * self._schedules[name].split.record_bytes / MIB:,.5g}",
             f"{passes.measured_mib_per_second:,.5g}" if self._dataset.storage else "-",
             format_seconds(max(epoch.step_seconds.p99 for epoch in epochs if epoch.step_seconds)),
@@ -146,9 +177,4 @@ class TrainingRecord:
         if self._dataset.storage and share_read < _LEAST_SHARE_READ:
             finding = f"Only {share_read:.1%} of the samples' nominal size was read in {label}."
             notices.append(Notice("nominal_bandwidth", finding))
-        by_code: dict[str, list[Notice]] = defaultdict(list)
-        for epoch in passes.epochs:
-            for notice in symptoms.cached(f"{label} epoch {epoch.epoch}", epoch.cached_fraction):
-                by_code[notice.code].append(notice)
-        notices += [notice for alike in by_code.values() for notice in alike[:_MOST_CACHE_WARNINGS]]
         return notices + symptoms.client_cpu(f"{label} loader", passes)

@@ -13,6 +13,7 @@ from dlio_benchmark.runtime.checks import require_buffer_memory
 from dlio_benchmark.runtime.claim import Claim
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.flush import flush_caches
+from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
@@ -64,6 +65,7 @@ class Training(Workload):
         found = self._found or self._find_data()
         self._buffers = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
         self._record = TrainingRecord(context, self._schedules, found["train"].dataset, self._tuning)
+        self._observer = observer_of(context, self._storage, writes=False)
         sys.setswitchinterval(_SWITCH_SECONDS)
         context.say(f"{self._record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
         if self._placement:
@@ -135,7 +137,7 @@ class Training(Workload):
         context, schedule = self._context, self._schedules[name]
         label = f"epoch {epoch}" if name == "train" else f"evaluation in epoch {epoch}"
         share = share_of(context, found.split, schedule, epoch)
-        one_pass = Pass(context, label, schedule, found.dataset, share, self._buffers)
+        one_pass = Pass(context, label, schedule, found.dataset, share, self._buffers, self._observer)
         tally = one_pass.run(partial(self._checkpoint_if_due, epoch) if name == "train" else None)
         self._record.add(name, epoch, tally, one_pass.own_steps)
 

@@ -144,9 +144,12 @@ def test_a_failed_write_is_not_read_and_a_rerun_replaces_it(runner, ior):
     assert ior("-w -r").status == 0 and not os.listdir(runner.data)
 
 
-def test_reads_move_to_another_host(runner, ior, network):
+def test_reads_move_to_another_host_but_containers_share_their_cache(runner, ior, network):
     done = ior("-w -r -C -s 2", launcher=network.launcher(alpha=2, beta=1, gamma=1))
-    assert done.summary["bandwidth"]["read"]["rank_shifted"] and done.summary["bandwidth"]["read"]["verified"]
+    assert done.summary["bandwidth"]["read"]["verified"] and done.summary["num_hosts"] == 3
+    assert (
+        not done.summary["bandwidth"]["read"]["rank_shifted"] and "container" in done.warnings["rank_shift_impossible"]
+    )
     runner.data.mkdir()
     ior("-w", launcher=network.launcher(alpha=1, beta=1), env={"NODE_LOCAL": str(runner.data)}).error(
         2, "every host sees"

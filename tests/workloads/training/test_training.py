@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import time
 from collections import Counter
 
@@ -158,9 +159,10 @@ def test_evaluation_and_checkpoints_and_what_reads_the_result(runner, dlio, tmp_
         metric["train_au_mean_percentage"]
     )
     assert "samples/s" in dlio("score", done.results).out and dlio("score", done.results, "--csv").status == 0
-    assert "training.au" in dlio("compare", done.results, done.results).out
+    assert "training.wall_samples" in dlio("compare", done.results, shutil.copytree(done.results, tmp_path / "b")).out
     (tmp_path / "spec.yaml").write_text("au: 0.1%\nsamples: 1 a second\n")
-    assert dlio("accept", done.results, "--spec", "spec.yaml").status == dlio("report", done.results).status == 0
+    assert dlio("accept", done.results, "--spec", "spec.yaml", "--allow", "io_uncounted").status == 0
+    assert dlio("report", done.results).status == 0
     assert all(
         words in (tmp_path / "report.html").read_text() for words in ("measured and predicted", "faster compute")
     )

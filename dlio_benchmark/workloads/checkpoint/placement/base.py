@@ -7,10 +7,13 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection, CheckpointSpan
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.results.proof import Transfer
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, CheckpointSpan
 from dlio_benchmark.runtime.claim import Claim, take_claim
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import pause, time_span
+from dlio_benchmark.runtime.witness.observer import Observer, observer_of
 from dlio_benchmark.workloads.checkpoint.earlier import stored_coverages
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
 from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
@@ -68,6 +71,15 @@ class Placement(ABC):
         """Add its own figures to the result, and return its warnings."""
         return []
 
+    def save_phase(self, outcome: Outcome) -> CheckpointPhase | None:
+        """On rank 0, after the last save."""
+        if not self.names:
+            return None
+        phase, keeps_data = self.record.phase(), self.persistent.storage.traits.keeps_data
+        transfer = Transfer("write", True, keeps_data, self._context.recipe.is_reducible, self._unsynced)
+        outcome.notices += self.record.judge(phase, transfer)
+        return phase
+
     @property
     def tiers(self) -> list[Tier]:
         return [self.persistent, self.scratch] if self.scratch else [self.persistent]
@@ -111,8 +123,15 @@ class Placement(ABC):
         )
         self._writer = self.encoding.writer(first_tier, context.rank, self.is_durable)
         self._threads = first_tier.streamer.tuning.threads
-        if not self.is_durable and storage.traits.client_cache:
-            context.warn("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
+        self._observer = observer_of(context, storage, writes=True)
+        if self._unsynced:
+            context.warn_of([self._unsynced])
+
+    @property
+    def _unsynced(self) -> Notice | None:
+        if self.is_durable or not self.persistent.storage.traits.client_cache:
+            return None
+        return Notice("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
 
     def _label(self, number: int) -> str:
         return f"save {number + 1} of {len(self.names)}"
@@ -121,13 +140,15 @@ class Placement(ABC):
         self._context.activity.enter(self._label(self._saved))
         return self._context.run(lambda: self._writer(self.folder.manifest(self._saved)))
 
-    def _timed_write(self, folder: CheckpointFolder, step: TimedStep) -> tuple[Stopwatch, Tally]:
+    def _timed_write(
+        self, folder: CheckpointFolder, step: TimedStep, observer: Observer | None
+    ) -> tuple[Stopwatch, Tally]:
         number, label = self._saved, self._label(self._saved)
         self._context.activity.enter(label)
         folder.announce(number)
         self._saved += 1
         total_bytes = self.encoding.footprint.work_bytes(number, self.plan.size_bytes)
-        return time_span(self._context, label, total_bytes, self._threads, step)
+        return time_span(self._context, label, total_bytes, self._threads, step, observer=observer)
 
     def _new_span(self, number: int, durable: Tally, written: Tally) -> CheckpointSpan:
         """`written` is the write to the first tier, and `durable` lasts until the checkpoint folder has it."""

@@ -14,6 +14,7 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.background import BackgroundBarrier
+from dlio_benchmark.runtime.witness.observer import Observer
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
 from dlio_benchmark.workloads.checkpoint.tier import Tier
 
@@ -36,12 +37,19 @@ class Drain:
     """Its failure is raised on the main thread."""
 
     def __init__(
-        self, barrier: BackgroundBarrier, scratch: Storage, persistent: Tier, folder: CheckpointFolder, durable: bool
+        self,
+        barrier: BackgroundBarrier,
+        scratch: Storage,
+        persistent: Tier,
+        folder: CheckpointFolder,
+        durable: bool,
+        observer: Observer,
     ) -> None:
         self.activity = barrier.activity
         self.finished: dict[int, Drained] = {}  # by number, until the caller takes them
         self.finished_count = self._submitted_count = 0
         self._barrier, self._scratch, self._durable = barrier, scratch, durable
+        self._observer = observer
         self._folder = folder.worked_by(barrier, persistent.storage)
         self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(barrier.activity)
         self._orders: queue.SimpleQueue[DrainOrder | None] = queue.SimpleQueue()
@@ -78,12 +86,14 @@ class Drain:
 
     def _drain(self, order: DrainOrder) -> None:
         self.activity.enter(f"the drain of {self._folder.manifest(order.number).name}")
+        self._observer.start()  # before the barrier in `announce`, so that no rank has begun
         self._folder.announce(order.number)
         watch, copy_started = Stopwatch(self._streamer.tuning.threads, order.asked_at), clock()
         for key, size_bytes in order.sizes.items():
             self._copy(key, size_bytes, watch)
         watch.stop()
         self._barrier.barrier()
+        self._observer.stop(watch)
         self._folder.commit(order.number)
         with self._progress:
             self.finished[order.number] = Drained(watch, copy_started, clock())

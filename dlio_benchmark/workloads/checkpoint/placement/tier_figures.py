@@ -1,11 +1,11 @@
 """The figures and warnings of checkpoints that went through scratch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from dlio_benchmark.config.strategy import TieringSettings
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection, TieringFigures
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection, CheckpointSpan, TieringFigures
 from dlio_benchmark.units import GIB, counted, format_seconds
 
 
@@ -31,6 +31,9 @@ def tiering_notices(section: CheckpointSection) -> Iterator[Notice]:
     if waits := [save.drain_wait_seconds for save in section.saves if save.drain_wait_seconds]:
         waited = f"{counted(len(waits), 'checkpoint')} waited {format_seconds(sum(waits))} in all for room in scratch"
         yield Notice("drain_behind", f"The drain could not keep up: {waited}.")
-    if from_scratch := sum(load.source != "persistent" for load in section.loads):
-        reads = counted(len(section.loads), "read")
+
+
+def scratch_reads(loads: Sequence[CheckpointSpan]) -> Iterator[Notice]:
+    if from_scratch := sum(load.source in ("scratch", "mixed") for load in loads):
+        reads = counted(len(loads), "read")
         yield Notice("scratch_reads", f"{from_scratch} of {reads} came from scratch, in whole or in part.")

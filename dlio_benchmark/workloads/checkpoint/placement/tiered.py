@@ -101,7 +101,7 @@ class Tiered(Placement):
         backlog_checkpoints, backlog_bytes = len(self._backlog), sum(each.written.size_bytes for each in self._backlog)
         drain_wait_seconds = self._wait_until_drained(number + 1 - self._settings.scratch_versions)
         self._clear_scratch()
-        watch, written = self._timed_write(self._scratch_folder, step)
+        watch, written = self._timed_write(self._scratch_folder, step, observer=None)
         wait_seconds = context.group.broadcast(0.0 if self._is_sync else max(0.0, watch.started - asked_at))
         self._scratch_folder.commit(number)
         self._submit(number, watch, watch.started - wait_seconds)
@@ -152,7 +152,8 @@ class Tiered(Placement):
         # Opened again, so that the signs of life within its calls go to the drain's account.
         storage = context.open_storage(context.settings.checkpoint.checkpoint_folder, activity=barrier.activity)
         storage.adapt(claim.abilities)
-        self._drain = Drain(barrier, scratch, Tier(storage, self.persistent.streamer), self.folder, self.is_durable)
+        persistent = Tier(storage, self.persistent.streamer)
+        self._drain = Drain(barrier, scratch, persistent, self.folder, self.is_durable, self._observer)
         context.group.defer(self._drain.close)
 
     @property

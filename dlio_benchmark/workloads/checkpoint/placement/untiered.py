@@ -20,7 +20,7 @@ class Untiered(Placement):
     def save(self) -> None:
         number = self._saved
         self._make_room()
-        watch, tally = self._timed_write(self.folder, self._next_step())
+        watch, tally = self._timed_write(self.folder, self._next_step(), self._observer)
         self.folder.commit(number)
         self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
         self.folder.evict(number)

@@ -5,16 +5,21 @@ from operator import or_
 
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
+from dlio_benchmark.results.outcome import Outcome
+from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.rank_shift import readers_for
+from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.figures import add_restart_source
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.placement.tier_figures import scratch_reads
 from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
 from dlio_benchmark.workloads.checkpoint.restore.listing import RestorePoint
 from dlio_benchmark.workloads.checkpoint.tier import Tier
@@ -32,12 +37,10 @@ class CheckpointReader:
 
     def prepare(self) -> None:
         """A collective."""
+        context = self._context
+        self._caches = caches_of_hosts(context, self._placement.persistent.storage) if self._is_shifted else []
         self._writers = {point.name: self._choose_writers(point) for point in self._points}
-        unchecked = "The content that was read was not checked"
-        if not self._all_have_manifests:
-            self._context.warn("unverified", f"{unchecked}: the checkpoints have no manifest, as when DLIO wrote them.")
-        elif self._verify == "none" and self._keeps_data:
-            self._context.warn("unverified", f"{unchecked}: streaming.verify is none.")
+        self._observers = [observer_of(context, tier.storage, writes=False) for tier in self._placement.tiers]
 
     def load(self, number: int) -> None:
         """A collective. Reads are numbered from 0."""
@@ -54,20 +57,37 @@ class CheckpointReader:
 
         def read(watch: Stopwatch) -> None:
             watch.totals += counts
+            # A restart may fetch a chunk twice, as part of a gap or through a reference.
+            watch.most_distinct_bytes = sum(self._plan.bytes_by_rank[rank] for rank in self._writers[point.name])
             for step in steps:
                 step(watch)
 
         label = f"load {number + 1} of {context.settings.checkpoint.num_checkpoints_read}"
-        watch, tally = time_span(context, label, self._plan.size_bytes, tier.streamer.tuning.threads, read)
+        observer, threads = self._observers[placement.tiers.index(tier)], tier.streamer.tuning.threads
+        watch, tally = time_span(context, label, self._plan.size_bytes, threads, read, observer=observer)
         span = self.record.new_span(point.name, tally)
         if point.manifest and not context.settings.checkpoints_are_plain:
             add_restart_source(span, tally, self._plan.size_bytes, len(point.manifest.chain))
         self.record.add(label, span, watch, tally)
 
-    def phase(self) -> CheckpointPhase:
+    def phase(self, outcome: Outcome) -> CheckpointPhase:
+        """On rank 0, after the last read."""
         phase, verification = self.record.phase(), self._verify if self._all_have_manifests else "none"
         figures.add_read_evidence(phase, self.record.tallies, verification, self._is_shifted)
+        is_reducible = any(point.manifest and point.manifest.recipe.is_reducible for point in self._points)
+        transfer = Transfer("read", False, self._keeps_data, is_reducible, self._unchecked())
+        outcome.notices += self.record.judge(phase, transfer, list(scratch_reads(phase.spans)))
         return phase
+
+    def _unchecked(self) -> Notice | None:
+        if self._all_have_manifests and self._verify != "none":
+            return None
+        why = (
+            "streaming.verify is none"
+            if self._all_have_manifests
+            else "the checkpoints have no manifest, as when DLIO wrote them"
+        )
+        return Notice("unverified", f"The content that was read was not checked: {why}.")
 
     def _steps(self, tier: Tier, point: RestorePoint, rank: int) -> list[TimedStep]:
         if not point.manifest:
@@ -92,7 +112,9 @@ class CheckpointReader:
         context, manifest = self._context, point.manifest
         if not context.settings.checkpoint.recovery_rank_shift:
             return [context.rank]
-        reader_of, notices = readers_for(context.cluster, (manifest.hosts, manifest.host_of_rank) if manifest else None)
+        written = (manifest.hosts, manifest.host_of_rank) if manifest else None
+        reader_of, notices = readers_for(context.cluster, written)
+        notices += shared_cache_notices(context.cluster, self._caches, reader_of, written)
         writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
         if context.group.combine(self._is_node_local(point, writers), or_):
             context.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")

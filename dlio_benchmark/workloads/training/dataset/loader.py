@@ -16,6 +16,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.training import ReaderSettings
 from dlio_benchmark.errors import Cancelled
 from dlio_benchmark.io.buffers import Buffer
+from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock, sleep
 from dlio_benchmark.measure.statscounter import Meter
@@ -53,6 +54,9 @@ class Dataset:
     format: DataFormat
     check: bool  # whether the content is to be checked
     ours: bool  # whether a manifest says that the benchmark generated it
+    recipe: Recipe | None = None  # if every file is known to have been made from it
+    is_reducible: bool = False
+    is_compressed: bool = False
 
 
 class Loader:
@@ -68,6 +72,8 @@ class Loader:
         activity: Activity,
     ) -> None:
         self.busy_seconds = [0.0] * len(buffers)  # not waiting for room
+        self.distinct_bytes = [0] * len(buffers)  # without those read twice, or by another rank too
+        self.samples_read = 0
         self._dataset, self._share, self._batch = dataset, share, batch
         self._buffers, self._activity = buffers, activity
         self._preprocess = options.preprocess_time.with_spread(options.preprocess_time_stdev)
@@ -137,13 +143,14 @@ class Loader:
                 key, storage = share.split.key(index), dataset.storage
                 path = self._activity.file = storage.locate(key)
                 seed = share.sample_seed and f"{share.sample_seed}/{index}"
+                payload = Payload(dataset.recipe, key) if dataset.recipe and dataset.check else None
                 with closing(storage.open(key, cold=number >= evicted_files)) as reader:
-                    source = Source(
-                        reader, path, self._buffers[thread], storage.traits.alignment, meter, self._activity
-                    )
-                    dataset.format.read(
-                        source, Reading(share.split, samples, deliver, dataset.check, dataset.ours, seed)
-                    )
+                    buffer, alignment = self._buffers[thread], storage.traits.alignment
+                    source = Source(reader, path, buffer, alignment, meter, self._activity, payload)
+                    reading = Reading(share.split, samples, deliver, dataset.check, dataset.ours, seed)
+                    dataset.format.read(source, reading)
+                own_bytes = source.size_bytes * len(samples) // share.split.settings.num_samples_per_file
+                self.distinct_bytes[thread] += min(source.loaded_bytes, own_bytes)
         except BaseException as error:
             with self._lock:
                 self._error = self._error or error
@@ -160,6 +167,7 @@ class Loader:
     def _add_and_wait(self, count: int) -> None:
         with self._lock:
             self._ready += count
+            self.samples_read += count
             if self._wanted and self._ready >= self._batch:
                 self._has_batch.notify()
             while self._has_enough() and not (self._released or self._error):

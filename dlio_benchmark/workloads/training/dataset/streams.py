@@ -19,6 +19,8 @@ from dlio_benchmark.measure.statscounter import Meter
 Checksum = Callable[[Any, int], int]
 crc32: Checksum = zlib_ng.crc32  # zlib's polynomial, several times faster than most systems' zlib
 
+_WORD_BYTES = 8
+
 
 class Sink(io.RawIOBase):
     """A file written front to back. Libraries can write to it as to any file."""
@@ -87,17 +89,21 @@ class Source:
     """A cursor on a stored file. It reads ahead as far as the buffer goes, but not past the chosen range."""
 
     def __init__(
-        self, reader: Reader, path: str, buffer: Buffer, alignment: int, meter: Meter, activity: Activity
+        self,
+        reader: Reader,
+        path: str,
+        buffer: Buffer,
+        alignment: int,
+        meter: Meter,
+        activity: Activity,
+        payload: Payload | None = None,
     ) -> None:
+        """`payload` is the one that the file was generated from, if that is known."""
         self.path, self.size_bytes = path, reader.size_bytes
         self.position, self._end = 0, reader.size_bytes
-        self._reader, self._buffer, self._alignment, self._meter, self._activity = (
-            reader,
-            buffer,
-            alignment,
-            meter,
-            activity,
-        )
+        self.loaded_bytes = 0
+        self._reader, self._buffer, self._alignment = reader, buffer, alignment
+        self._meter, self._activity, self._unconfirmed = meter, activity, payload
         self._window, self._window_start = buffer.data[:0], 0
 
     def select(self, start: int, end: int | None = None) -> None:
@@ -135,6 +141,23 @@ class Source:
                 running = checksum(piece, running)
         return running
 
+    def confirm_origin(self, noise_bytes: int, stream_end: int | None = None) -> None:
+        """Check one word of the noise just read against the file's own payload, once for each file.
+
+        A checksum cannot tell that these are another file's bytes, as they come with their own. `stream_end` is the
+        place in the payload that the cursor stands for, if that is not its place in the file.
+        """
+        if not self._unconfirmed or noise_bytes < 2 * _WORD_BYTES:
+            return
+        end, position = self.position if stream_end is None else stream_end, self.position
+        offset = (end - _WORD_BYTES) // BLOCK_BYTES * BLOCK_BYTES  # a compressible block ends in zeros
+        if offset < end - noise_bytes:
+            offset = round_up(end - noise_bytes, _WORD_BYTES)
+        self.position -= end - offset
+        if self.take(_WORD_BYTES) != self._unconfirmed.word_at(offset):
+            raise self.damaged("it does not hold its own bytes")
+        self.position, self._unconfirmed = position, None
+
     def damaged(self, what: str) -> CorruptError:
         return CorruptError(
             f"the file is damaged before offset {self.position}: {what}. Remove it, and generate again.", self.path
@@ -148,6 +171,7 @@ class Source:
         self._reader.read_into(self._window_start, window)
         self._meter.record(began, clock(), len(window))
         self._window = window.data
+        self.loaded_bytes += len(window)
         self._activity.advance()
         return at
 

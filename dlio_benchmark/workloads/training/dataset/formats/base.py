@@ -16,6 +16,7 @@ _SEAL = struct.Struct("<I")
 class FormatTraits:
     one_sample: bool = False  # a file holds no more
     own_checksums: bool = False  # so files that another tool wrote can be checked too
+    holds_payload: bool = False  # as it is, so that `Source.confirm_origin` can tell one file from another
     compressions: tuple[str, ...] = ()
 
 
@@ -47,10 +48,15 @@ def write_sealed(sink: Sink, size_bytes: int) -> None:
         sink.write_noise(size_bytes)
 
 
-def read_sealed(source: Source, size_bytes: int, check: bool) -> None:
-    if not check or size_bytes <= _SEAL.size:
+def read_sealed(source: Source, size_bytes: int, check: bool, stream_start: int | None = None) -> None:
+    """`stream_start` is the noise's place in the payload, if that is not its place in the file."""
+    noise_bytes = size_bytes - _SEAL.size
+    if not check or noise_bytes <= 0:
         source.digest(size_bytes, None)
-    elif _SEAL.pack(source.digest(size_bytes - _SEAL.size, crc32, 1)) != source.take(_SEAL.size):
+        return
+    crc = source.digest(noise_bytes, crc32, 1)
+    source.confirm_origin(noise_bytes, None if stream_start is None else stream_start + noise_bytes)
+    if _SEAL.pack(crc) != source.take(_SEAL.size):
         raise source.damaged("its checksum does not match")
 
 

@@ -12,7 +12,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
-TRAITS = FormatTraits(compressions=("gzip",))
+TRAITS = FormatTraits(holds_payload=True, compressions=("gzip",))
 
 
 def write(sink: Sink, split: Split, index: int) -> None:
@@ -63,5 +63,5 @@ def read(source: Source, reading: Reading) -> None:
         for offset, size_bytes in places:
             last = number if reading.shuffle_seed or len(places) > 1 else reading.samples[-1]
             source.select(offset + number * size_bytes, offset + (last + 1) * size_bytes)
-            read_sealed(source, size_bytes, reading.check and reading.ours)
+            read_sealed(source, size_bytes, reading.check and reading.ours, number * size_bytes)
         reading.deliver(1)

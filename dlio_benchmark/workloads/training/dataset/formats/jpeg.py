@@ -12,7 +12,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
-TRAITS = FormatTraits(one_sample=True)
+TRAITS = FormatTraits(one_sample=True, holds_payload=True)
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SEGMENT = struct.Struct(">2sH")
@@ -57,6 +57,7 @@ def _read_checked(source: Source) -> None:
     crc = 1
     while (segment := _SEGMENT.unpack(source.take(_SEGMENT.size)))[0] == _NOISE:
         crc = source.digest(segment[1] - 2, crc32, crc)
+        source.confirm_origin(segment[1] - 2)
     if source.take(8) != b"dlio" + crc.to_bytes(4, "big"):
         raise source.damaged("its checksum does not match")
     if not source.take(min(source.size_bytes - source.position, _MOST_SEGMENT_BYTES)).endswith(_END):

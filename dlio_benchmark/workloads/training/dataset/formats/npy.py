@@ -10,7 +10,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits()
+TRAITS = FormatTraits(holds_payload=True)
 
 _MAGIC = b"\x93NUMPY"
 _FIELDS = re.compile(rb"'descr':\s*'.[a-zA-Z](\d+)'.*'shape':\s*\(([\d,\s]*)\)")

@@ -14,7 +14,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
-TRAITS = FormatTraits(own_checksums=True)
+TRAITS = FormatTraits(own_checksums=True, holds_payload=True)
 
 _HEAD_BYTES = 512
 _LOCAL = struct.Struct("<4s5H3I2H")
@@ -55,8 +55,9 @@ def read(source: Source, reading: Reading) -> None:
     if magic != b"PK\3\4":
         raise source.damaged("the array x has no zip header")
     if member.compress_type == zipfile.ZIP_STORED:
-        npy.data_bytes(source.peek(min(_HEAD_BYTES, member.compress_size)), source, reading)
+        array_bytes = npy.data_bytes(source.peek(min(_HEAD_BYTES, member.compress_size)), source, reading)
         crc = source.digest(member.compress_size, crc32 if reading.check else None)
+        source.confirm_origin(min(array_bytes, member.compress_size))
     else:
         crc = (
             _inflated_crc(source, member.compress_size, reading)

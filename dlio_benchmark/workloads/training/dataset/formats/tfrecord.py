@@ -9,9 +9,10 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits(own_checksums=True)
+TRAITS = FormatTraits(own_checksums=True, holds_payload=True)
 
 _FRAME_BYTES = 16
+_MOST_EXAMPLE_BYTES = 80  # before the image
 
 
 def _masked(crc: int) -> bytes:
@@ -58,6 +59,7 @@ def read(source: Source, reading: Reading) -> None:
         if source.take(len(head)) != head:
             raise source.damaged(f"it is cut short, or does not hold {count} records")
         crc = source.digest(record_bytes - _FRAME_BYTES, crc32c if reading.check else None)
+        source.confirm_origin(record_bytes - _FRAME_BYTES - _MOST_EXAMPLE_BYTES)
         if source.take(4) != _masked(crc) and reading.check:
             raise source.damaged("a record's checksum does not match")
         reading.deliver(1)

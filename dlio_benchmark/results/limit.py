@@ -1,0 +1,110 @@
+"""What set the pace of a phase: the client's CPU, its link, or the storage. And whether other work had a share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dlio_benchmark.measure.statscounter import Tally
+from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.crossing import hosts_by_scope
+from dlio_benchmark.results.figures import cpu_fraction, work_by_host
+from dlio_benchmark.results.schema.phases import Phase
+from dlio_benchmark.results.symptoms import CPU_LIMIT
+from dlio_benchmark.units import MIB, format_rate, format_size
+
+_LINK_LIMIT = 0.85  # of the line rate; headers take some of the rest
+_ALL_CPUS_LIMIT = 0.95
+_LEAST_CPU_SECONDS = 0.5  # the kernel counts CPU time in hundredths of a second
+_OTHER_CPU_SHARE = 0.25
+_OTHER_TRAFFIC_SHARE = 0.25
+_LEAST_OTHER_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class _Link:
+    name: str
+    bytes_per_second: float
+    line_bytes_per_second: float | None
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.line_bytes_per_second and self.bytes_per_second >= _LINK_LIMIT * self.line_bytes_per_second)
+
+    def __str__(self) -> str:
+        carried = f"{self.name} carried {format_rate(self.bytes_per_second)}"
+        if not self.line_bytes_per_second:
+            return carried if self.name == "lo" else f"{carried}, and its line rate is not known"
+        share = self.bytes_per_second / self.line_bytes_per_second
+        return f"{carried}, which is {share:.0%} of its {self.line_bytes_per_second * 8 / 1e9:.3g} Gbit/s"
+
+
+def add_limit(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, reached_storage: bool) -> None:
+    """It is judged on the host that took longest, since that one set the figure."""
+    index, (host, work) = max(enumerate(work_by_host(tallies, cluster)), key=lambda entry: entry[1][1].seconds)
+    own_share, all_share = cpu_fraction(host, work), _busy_share(tallies, index)
+    link = _link_of(tallies, index, work.seconds)
+    phase.limit_evidence = f"On {host.name}, the job used {own_share:.0%} of the CPU time open to it"
+    if all_share is not None:
+        phase.limit_evidence += f", and its CPUs were {all_share:.0%} busy in all"
+    phase.limit_evidence += f". {link}." if link else "."
+    if link and link.is_full:
+        phase.limit = "client_link"
+    elif own_share >= CPU_LIMIT or (all_share or 0) >= _ALL_CPUS_LIMIT:
+        phase.limit = "client_cpu"
+    elif reached_storage and (not link or link.line_bytes_per_second or link.name == "lo"):
+        phase.limit = "storage"
+    else:
+        phase.limit = "unknown"
+
+
+def other_work(label: str, tallies: Sequence[Tally], cluster: Cluster, moved_data: bool) -> list[Notice]:
+    return _other_programs(label, tallies, cluster) + (_other_traffic(label, tallies, cluster) if moved_data else [])
+
+
+def _busy_share(tallies: Sequence[Tally], host: int) -> float | None:
+    sightings = [tally.sightings[host] for tally in tallies if host in tally.sightings]
+    all_seconds = sum(sighting.all_cpu_seconds for sighting in sightings)
+    if sum(tally.seconds for tally in tallies) < _LEAST_CPU_SECONDS or not all_seconds:
+        return None
+    return sum(sighting.busy_cpu_seconds for sighting in sightings) / all_seconds
+
+
+def _link_of(tallies: Sequence[Tally], host: int, seconds: float) -> _Link | None:
+    loads = [load for tally in tallies if host in tally.sightings and (load := tally.sightings[host].link)]
+    if not loads:
+        return None
+    busiest = max(loads, key=lambda load: load.busiest_bytes)
+    carried_bytes = sum(load.busiest_bytes for load in loads if load.busiest == busiest.busiest)
+    return _Link(busiest.busiest, carried_bytes / seconds, busiest.line_bytes_per_second)
+
+
+def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:
+    """Only time in programs' own code counts, because the kernel's threads also do this job's I/O."""
+    if sum(tally.seconds for tally in tallies) < _LEAST_CPU_SECONDS:
+        return []
+    shares = {}
+    for hosts in cluster.hosts_by_kernel():
+        watched = [tally for tally in tallies if hosts[0] in tally.sightings]
+        own_seconds = sum(tally.hosts[host].program_cpu_seconds for tally in watched for host in hosts)
+        program_seconds = sum(tally.sightings[hosts[0]].program_cpu_seconds for tally in watched)
+        if all_seconds := sum(tally.sightings[hosts[0]].all_cpu_seconds for tally in watched):
+            shares[cluster.hosts[hosts[0]].name] = (program_seconds - own_seconds) / all_seconds
+    name = max(shares, key=shares.__getitem__, default="")
+    if shares.get(name, 0) < _OTHER_CPU_SHARE:
+        return []
+    return [
+        Notice("other_cpu_load", f"Other programs took {shares[name]:.0%} of the CPU time on {name} in the {label}.")
+    ]
+
+
+def _other_traffic(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:
+    for hosts in hosts_by_scope(tallies[0]):
+        own_bytes = sum(tally.hosts[host].size_bytes for tally in tallies for host in hosts)
+        link_bytes = sum(load.all_bytes for tally in tallies if (load := tally.sightings[hosts[0]].link))
+        if link_bytes - own_bytes >= max(_OTHER_TRAFFIC_SHARE * own_bytes, _LEAST_OTHER_BYTES):
+            name, extra = cluster.hosts[hosts[0]].name, format_size(link_bytes - own_bytes)
+            finding = (
+                f"In the {label}, the links of {name} carried {extra} more than the job's {format_size(own_bytes)}."
+            )
+            return [Notice("other_traffic", finding)]
+    return []

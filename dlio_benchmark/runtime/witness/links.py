@@ -1,0 +1,116 @@
+"""Network interfaces, and InfiniBand and RoCE ports.
+
+The formats are in the kernel's Documentation/networking/statistics.rst, ABI/testing/sysfs-class-net and
+ABI/stable/sysfs-class-infiniband.
+"""
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dlio_benchmark.runtime.witness.counters import Counters, Reading, number_in, proc_path, sys_path, text_of
+from dlio_benchmark.runtime.witness.shaping import shaped_rates
+
+_IP_OVER_INFINIBAND = 32  # an interface's `type`
+_TUNNEL_TYPES = (768, 769, 776, 778, 823, 65534)  # IP in IP, IPv6, SIT, GRE, GRE over IPv6, and tun or WireGuard
+_RELAY_KINDS = ("bond", "bridge", "vlan", "vxlan", "geneve", "openvswitch", "team")
+_WORD_BYTES = 4  # a port counts its data in these
+_STOPPED_AT = 2**32 - 1  # a 32-bit port counter does not wrap
+_REFRESH_SECONDS = 1.0  # some drivers fetch their counts from the card only this often
+
+
+@dataclass
+class Links:
+    """The links on which this host's traffic leaves it, or reaches a server on the host itself."""
+
+    interfaces: list[str] = field(default_factory=list)
+    ports: dict[str, Path] = field(default_factory=dict)
+    line_rates: dict[str, list[float]] = field(default_factory=dict)  # bytes a second: the card's, and a shaper's
+    lag_seconds: float = 0.0
+    uncounted: list[str] = field(default_factory=list)  # adapters that move data past all of these
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(self._read)
+
+    def _read(self) -> dict[str, Reading]:
+        readings = {name: reading for name, reading in _interface_readings().items() if name in self.interfaces}
+        return readings | {name: found for name, port in self.ports.items() if (found := _port_reading(port))}
+
+
+def find_links() -> Links:
+    links = Links(uncounted=[card.name for card in sys_path("class/cxi").glob("*")])  # Slingshot
+    _add_ports(links)
+    _add_interfaces(links)
+    return links
+
+
+def _add_ports(links: Links) -> None:
+    for port in sorted(sys_path("class/infiniband").glob("*/ports/*")):
+        adapter = port.parent.parent
+        is_software = (adapter / "parent").exists()  # Soft-RoCE and Soft-iWARP go through an interface
+        if "ACTIVE" not in text_of(port / "state") or is_software:
+            continue
+        name = f"{adapter.name}:{port.name}"
+        if not _port_reading(port):
+            links.uncounted.append(name)
+            continue
+        links.ports[name] = port
+        if gigabits := text_of(port / "rate").partition(" ")[0]:
+            links.line_rates[name] = [float(gigabits) * 1e9 / 8]
+
+
+def _add_interfaces(links: Links) -> None:
+    """A bond, a bridge, a VLAN or a tunnel only passes its bytes on to an interface that counts them too."""
+    shaped, tunnels = shaped_rates(), []
+    for name in _interface_readings():
+        index = _index_of(name)
+        folder = sys_path(f"class/net/{name}")
+        if number_in(folder / "ifindex") != index:  # sysfs is that of another network namespace
+            folder = Path("/nonexistent")
+        kind = number_in(folder / "type")
+        if (
+            _is_relay(folder)
+            or text_of(folder / "operstate") == "down"
+            or (kind == _IP_OVER_INFINIBAND and links.ports)
+        ):
+            continue
+        if kind in _TUNNEL_TYPES:
+            tunnels.append(name)
+            continue
+        links.interfaces.append(name)
+        megabits = number_in(folder / "speed")
+        links.line_rates[name] = [rate for rate in (megabits and megabits * 1e6 / 8, shaped.get(index)) if rate]
+        if (driver := folder / "device/driver").exists() and driver.resolve().name != "virtio_net":
+            links.lag_seconds = _REFRESH_SECONDS
+    if set(links.interfaces) <= {"lo"}:  # in a container, a tunnel can be the only way out
+        links.interfaces += tunnels
+
+
+def _is_relay(folder: Path) -> bool:
+    is_of_relay_kind = any(f"DEVTYPE={kind}" in text_of(folder / "uevent").split() for kind in _RELAY_KINDS)
+    return is_of_relay_kind or any(folder.glob("lower_*")) or folder.name.startswith("ifb")
+
+
+def _index_of(name: str) -> int:
+    try:
+        return socket.if_nametoindex(name)
+    except OSError:
+        return 0
+
+
+def _interface_readings() -> dict[str, Reading]:
+    """Unlike sysfs, this file always belongs to the process's own network namespace."""
+    readings = {}
+    for line in text_of(proc_path("self/net/dev")).splitlines()[2:]:
+        name, _, counts = line.rpartition(":")
+        fields = counts.split()
+        readings[name.strip()] = Reading(int(fields[0]), int(fields[8]))
+    return readings
+
+
+def _port_reading(port: Path) -> Reading | None:
+    received, sent = number_in(port / "counters/port_rcv_data"), number_in(port / "counters/port_xmit_data")
+    if received is None or sent is None or _STOPPED_AT in (received, sent):
+        return None
+    return Reading(received * _WORD_BYTES, sent * _WORD_BYTES)

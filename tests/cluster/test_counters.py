@@ -1,0 +1,93 @@
+"""The witness against ground truth. These need the machine to themselves, as other work adds to the counters."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from mounts import LAB, require
+from test_file_systems import MOOSEFS, NFS, within
+
+pytestmark = pytest.mark.cluster
+
+JOB = """
+{before}
+results=$(mktemp -d)
+{launcher} dlio_benchmark workload=llama3_8b workload.run.scale={scale} workload.checkpoint.checkpoint_folder={folder} \
+    workload.checkpoint.time_between_checkpoints=0 workload.checkpoint.num_checkpoints_write=2 \
+    workload.checkpoint.num_checkpoints_read=2 hydra.run.dir=$results {more} || exit
+echo "summary: $(tr -d '\\n' < $results/summary.json)"; rm -r $results
+"""
+
+CACHING_MOUNT = """
+mkdir $LAB_WORK/cached
+rclone mount $LAB_SHARED $LAB_WORK/cached --config /dev/null --cache-dir $LAB_WORK/cache --vfs-cache-mode full \
+    --vfs-write-back 10m >/dev/null 2>&1 &
+until mountpoint -q $LAB_WORK/cached; do sleep 0.1; done
+"""
+
+
+def job_in(lab, folder, scale, before="", launcher="", more="", **environment):
+    script = JOB.format(before=before, launcher=launcher, scale=scale, folder=folder, more=more)
+    output = within(lab, "bash", "-c", script, **environment)
+    section = json.loads(re.search(r"(?m)^summary: (.*)", output)[1])["checkpointing"]
+    return output, section["save"], section["load"]
+
+
+def assert_proved(phase, most=1.03):
+    assert phase["trust"] == {"level": "proved", "reasons": []}
+    assert 0.97 <= phase["witness"]["bytes"] / sum(span["bytes"] for span in phase["checkpoints"]) <= most
+
+
+def test_the_disk(runner, disk):
+    subprocess.run(["sync"], check=True)
+    section = runner.checkpoints(2, 2, {"model.num_layers": 20}, ranks=2).summary["checkpointing"]
+    assert_proved(section["save"])
+    assert_proved(section["load"])
+
+
+def test_a_link_of_known_speed_is_the_limit():
+    _, *phases = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0008, LAB_RATE="400mbit")
+    for phase in phases:
+        assert_proved(phase)
+        assert phase["witness"]["devices"] == ["client0"]
+        assert phase["limit"] == "client_link" and "0.4 Gbit/s" in phase["limit_evidence"]
+        timeline = phase["checkpoints"][0]["witness_timeline"]
+        assert max(timeline["bytes"]) / timeline["bin_seconds"] < 1.5 * 400e6 / 8
+
+
+def test_a_client_with_its_own_cache_is_refuted():
+    require("rclone")
+    output, save, load = job_in(MOOSEFS, "$LAB_WORK/cached/ck", 0.0005, before=CACHING_MOUNT)
+    assert save["trust"] == {"level": "refuted", "reasons": ["held_back"]}
+    assert load["trust"] == {"level": "refuted", "reasons": ["hidden_cache"]} and "0% cached" not in output
+
+
+def test_nfs_is_proved_by_its_own_counters():
+    _, *phases = job_in(NFS, "$LAB_SHARED/ck", 0.0002, launcher=f"mpirun -n 2 {LAB / 'as-host'}")
+    for phase in phases:
+        assert_proved(phase)
+        assert phase["witness"]["devices"] == ["nfs"]
+
+
+def test_storage_that_waits_is_the_limit(runner, disk):
+    done = runner.checkpoints(1, 0, faults=[{"call": "fsync", "path": "states", "sleep": 0.5}])
+    assert done.summary["checkpointing"]["save"]["limit"] == "storage" and "other_cpu_load" not in done.warnings
+
+
+def test_another_program_on_the_client_is_warned_of(runner, disk):
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            pinned = ["taskset", "-c", "0"]
+            subprocess.run(["taskset", "-pc", "0", str(other.pid)], check=True, capture_output=True)
+            done = runner.checkpoints(1, 0, faults=[{"call": "fsync", "path": "states", "sleep": 0.5}], launcher=pinned)
+        finally:
+            other.kill()
+    assert "other_cpu_load" in done.warnings
+
+
+def test_other_traffic_on_the_link_is_warned_of():
+    before = "(while :; do dd if=/dev/zero of=$LAB_MOUNTS/a/other bs=1M count=64 conv=fsync status=none; done) &"
+    output, *_ = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0005, before=before, LAB_RATE="800mbit")
+    assert "warning [other_traffic]" in output

@@ -1,0 +1,129 @@
+"""Each figure's trust, from real runs on storage that is honest and on storage that is not."""
+
+import shutil
+
+import pytest
+
+MIB = 2**20
+PROVED = {"level": "proved", "reasons": []}
+ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100, "reader.read_threads": 0}
+
+
+def refuted(*reasons):
+    return {"level": "refuted", "reasons": list(reasons)}
+
+
+def phases(done):
+    return [done.summary["checkpointing"][name] for name in ("save", "load")]
+
+
+def test_a_disk_is_proved(runner, disk):
+    done = runner.checkpoints(2, 2, ranks=2)
+    assert done.summary["trust"] == PROVED and done.out.count(" proved ") == 2
+    for phase in phases(done):
+        assert phase["trust"] == PROVED and phase["witness"]["devices"]
+        assert phase["witness"]["bytes"] >= 0.97 * 2 * done.summary["checkpointing"]["size_bytes"]
+        assert sum(sum(span["witness_timeline"]["bytes"]) for span in phase["checkpoints"]) == pytest.approx(
+            phase["witness"]["bytes"], rel=0.001
+        )
+
+
+def test_tmpfs_is_refuted(runner, tmpfs):
+    done = runner.checkpoints(settings={"checkpoint.checkpoint_folder": tmpfs})
+    assert [phase["trust"] for phase in phases(done)] == [refuted("in_memory"), refuted("cached_reads")]
+    assert done.summary["trust"] == refuted("cached_reads", "in_memory") and "in_memory" in done.warnings
+
+
+def test_discard_is_refuted(runner):
+    assert runner.checkpoints(settings={"storage.storage_type": "discard"}).summary["trust"] == refuted("discard")
+
+
+@pytest.mark.parametrize(
+    ("settings", "trusts"),
+    [
+        ({"streaming.verify": "none"}, [PROVED, {"level": "unproved", "reasons": ["unverified"]}]),
+        ({"storage.storage_type": "direct_fs"}, [PROVED, PROVED]),
+    ],
+)
+def test_settings_that_bear_on_trust(runner, disk, settings, trusts):
+    assert [phase["trust"] for phase in phases(runner.checkpoints(settings=settings))] == trusts
+
+
+def test_writes_that_were_not_synced_are_never_proved(runner, disk):
+    save, _ = phases(runner.checkpoints(settings={"checkpoint.fsync": False, "streaming.write_behind": False}))
+    assert save["trust"]["reasons"] == ["fsync_off"]
+
+
+def test_an_object_store_is_proved_by_the_network(runner, bucket):
+    done = runner.checkpoints(
+        settings={"storage.storage_type": "s3", "checkpoint.checkpoint_folder": f"s3://{bucket.name}/data"}
+    )
+    assert done.summary["trust"] == PROVED and all("lo" in phase["witness"]["devices"] for phase in phases(done))
+
+
+def test_random_reads_that_read_ahead_served_are_not_called_cold(runner, disk):
+    done = runner.dlio("ior", "-o", runner.data / "f", *["-w", "-r", "-e", "-z", "-b", "16m", "-t", "256"])
+    read = done.summary["bandwidth"]["read"]
+    assert read["cached_fraction"] > 0.5 and read["trust"] == refuted("cached_reads")
+
+
+def test_a_look_up_where_the_item_was_made_is_not_proved(runner, disk):
+    done = runner.dlio("mdtest", "-d", runner.data, *["-n", "20", "-F", "-N", "1"], ranks=2)
+    stat = done.summary["metadata"]["operations"]["file_stat"]
+    assert stat["trust"]["level"] != "proved" and "cached_metadata" in stat["trust"]["reasons"]
+    assert "witness" not in stat and done.summary["metadata"]["operations"]["file_read"]["rank_shifted"] is False
+
+
+def test_training_that_read_everything_in_its_first_step_does_not_pass(runner, dlio, disk):
+    settings = {"dataset.num_files_train": 1, "dataset.num_samples_per_file": 40, "train.computation_time": 0.01}
+    done = runner.training(settings, generate=True, faults=[{"call": "preadv", "sleep": 1}], clock="simulated")
+    train = done.summary["training"]["train"]
+    assert train["epochs"][0]["au_percent"] > 99 and train["epochs"][0]["counted_io_fraction"] == 0
+    assert train["trust"] == refuted("io_uncounted")
+    (disk / "spec.yaml").write_text("au: 90%")
+    assert dlio("accept", done.results, "--spec", "spec.yaml").status == 3
+
+
+def test_checkpoints_do_not_make_training_look_faster(runner, dlio):
+    settings = ONE_READ_A_SAMPLE | {"reader.read_threads": 1, "reader.prefetch_size": 2, "train.epochs": 3}
+    saving = {"workflow.checkpoint": True, "checkpoint.checkpoint_folder": runner.folder / "saved"}
+    faults = [{"call": "preadv", "path": "img", "sleep": 0.1}, {"call": "pwrite", "path": "states", "sleep": 1}]
+    plain, with_checkpoints = (
+        runner.training(settings | more, generate=True, faults=faults, clock="simulated")
+        for more in ({}, saving | {"checkpoint.steps_between_checkpoints": 2})
+    )
+    key = "train_throughput_mean_samples_per_second"
+    assert with_checkpoints.summary["metric"][key] > 1.3 * plain.summary["metric"][key]
+    compared = dlio("compare", plain.results, with_checkpoints.results, "--json").json
+    verdicts = {metric["name"]: metric["verdict"] for metric in compared["metrics"]}
+    assert verdicts["training.wall_samples"] == "regressed" and "improved" not in verdicts.values()
+
+
+def test_time_in_the_step_barrier_is_not_a_stall(runner):
+    faults = [{"call": "preadv", "rank": 1, "sleep": 0.05}]
+    done = runner.training(ONE_READ_A_SAMPLE, generate=True, ranks=2, faults=faults)
+    (epoch,) = done.summary["training"]["train"]["epochs"]
+    assert epoch["barrier_seconds"] > 0.03 and "slow_barrier" not in done.warnings
+
+
+@pytest.mark.parametrize("kind", ["npz", "npy", "jpeg", "tfrecord", "hdf5"])
+def test_a_file_that_holds_another_files_bytes_is_not_verified(runner, kind):
+    settings = {"dataset.format": kind}
+    assert runner.training(settings, generate=True).summary["training"]["verified"]
+    first, second, *_ = sorted((runner.data / "train").glob(f"img*.{kind}"))
+    shutil.copy(first, second)
+    runner.training(settings).error(1, second.name, "its own bytes")
+
+
+def test_io_mode_is_that_of_the_training_and_not_of_the_generation(runner, disk):
+    done = runner.training({"reader.odirect": True}, generate=True)
+    assert done.summary["environment"]["storage"]["io_mode"] == "direct"
+
+
+def test_sizes_under_a_deadline_are_those_that_were_moved(runner):
+    flags = ["-w", "-e", "-F", "-b", "1g", "-t", "1m", "-D", "1"]
+    faults = [{"call": "pwrite", "path": "/f", "sleep": 0.25}]
+    done = runner.dlio("ior", "-o", runner.data / "f", *flags, faults=faults, clock="simulated")
+    (span,) = done.summary["bandwidth"]["write"]["iterations"]
+    assert span["bytes"] <= 20 * MIB and f"1 rank x {span['bytes'] // MIB} MiB" in done.out
+    assert f"{span['bytes'] // MIB} MiB" in done.warnings["small_data"]
