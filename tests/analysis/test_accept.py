@@ -196,7 +196,7 @@ def test_a_sweep_is_plotted_with_its_levelling_point(runner, dlio, tmp_path):
 @pytest.mark.slow
 def test_iors_and_mdtests_output_serve_as_baselines(runner, dlio, peers):
     assert dlio("baseline", "save", "old", peers).status == dlio("report", "old").status == 0
-    ours = runner.dlio("ior", *["-w", "-r", "-F", "-e", "-b", "2m", "-t", "1m", "-i", "3"], ranks=8)
+    ours = runner.dlio("ior", "-w", "-r", "-F", "-e", "-b", "2m", "-t", "1m", "-i", "3", ranks=8)
     judged = dlio("compare", peers / "ior.out", ours.results, "--json").json
     assert [metric["name"] for metric in judged["metrics"]] == ["bandwidth.write", "bandwidth.read"]
     (peers / "cut.out").write_text(IOR_TEXT.partition("Summary")[0])

@@ -62,13 +62,13 @@ def test_an_object_store_is_proved_by_the_network(runner, bucket):
 
 
 def test_random_reads_that_read_ahead_served_are_not_called_cold(runner, disk):
-    done = runner.dlio("ior", "-o", runner.data / "f", *["-w", "-r", "-e", "-z", "-b", "16m", "-t", "256"])
+    done = runner.dlio("ior", "-o", runner.data / "f", "-w", "-r", "-e", "-z", "-b", "16m", "-t", "256")
     read = done.summary["bandwidth"]["read"]
     assert read["cached_fraction"] > 0.5 and read["trust"] == refuted("cached_reads")
 
 
 def test_a_look_up_where_the_item_was_made_is_not_proved(runner, disk):
-    done = runner.dlio("mdtest", "-d", runner.data, *["-n", "20", "-F", "-N", "1"], ranks=2)
+    done = runner.dlio("mdtest", "-d", runner.data, "-n", "20", "-F", "-N", "1", "-w", "8k", "-e", "8k", ranks=2)
     stat = done.summary["metadata"]["operations"]["file_stat"]
     assert stat["trust"]["level"] != "proved" and "cached_metadata" in stat["trust"]["reasons"]
     assert "witness" not in stat and done.summary["metadata"]["operations"]["file_read"]["rank_shifted"] is False

@@ -9,7 +9,7 @@ from dlio_benchmark.runtime.witness.counters import Counters, Reading, proc_path
 _SERVER_READ_BYTES, _SERVER_WRITTEN_BYTES = 4, 5
 
 
-def nfs_counters(mount: Mount) -> Counters | None:
+def nfs_counters(mount: Mount, device_number: int) -> Counters | None:
     def read() -> dict[str, Reading]:
         for entry in reversed(
             text_of(proc_path("self/mountstats")).split("device ")
@@ -21,7 +21,7 @@ def nfs_counters(mount: Mount) -> Counters | None:
                 return {"nfs": Reading(counts[_SERVER_READ_BYTES], counts[_SERVER_WRITTEN_BYTES], requests)}
         return {}
 
-    return Counters(read, counts_requests=True) if read() else None
+    return Counters(read, counts_requests=True, device_number=device_number) if read() else None
 
 
 def lustre_counters(mount: Mount) -> Counters | None:

@@ -25,6 +25,7 @@ class Counters:
 
     read: Callable[[], dict[str, Reading]]  # by device. One that cannot be read just now is left out
     counts_requests: bool = False
+    device_number: int | None = None  # of the mount, if each mount has counters of its own
 
 
 def text_of(path: Path) -> str:

@@ -44,18 +44,18 @@ class Route:
         if self.links and not self.has_own_counters:
             with contextlib.suppress(OSError):
                 namespace = proc_path("self/ns/net").stat().st_ino
-        return machine.boot_id(), namespace, *devices
+        return machine.boot_id(), namespace, *devices, *(counters.device_number for counters in self.counters)
 
 
 def route_to(storage: Storage) -> Route:
     if storage.traits.is_file_system:
-        return _route_to_folder(storage.locate(), _MOST_LAYERS)
+        return route_to_folder(storage.locate())
     if storage.traits.is_remote:
-        return _over_network()
+        return over_network()
     return Route(blindness="this back end passes no counter")
 
 
-def _route_to_folder(path: str, layers_left: int) -> Route:
+def route_to_folder(path: str, layers_left: int = _MOST_LAYERS) -> Route:
     mount = machine.mount_of(path)
     if mount.is_memory:
         return Route(is_memory=True)
@@ -64,27 +64,31 @@ def _route_to_folder(path: str, layers_left: int) -> Route:
         route.blindness = f"{mount.type} can move data past the kernel's counters"
         return route
     if mount.type.startswith("nfs"):
-        return _over_network(nfs_counters(mount))
+        return over_network(nfs_counters(mount, _device_number(path)))
     if mount.type == "lustre":
-        return _over_network(lustre_counters(mount))
+        return over_network(lustre_counters(mount))
     if devices := _devices_under(path, mount):
         return _over_devices(devices, layers_left)
     if layers_left and (lower := _folder_under(mount)):
-        return _route_to_folder(lower, layers_left - 1)
+        return route_to_folder(lower, layers_left - 1)
     if mount.type == "zfs":  # only its own tools know a pool's devices
         return Route([disks.disk_counters(disks.all_disks())])
     if mount.is_network and mount.type not in _ON_ANYTHING:
-        return _over_network()
+        return over_network()
     route = _over_anything()
     if mount.type != "gpfs":
         route.blindness = f"it is not known what lies under this {mount.type} mount"
     return route
 
 
+def _device_number(path: str) -> int:
+    return os.stat(machine.nearest_existing(path)).st_dev
+
+
 def _devices_under(path: str, mount: machine.Mount) -> list[Path]:
     if mount.type == "btrfs":
         return disks.btrfs_devices(mount.source)
-    device = disks.device_numbered(os.stat(machine.nearest_existing(path)).st_dev)
+    device = disks.device_numbered(_device_number(path))
     return [device] if device else []
 
 
@@ -100,14 +104,14 @@ def _over_devices(devices: list[Path], layers_left: int) -> Route:
         return Route(is_memory=True)
     if files := [path for device in devices for path in disks.backing_files(device)]:
         if layers_left and len(files) == 1 and os.path.exists(files[0]):
-            return _route_to_folder(files[0], layers_left - 1)
+            return route_to_folder(files[0], layers_left - 1)
         return Route(blindness="the file under its loop device cannot be found")
     if idle := [device.name for device in devices if not disks.keeps_count(device)]:
         return Route(blindness=f"the kernel keeps no count for {idle[0]}")
     return Route([disks.disk_counters(devices)])
 
 
-def _over_network(own_counters: Counters | None = None) -> Route:
+def over_network(own_counters: Counters | None = None) -> Route:
     links = find_links()
     route = Route([own_counters or links.counters], links)
     if not own_counters and links.uncounted:
@@ -118,6 +122,6 @@ def _over_network(own_counters: Counters | None = None) -> Route:
 
 
 def _over_anything() -> Route:
-    route = _over_network()
+    route = over_network()
     route.counters.append(disks.disk_counters(disks.all_disks()))
     return route

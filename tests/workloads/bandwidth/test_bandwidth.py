@@ -184,5 +184,5 @@ def test_bad_shapes_leave_nothing(runner, ior, flags, words):
 def test_version_1_files_still_open(runner, ior):
     shutil.copytree(SAMPLES / "probes-v1", runner.data)
     assert ior("-R -z -b 8k -t 1k").status == 0
-    assert runner.dlio("mdtest", "-d", runner.data, *["-n", "2", "-F", "-E", "-e", "10", "-r"]).status == 0
+    assert runner.dlio("mdtest", "-d", runner.data, "-n", "2", "-F", "-E", "-e", "10", "-r").status == 0
     assert not os.listdir(runner.data)
