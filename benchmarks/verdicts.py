@@ -1,37 +1,43 @@
-"""How often `dlio compare` cries wolf on real runs of one unchanged command."""
+"""How often `dlio ab` is right on the disk, with nothing changed and with a slow-down put in."""
 
-import random
+import json
+import subprocess
+import sys
 from collections import Counter
+from statistics import median
 
-from benchmarks.harness import MPIRUN, OURS, Bench, overrides, scratch, summary_of
-from dlio_benchmark.analysis.compare import compare
-from dlio_benchmark.results.run import Run
+from benchmarks.harness import INJECT, MPIRUN, Bench, overrides, scratch
 
-_RUNS = 24
-_DRAWS = 500
+_JOBS = 20
+_BUDGET = "40s"
 
 
-def same_against_same(bench: Bench) -> None:
-    runs = []
-    for _ in range(_RUNS):
-        with scratch(bench.disk) as folder:
-            settings: dict[str, object] = {
-                "run.scale": 0.0005,
-                "checkpoint.checkpoint_folder": "data",
-                "checkpoint.time_between_checkpoints": 0,
-            }
-            runs.append(
-                Run(folder, summary_of([*MPIRUN, OURS, "workload=llama3_8b", *overrides(settings)], folder), folder)
+def _ab(bench: Bench, slowdown: float) -> tuple[str, int]:
+    """Each rank's write of a checkpoint to side B is stretched, so that its rate falls by that fraction."""
+    with scratch(bench.disk) as folder:
+        faults = [{"call": "fsync", "path": r"/b/.*optim_states", "stretch": slowdown / (1 - slowdown)}]
+        words = overrides({"run.scale": 0.0005, "checkpoint.num_checkpoints_read": 0})
+        for side in "ab":
+            words += [f"--{side}", f"workload.checkpoint.checkpoint_folder={folder}/{side}"]
+        program = ["env", f"DLIO_INJECT={json.dumps(faults)}", *INJECT, "dlio"]
+        command = [*MPIRUN, *program, "ab", "workload=llama3_8b", *words, "--budget", _BUDGET, "--json"]
+        answer = json.loads(subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout)
+    change = answer["metrics"][0]["change_percent"]
+    print(f"    {answer['verdict']} after {answer['pairs']} pairs: {change:+.1f}%", file=sys.stderr)
+    return answer["verdict"], answer["pairs"]
+
+
+def ab(bench: Bench) -> None:
+    for slowdown in (0, 0.1):
+        jobs = [_ab(bench, slowdown) for _ in range(_JOBS)]
+        counts = Counter(verdict for verdict, _ in jobs)
+        detail = f"{dict(counts)}, in a median of {median(pairs for _, pairs in jobs):g} pairs"
+        if slowdown:
+            bench.judge("ab finds a 10% slow-down", counts["regressed"] / _JOBS, least=0.9, detail=detail)
+        else:
+            bench.judge(
+                "ab's false alarms", (counts["regressed"] + counts["improved"]) / _JOBS, most=0.05, detail=detail
             )
-    generator = random.Random(0)
-    for each in (1, 3, 5):
-        draws = (generator.sample(runs, 2 * each) for _ in range(_DRAWS))
-        outcomes = [
-            {metric.judgement.verdict for metric in compare(draw[:each], draw[each:], 5).metrics} for draw in draws
-        ]
-        counts = Counter("alarm" if found & {"regressed", "improved"} else min(found) for found in outcomes)
-        shares = ", ".join(f"{name} {counts[name] / _DRAWS:.1%}" for name in ("alarm", "inconclusive", "unchanged"))
-        print(f"same against same, {each} of {_RUNS} runs a side: {shares}", flush=True)
 
 
-SUITES = {"same_against_same": same_against_same}
+SUITES = {"ab": ab}

@@ -2,8 +2,8 @@
 
 DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os module) and may have `rank`,
 `path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
-(seconds), `errno`, `signal`, `skip` (claim success and do nothing) and
-`touch` (a file to make, so that a test knows that the call was reached).
+(seconds), `errno`, `signal`, `skip` (claim success and do nothing), `stretch` (after the call, sleep for that
+share of the span so far) and `touch` (a file to make, so that a test knows that the call was reached).
 
 DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"mpi.tree.FAN_OUT": 2} for a deep tree of
 few ranks. With DLIO_CLOCK=simulated, a job of one rank measures with the clock in simulated_clock.py.
@@ -31,9 +31,24 @@ def path_of(target, options):
     return f"{path_of(options['dir_fd'], {})}/{os.fsdecode(target)}" if options.get("dir_fd") else os.fsdecode(target)
 
 
+def note_span_starts():
+    from dlio_benchmark.measure.statscounter import Stopwatch
+
+    started, start = [0.0], Stopwatch.__init__
+
+    def noting(watch, *arguments):
+        start(watch, *arguments)
+        started[0] = watch.started
+
+    Stopwatch.__init__ = noting
+    return started
+
+
 def install(fault):
     real, counter = getattr(os, fault["call"]), itertools.count()
     first = fault.get("after", 0)
+
+    span_started = note_span_starts() if "stretch" in fault else []
 
     def faulty(target, *arguments, **options):
         if "path" in fault and not re.search(fault["path"], path_of(target, options)):
@@ -48,6 +63,10 @@ def install(fault):
         if "errno" in fault:
             code = getattr(errno, fault["errno"])
             raise OSError(code, os.strerror(code))
+        if "stretch" in fault:
+            result = real(target, *arguments, **options)
+            clock.sleep(fault["stretch"] * (clock.clock() - span_started[0]))
+            return result
         if fault.get("skip"):
             return len(arguments[0]) if fault["call"] == "pwrite" else None
         return real(target, *arguments, **options)

@@ -1,5 +1,6 @@
 """Named reference runs, each kept as one JSON file that holds its runs' whole summaries."""
 
+import json
 import re
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,11 +13,13 @@ from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
+from dlio_benchmark.units import GIB, format_size
 
 FORMAT = "dlio_benchmark baseline"
 VERSION = 1
 SUFFIX = ".baseline.json"
 
+_MOST_BYTES = GIB
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
@@ -52,7 +55,7 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
     if path.exists():
         if not replace:
             raise InputError("this baseline exists. Choose another name, or add --force to replace it.", str(path))
-        if read_json(path).get("format") != FORMAT:
+        if read_json(path, _MOST_BYTES).get("format") != FORMAT:
             raise InputError("is not a baseline, so it is not replaced. Choose another name.", str(path))
     content = _Baseline(
         FORMAT,
@@ -60,9 +63,13 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
         saved_utc=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         runs=[_StoredRun(str(run.path), run.document) for run in runs],
     )
+    document = msgspec.to_builtins(content)
+    if (size_bytes := len(json.dumps(document, indent=1))) >= _MOST_BYTES:
+        sizes = f"{format_size(size_bytes)}, and one over {format_size(_MOST_BYTES)} cannot be read"
+        raise InputError(f"this baseline would take {sizes}. Save fewer runs.", str(path))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(path, msgspec.to_builtins(content), indent=1)
+        write_json(path, document, indent=1)
     except OSError as error:
         raise InputError(
             f"cannot be written: {error.strerror}. Choose another folder with --baselines.", str(path)
@@ -71,7 +78,7 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
 
 
 def load(path: Path) -> list[Run]:
-    document = read_json(path)
+    document = read_json(path, _MOST_BYTES)
     heading = parse_as(_Heading, document, path)
     if heading.format == FORMAT and heading.version > VERSION:
         raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))

@@ -1,111 +1,174 @@
 """Two sets of runs, metric by metric: are they alike, what changed, and what is the verdict?"""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
-from dlio_benchmark.analysis.verdict import Judgement, judge
+from dlio_benchmark.analysis.changes import Change, changes_between
+from dlio_benchmark.analysis.drift import SITTING_SECONDS, drifting_estimate
+from dlio_benchmark.analysis.metrics import Question, metrics_of
+from dlio_benchmark.analysis.sequential import paired_estimate
+from dlio_benchmark.analysis.verdict import Estimate, Goal, Judgement, judge, percent
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.training import WALL_SAMPLES
 from dlio_benchmark.results.trust import worst
+from dlio_benchmark.units import counted
 
 # Worst first. The verdict on the whole is the worst of the metrics' verdicts.
 _VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
 
-# These set how many samples are taken or where results go, or they repeat a setting.
-_NOT_CHANGES = (
-    "checkpoint.num_checkpoints_",
-    "bandwidth.iterations",
-    "metadata.iterations",
-    "train.epochs",
-    "output.folder",
-    "output.log_file",
-    "run.stall_timeout",
-    "storage.location",
-    "storage.io_mode",
-)
+Measured = Sequence[tuple[Run, Series]]  # one metric in several runs, oldest first
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     unit: str
+    goal: Goal
     judgement: Judgement
     base_trust: Trust
     new_trust: Trust
-
-
-@dataclass(frozen=True)
-class Change:
-    kind: str  # setting or environment
-    name: str
-    base: str
-    new: str
+    pairs: list[tuple[float, float]]  # if the sides took turns
 
 
 @dataclass(frozen=True)
 class Comparison:
-    verdict: str
     threshold_percent: float
     metrics: list[Metric]
     missing: list[str]  # measured in the base alone
     changes: list[Change]
     warnings: list[str]
+    obstacles: list[str]  # such as a failed run on the new side; with any, no gate passes
+
+    @property
+    def verdict(self) -> str:
+        verdicts = {metric.judgement.verdict for metric in self.metrics}
+        if self.missing or self.obstacles:
+            verdicts.add("inconclusive")
+        return next(verdict for verdict in _VERDICTS if verdict in verdicts)
+
+    @property
+    def pairs(self) -> int:
+        return max(len(metric.pairs) for metric in self.metrics)
 
 
-def _by_name(runs: list[Run]) -> dict[str, list[tuple[Run, Series]]]:
+def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
+    in_base, warnings = {run.identity for run in base}, []
+    own = [run for run in new if run.identity not in in_base]
+    obstacles = [] if own else ["Every run of the new side is in the base too, so there is nothing new to judge."]
+    if 0 < len(own) < len(new):
+        warnings.append(f"The new side leaves out {counted(len(new) - len(own), 'run')} that the base has too.")
+        new = own
+    if pairs := pairs_of(base, new):
+        if left_out := len(base) + len(new) - 2 * len(pairs):
+            warnings.append(f"Only the newest job's whole pairs count, which leaves out {counted(left_out, 'run')}.")
+        base, new = [a for a, _ in pairs], [b for _, b in pairs]
+    before, after = by_name(base), by_name(new)
+    thresholds = question.thresholds(_rates_to_judge(base, new, question, warnings))
+    if not (shared := [name for name in thresholds if name in before and name in after]):
+        raise InputError(f"the two sides did not both record {', '.join(thresholds)}. Choose another --metric.")
+    metrics = [_metric(before[name], after[name], thresholds[name], len(shared), bool(pairs)) for name in shared]
+    missing = [name for name in thresholds if name not in shared and (name in before or question.choices)]
+    changes = changes_between(base, new)
+    warnings += [f"{name} is in the base, but the new side did not measure it." for name in missing if name in before]
+    warnings += _refutations(metrics) + _cached_by_ior(base, new, shared)
+    if len(changes) > 1:
+        warnings.append(f"{len(changes)} things changed, so a difference cannot be put down to any one of them.")
+    if not pairs and any(metric.judgement.verdict == "inconclusive" for metric in metrics):
+        warnings.append(
+            "Runs that are made back to back share their drift, so more of them will not settle this. "
+            "Use dlio ab, which takes the two sides in turn, or make runs that are hours apart."
+        )
+    old_codes = {code for run in base for code, _ in run.warnings}
+    fresh = {code: message for run in new for code, message in run.warnings if code not in old_codes}
+    warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
+    return Comparison(question.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles)
+
+
+def detectable_drops(baseline: list[Run]) -> dict[str, float | None]:
+    """For each rate, the drop in percent that one new run would show, if it is as noisy as the baseline's."""
+    rates = {name: measured for name, measured in by_name(baseline).items() if measured[0][1].higher_is_better}
+    estimates = {name: unpaired_estimate(measured, measured[-1:], len(rates)) for name, measured in rates.items()}
+    return {
+        name: None if found.detectable is None else max(0.1, -percent(-found.detectable))
+        for name, found in estimates.items()
+    }
+
+
+def by_name(runs: list[Run]) -> dict[str, list[tuple[Run, Series]]]:
     grouped: dict[str, list[tuple[Run, Series]]] = {}
     for run in runs:
-        for name, series in run.series.items():
+        for name, series in metrics_of(run).items():
             grouped.setdefault(name, []).append((run, series))
     return grouped
 
 
-def compare(base: list[Run], new: list[Run], threshold_percent: float) -> Comparison:
-    before, after = _by_name(base), _by_name(new)
-    shared = [name for name in before if name in after]
-    if not shared:
+def pairs_of(base: list[Run], new: list[Run]) -> list[tuple[Run, Run]]:
+    """Those of the newest `dlio ab` job, if each side is one of its two."""
+    first, second = base[-1].summary.pair, new[-1].summary.pair
+    if not (first and second and first.id == second.id and first.side != second.side):
+        return []
+    before, after = (
+        {pair.number: run for run in runs if (pair := run.summary.pair) and (pair.id, pair.side) == (own.id, own.side)}
+        for runs, own in ((base, first), (new, second))
+    )
+    return [(before[number], after[number]) for number in sorted(before.keys() & after.keys())]
+
+
+def unpaired_estimate(before: Measured, after: Measured, metrics: int) -> Estimate:
+    return drifting_estimate(_sittings(before), _sittings(after), metrics, patterned=not before[0][1].is_plain)
+
+
+def level_of(measured: Measured) -> float:
+    """What a comparison gives for this side."""
+    return geometric_mean(geometric_mean(map(geometric_mean, sitting)) for sitting in _sittings(measured))
+
+
+def _sittings(measured: Measured) -> list[list[list[float]]]:
+    sittings: list[list[list[float]]] = []
+    opened = measured[0][0].started
+    for run, series in measured:
+        if not sittings or (run.started - opened).total_seconds() >= SITTING_SECONDS:
+            sittings.append([])
+            opened = run.started
+        sittings[-1].append(series.samples)
+    return sittings
+
+
+def _rates_to_judge(base: list[Run], new: list[Run], question: Question, warnings: list[str]) -> list[str]:
+    before, after = (list(dict.fromkeys(name for run in runs for name in run.series)) for runs in (base, new))
+    if not set(before) & set(after):
         raise InputError(
             f"the workloads are unlike: one side measured {', '.join(before)}, and the other {', '.join(after)}. "
             "Compare runs of the same workload."
         )
-    left_out = _flattered_by_checkpoints(base + new) if WALL_SAMPLES in shared else []
-    shared, metrics = [name for name in shared if name not in left_out], []
-    for name in shared:
-        _require_alike(before[name] + after[name])
-        earlier, later = ([series.samples for _, series in side[name]] for side in (before, after))
-        judgement = judge(earlier, later, threshold_percent / 100, len(shared), not before[name][0][1].is_plain)
-        base_trust, new_trust = (worst(series.trust for _, series in side[name]) for side in (before, after))
-        metrics.append(Metric(name, before[name][0][1].unit, judgement, base_trust, new_trust))
-    missing = [name for name in before if name not in after]
-    verdicts = {metric.judgement.verdict for metric in metrics} | ({"inconclusive"} if missing else set())
-    changes = _changes("setting", base, new, lambda run: run.settings)
-    changes += _changes("environment", base, new, lambda run: run.environment)
-    warnings = [f"{name} is in the base, but the new side did not measure it." for name in missing]
-    warnings += _refutations(metrics)
-    if left_out:
-        warnings.append(
-            f"{' and '.join(left_out)} are left out, as they stop the clock for checkpoints while the readers go on."
-        )
-    if len(changes) > 1:
-        warnings.append(f"{len(changes)} things changed, so a difference cannot be put down to any one of them.")
-    if any(metric.judgement.noise == "within runs" for metric in metrics):
-        warnings.append("With one run a side, the noise between runs is not counted. Give each side three or more.")
-    old_codes = {code for run in base for code, _ in run.warnings}
-    fresh = {code: message for run in new for code, message in run.warnings if code not in old_codes}
-    warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
-    verdict = next(verdict for verdict in _VERDICTS if verdict in verdicts)
-    return Comparison(verdict, threshold_percent, metrics, missing, changes, warnings)
+    takes_checkpoints = any(run.summary.training and run.summary.checkpointing for run in base + new)
+    if not (takes_checkpoints and WALL_SAMPLES in before and WALL_SAMPLES in after):
+        return before
+    flattered = ["training.samples", "training.au"]
+    warnings.append(
+        f"{' and '.join(flattered)} stop the clock for checkpoints while the readers go on, so they are no guide."
+    )
+    return before if question.choices else [name for name in before if name not in flattered]
 
 
-def _flattered_by_checkpoints(runs: list[Run]) -> list[str]:
-    """The metrics that look better when training takes checkpoints, though it then takes longer."""
-    if any(run.summary.training and run.summary.checkpointing for run in runs):
-        return ["training.samples", "training.au"]
-    return []
+def _metric(before: Measured, after: Measured, threshold_percent: float, metrics: int, is_paired: bool) -> Metric:
+    first, pairs = before[0][1], []
+    if is_paired:  # the user chose what differs, so even the workload may
+        pairs = [
+            (geometric_mean(a.samples), geometric_mean(b.samples))
+            for (_, a), (_, b) in zip(before, after, strict=False)
+        ]
+        estimate = paired_estimate(pairs, metrics)
+    else:
+        _require_alike([*before, *after])
+        estimate = unpaired_estimate(before, after, metrics)
+    goal = Goal(threshold_percent, first.higher_is_better)
+    base_trust, new_trust = (worst(series.trust for _, series in side) for side in (before, after))
+    return Metric(first.name, first.unit, goal, judge(estimate, goal), base_trust, new_trust, pairs)
 
 
 def _refutations(metrics: list[Metric]) -> list[str]:
@@ -117,7 +180,25 @@ def _refutations(metrics: list[Metric]) -> list[str]:
     ]
 
 
-def _require_alike(entries: list[tuple[Run, Series]]) -> None:
+def _cached_by_ior(base: list[Run], new: list[Run], names: list[str]) -> list[str]:
+    if not any(".read" in name for name in names) or not any(run.is_ours for run in base + new):
+        return []
+    return [
+        f"On the {side} side, IOR read its files on the hosts that had just written them, with no O_DIRECT, so its "
+        "reads were probably cached. Ours are cold, so the two read rates are not alike."
+        for side, runs in (("base", base), ("new", new))
+        if any(map(_read_where_it_wrote, runs))
+    ]
+
+
+def _read_where_it_wrote(run: Run) -> bool:
+    section = run.summary.bandwidth
+    if run.is_ours or not (section and section.write and section.read) or run.settings.get("bandwidth.direct"):
+        return False
+    return run.hosts == 1 or not run.settings.get("bandwidth.rank_shift")
+
+
+def _require_alike(entries: Measured) -> None:
     first_run, first = entries[0]
     for run, series in entries[1:]:
         if unlike := [key for key in first.workload if series.workload.get(key) != first.workload[key]]:
@@ -126,21 +207,3 @@ def _require_alike(entries: list[tuple[Run, Series]]) -> None:
                 f"the workloads of {first_run.path} and {run.path} are unlike in {first.name}: {details}. "
                 "Compare runs of the same workload."
             )
-
-
-def _changes(
-    kind: str, base: list[Run], new: list[Run], facts_of: Callable[[Run], Mapping[str, object]]
-) -> list[Change]:
-    """Different tools record different facts, so between tools only those that both have count."""
-    sides: list[dict[str, set[str]]] = [{}, {}]
-    for values, runs in zip(sides, (base, new), strict=True):
-        for run in runs:
-            for name, value in facts_of(run).items():
-                values.setdefault(name, set()).add(value if isinstance(value, str) else json.dumps(value))
-    same_tool = len({run.tool for run in base + new}) == 1
-    names = sides[0].keys() | sides[1].keys() if same_tool else sides[0].keys() & sides[1].keys()
-    return [
-        Change(kind, name, *(" or ".join(sorted(side.get(name, {"not set"}))) for side in sides))
-        for name in sorted(names)
-        if sides[0].get(name) != sides[1].get(name) and not name.startswith(_NOT_CHANGES)
-    ]

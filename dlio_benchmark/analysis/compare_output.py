@@ -1,26 +1,44 @@
 """A comparison as a table, JSON, Markdown or JUnit XML."""
 
-import json
 from dataclasses import asdict
-from xml.etree import ElementTree
 
-from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.compare import Comparison, Metric
+from dlio_benchmark.analysis.junit import TestCase, junit
 from dlio_benchmark.analysis.text import markdown, markdown_table, number, printable
+from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.trust import worst
-from dlio_benchmark.units import format_table
+from dlio_benchmark.units import counted, format_seconds, format_table
 
 
 def metric_rows(comparison: Comparison) -> list[list[str]]:
     rows = [["metric", "base", "new", "change", "95% interval", "verdict", "trust", "why"]]
     for metric in comparison.metrics:
         found = metric.judgement
-        interval = "{:+.1f}% to {:+.1f}%".format(*found.interval_percent) if found.interval_percent else "-"
-        levels = [f"{number(level)} {metric.unit}" for level in (found.base, found.new)]
+        interval, levels = _interval(metric), [amount(level, metric.unit) for level in (found.base, found.new)]
         trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
         change = f"{found.change_percent:+.1f}%"
         rows.append([printable(metric.name), *levels, change, interval, found.verdict, trust, found.reason])
     return rows
+
+
+def amount(value: float, unit: str) -> str:
+    return format_seconds(value) if unit == "s" else f"{number(value)} {unit}"
+
+
+def _interval(metric: Metric) -> str:
+    interval = metric.judgement.interval_percent
+    return "{:+.1f}% to {:+.1f}%".format(*interval) if interval else "-"
+
+
+def progress_line(comparison: Comparison) -> str:
+    """Of many metrics, only the two that are furthest from passing."""
+    shown = sorted(comparison.metrics, key=lambda metric: metric.judgement.verdict in ("unchanged", "improved"))
+    return ", ".join(
+        f"{printable(metric.name)} {metric.judgement.change_percent:+.1f}%"
+        + (f" ({_interval(metric)})" if metric.judgement.interval_percent else "")
+        for metric in (shown[:2] if len(shown) > 2 else comparison.metrics)
+    )
 
 
 def change_rows(comparison: Comparison) -> list[list[str]]:
@@ -29,7 +47,9 @@ def change_rows(comparison: Comparison) -> list[list[str]]:
 
 
 def _headline(comparison: Comparison) -> str:
-    return f"Verdict: {comparison.verdict} (threshold {comparison.threshold_percent:g}%)"
+    thresholds = " and ".join(dict.fromkeys(f"{metric.goal.threshold_percent:g}%" for metric in comparison.metrics))
+    pairs = f" after {counted(comparison.pairs, 'pair')}" if comparison.pairs else ""
+    return f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})"
 
 
 _NO_CHANGE = "No recorded setting or fact of the environment changed."
@@ -49,7 +69,7 @@ def as_markdown(comparison: Comparison) -> str:
     )
 
 
-def as_json(comparison: Comparison) -> str:
+def as_json(comparison: Comparison) -> Json:
     metrics = [
         {
             "name": metric.name,
@@ -61,23 +81,24 @@ def as_json(comparison: Comparison) -> str:
         }
         for metric in comparison.metrics
     ]
-    return json.dumps(asdict(comparison) | {"metrics": metrics}, indent=2, allow_nan=False)
+    return {
+        "verdict": comparison.verdict,
+        "threshold_percent": comparison.threshold_percent,
+        **({"pairs": comparison.pairs} if comparison.pairs else {}),
+        "metrics": metrics,
+        "missing": comparison.missing,
+        "changes": list(map(asdict, comparison.changes)),
+        "warnings": comparison.warnings,
+    }
 
 
 def as_junit(comparison: Comparison) -> str:
-    """A regression is a failure, and an inconclusive metric is skipped."""
-    suite = ElementTree.Element("testsuite", name="dlio compare")
-    cases = [(row[0], row[5], "{1} to {2}: {3} ({4}), {7}; {6}".format(*row)) for row in metric_rows(comparison)[1:]]
-    cases += [(printable(name), "inconclusive", "not measured on the new side") for name in comparison.missing]
-    for name, verdict, message in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname="storage", name=name)
-        if tag := {"regressed": "failure", "inconclusive": "skipped"}.get(verdict):
-            ElementTree.SubElement(case, tag, message=message)
-    for attribute, path in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
-        suite.set(attribute, str(len(suite.findall(path))))
-    ElementTree.SubElement(suite, "system-out").text = as_table(comparison)
-    ElementTree.indent(suite)
-    return str(ElementTree.tostring(suite, encoding="us-ascii", xml_declaration=True), "ascii")
-
-
-FORMATS = {"table": as_table, "json": as_json, "markdown": as_markdown, "junit": as_junit}
+    """It is green only if the exit status is 0: a regression is a failure, and what is inconclusive is an error."""
+    problems = {"regressed": "failure", "inconclusive": "error"}
+    cases = [
+        TestCase(row[0], problems.get(row[5]), "{1} to {2}: {3} ({4}), {7}; {6}".format(*row))
+        for row in metric_rows(comparison)[1:]
+    ]
+    cases += [TestCase(name, "error", "not measured on the new side") for name in comparison.missing]
+    cases += [TestCase("the new side's runs", "error", reason) for reason in comparison.obstacles]
+    return junit("dlio compare", cases, as_table(comparison))

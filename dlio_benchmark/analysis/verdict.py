@@ -1,23 +1,50 @@
-"""Did one metric change? Welch's t interval on the logarithms of its samples.
+"""From an estimate of one metric's change to a verdict. `drift.py` and `sequential.py` make the estimates.
 
-Logarithms make a change a ratio, and tame the skew that timing noise has.
+All of them work on logarithms, which make a change a ratio and tame the skew that timing noise has.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
-
-from dlio_benchmark.extras import require
-from dlio_benchmark.units import counted
 
 ALPHA = 0.05
-LEAST_SAMPLES = 3
 
-_POWER = 0.8
-_MOST_SAMPLES = 100_000
 
-Side = Sequence[Sequence[float]]  # the samples of each run
+@dataclass(frozen=True)
+class Goal:
+    threshold_percent: float  # the least change that matters
+    higher_is_better: bool = True
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def least_loss(self) -> float:
+        """As a positive logarithm. So is `least_gain`."""
+        return abs(math.log1p(-self.sign * self.threshold_percent / 100))
+
+    @property
+    def least_gain(self) -> float:
+        return abs(math.log1p(self.sign * self.threshold_percent / 100))
+
+    def loss_text(self, loss: float) -> str:
+        return f"a {'drop' if self.higher_is_better else 'rise'} of {abs(percent(-self.sign * loss)):.3g}%"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each figure is a logarithm."""
+
+    base: float
+    new: float
+    noise: str  # where it was measured: "within runs", "between runs" or "between pairs"
+    half_width: float | None = None  # of the interval of the change; None with too few samples
+    detectable: float | None = None  # the change that would be found four times out of five
+    count: int = 1  # of the independent observations on the smaller side
+
+    @property
+    def change(self) -> float:
+        return self.new - self.base
 
 
 @dataclass(frozen=True)
@@ -27,101 +54,56 @@ class Judgement:
     new: float
     change_percent: float
     interval_percent: tuple[float, float] | None
-    noise: str  # "between runs" or "within runs"
+    noise: str
     reason: str
-    more_samples: int = 0  # for each side; they are runs where the noise is between runs
+    threshold_percent: float
+    detectable_percent: float | None
+    more_samples: int  # independent ones for each side: pairs, or runs that are hours apart
 
 
-@dataclass(frozen=True)
-class _Estimate:
-    mean: float
-    variance: float | None  # of one observation
-    count: int
-
-
-def _t(probability: float, degrees: float) -> float:
-    from scipy.special import stdtrit  # Student's quantile, at a fifth of scipy.stats' import time
-
-    return float(stdtrit(degrees, probability))
-
-
-def _percent(log_ratio: float) -> float:
+def percent(log_ratio: float) -> float:
     return 100 * math.expm1(min(log_ratio, 100))
 
 
-def _estimate(side: Side, between_runs: bool) -> _Estimate:
-    runs = [[math.log(sample) for sample in run] for run in side]
-    if not between_runs:
-        return _Estimate(fmean(runs[0]), variance(runs[0]) if len(runs[0]) >= LEAST_SAMPLES else None, len(runs[0]))
-    means = [fmean(run) for run in runs]
-    # A few runs can agree by luck, but a run's mean is never surer than its own samples make it.
-    floor = fmean(variance(run) / len(run) if len(run) > 1 else 0 for run in runs)
-    return _Estimate(fmean(means), max(variance(means), floor) if len(runs) > 1 else None, len(runs))
+def judge(estimate: Estimate, goal: Goal) -> Judgement:
+    verdict, reason = _verdict(estimate, goal)
+    change, width = estimate.change, estimate.half_width
+    return Judgement(
+        verdict,
+        math.exp(estimate.base),
+        math.exp(estimate.new),
+        percent(change),
+        None if width is None else (percent(change - width), percent(change + width)),
+        estimate.noise,
+        reason,
+        goal.threshold_percent,
+        None if width is None else abs(percent(-goal.sign * detectable_loss(estimate, goal))),
+        _more_needed(estimate, goal) if verdict == "inconclusive" else 0,
+    )
 
 
-def _without_pattern(base: Side, new: Side) -> tuple[Side, Side]:
-    """For runs whose samples differ by design, such as a chain's: take out what they share at each position.
-
-    Each run keeps its geometric mean. What is left is scaled up, as the shared part was fitted to these same runs.
-    """
-    runs = [[math.log(sample) for sample in run] for run in (*base, *new)]
-    centred = [[sample - mean for sample in run] for run, mean in zip(runs, map(fmean, runs), strict=True)]
-    pattern, scale = list(map(fmean, zip(*centred, strict=True))), math.sqrt(len(runs) / (len(runs) - 1))
-    levelled = [
-        [math.exp(mean + scale * (own - shared)) for own, shared in zip(run, pattern, strict=True)]
-        for run, mean in zip(centred, map(fmean, runs), strict=True)
-    ]
-    return levelled[: len(base)], levelled[len(base) :]
+def detectable_loss(estimate: Estimate, goal: Goal) -> float:
+    return max(estimate.detectable or 0, goal.least_loss)
 
 
-def judge(base: Side, new: Side, threshold: float, metrics: int = 1, patterned: bool = False) -> Judgement:
-    """`threshold` is a fraction. The interval is widened for the number of `metrics` judged together."""
-    require("compare", "comparing runs", "scipy")
-    between_runs = max(len(base), len(new)) > 1
-    if paired := patterned and len({len(run) for run in (*base, *new)}) == 1:
-        base, new = _without_pattern(base, new)
-    before, after = _estimate(base, between_runs), _estimate(new, between_runs)
-    noise, observation = ("between runs", "run") if between_runs else ("within runs", "sample")
-    shift, fewest = after.mean - before.mean, min(before.count, after.count)
-
-    def judgement(verdict: str, reason: str, half_width: float | None = None, more: int = 0) -> Judgement:
-        interval = None if half_width is None else (_percent(shift - half_width), _percent(shift + half_width))
-        reason += f"; take about {counted(more, f'more {observation}')} a side" if more else ""
-        return Judgement(
-            verdict, math.exp(before.mean), math.exp(after.mean), _percent(shift), interval, noise, reason, more
-        )
-
-    known = [(side.variance, side.count) for side in (before, after) if side.variance is not None]
-    if len(known) < (1 if between_runs else 2):
-        return judgement("inconclusive", "too few samples to tell noise from change", more=LEAST_SAMPLES - fewest)
-    if len(known) == 1:  # a lone run is taken to vary as the other side's runs do
-        error, degrees = math.sqrt(known[0][0] * (1 / before.count + 1 / after.count)), known[0][1] - 1.0
-    else:
-        parts = [(max(spread, 1e-24) / count, count) for spread, count in known]
-        error = math.sqrt(sum(part for part, _ in parts))
-        degrees = error**4 / sum(part**2 / (count - 1) for part, count in parts)
-    if paired and not between_runs:  # each side's residuals mirror the other's
-        degrees = before.count - 1.0
-
-    half_width = error * _t(1 - ALPHA / 2 / metrics, degrees)
-    large = abs(_percent(shift)) >= 100 * threshold
-    if large and abs(shift) > half_width:
-        return judgement("regressed" if shift < 0 else "improved", "significant, and past the threshold", half_width)
-    # Every metric must pass this test for the whole to be unchanged, so it needs no widening.
-    worst = _percent(shift - error * _t(1 - ALPHA, degrees))
-    if not large and worst > -100 * threshold:
-        return judgement("unchanged", f"a drop of more than {max(-worst, 0):.1f}% is ruled out", half_width)
-    margin = abs(shift) if large else max(shift - math.log1p(-threshold), threshold / 2)
-    needed = _count_needed(fmean(spread for spread, _ in known), margin, ALPHA / 2 / metrics if large else ALPHA)
-    return judgement("inconclusive", "the noise is too large", half_width, max(1, needed - fewest))
+def _verdict(estimate: Estimate, goal: Goal) -> tuple[str, str]:
+    """Every verdict rests on the one interval that is shown."""
+    gain, width = goal.sign * estimate.change, estimate.half_width
+    if width is None:
+        return "inconclusive", "too few samples to tell noise from change"
+    if gain <= -goal.least_loss and gain + width < 0:
+        return "regressed", "significant, and past the threshold"
+    if gain >= goal.least_gain and gain - width > 0:
+        return "improved", "significant, and past the threshold"
+    if gain - width > -goal.least_loss:
+        return "unchanged", f"{goal.loss_text(goal.least_loss)} is ruled out"
+    return "inconclusive", f"these runs could have detected {goal.loss_text(detectable_loss(estimate, goal))}"
 
 
-def _count_needed(spread: float, margin: float, alpha: float) -> int:
-    """Observations a side that would resolve a difference of `margin` four times out of five."""
-    count = 2
-    while (
-        count < _MOST_SAMPLES
-        and math.sqrt(2 * spread / count) * (_t(1 - alpha, 2 * count - 2) + _t(_POWER, 2 * count - 2)) > margin
-    ):
-        count += max(1, count // 10)
-    return count
+def _more_needed(estimate: Estimate, goal: Goal) -> int:
+    """An interval narrows with the root of the count."""
+    if estimate.detectable is None:
+        return 2
+    gain = goal.sign * estimate.change
+    margin = -gain if gain <= -goal.least_loss else max(gain + goal.least_loss, goal.least_loss / 2)
+    return max(1, math.ceil(estimate.count * (estimate.detectable / margin) ** 2) - estimate.count)

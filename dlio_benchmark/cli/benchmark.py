@@ -36,6 +36,7 @@ common keys (write workload.KEY=VALUE):
   run.scale                             shrink every file: 0.01 gives a hundredth
   run.keep_checkpoints                  keep only the newest N on storage
   run.replace_unmarked                  replace checkpoint files that may not be a benchmark's
+  run.repeat, run.label                 that many runs, in numbered folders; your own note on them
   run.folder                            where acceptance and its probes work
   storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT), s3 or discard
   streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ MAX_SWEEP_RUNS = 1000
 MAX_INTERPOLATIONS = 20
 
 _ROOT = "dlio_benchmark"  # not `config`: mlpstorage ships a file of that name
+_EMPTY = "no_workload"
 _TIME = "${now:%Y-%m-%d}-${now:%H-%M-%S}"
 _ROOT_CONFIG = {
     "defaults": ["_self_", {"workload": None}],
@@ -78,11 +79,24 @@ def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
     names = [value for key, value in map(split_override, overrides) if key == "workload"]
     if not names:
         raise InputError("no workload was named. Try workload=llama3_8b, or see --help.")
+    name = names[-1].strip("'\"").removesuffix(".yaml")
+    with _explained():
+        workloads = read_workloads(name, workload_files(config_dir))
+    return _compose(name, workloads, overrides)
+
+
+def compose_overrides(overrides: list[str]) -> Composed:
+    """Only what the overrides set, with no workload under them."""
+    if any(split_override(override)[0] == "workload" for override in overrides):
+        raise InputError("the workload is the baseline's. Leave out workload=NAME.")
+    return _compose(_EMPTY, {_EMPTY: {}}, overrides)
+
+
+def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> Composed:
     store = ConfigStore.instance()
     with _explained():
         store.store(_ROOT, _ROOT_CONFIG)
-        name = names[-1].strip("'\"").removesuffix(".yaml")
-        for included, content in read_workloads(name, workload_files(config_dir)).items():
+        for included, content in workloads.items():
             store.store(included, content, group="workload")
         others = [_for_hydra(override) for override in overrides if split_override(override)[0] != "workload"]
         with initialize(config_path=None, version_base=None, job_name=_ROOT):

@@ -72,7 +72,7 @@ def flag_type(parser: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
 @contextmanager

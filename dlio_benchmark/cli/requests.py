@@ -3,17 +3,19 @@
 import os
 import secrets
 import shlex
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import yaml
 
-from dlio_benchmark.cli.compose import Composed, compose_workload, expand_sweeps, split_override
-from dlio_benchmark.config.load import load_settings
+from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
+from dlio_benchmark.config.load import load_settings, nested
+from dlio_benchmark.config.recorded import workload_again
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.schema.summary import Sweep
+from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
+from dlio_benchmark.results.schema.summary import Summary, Sweep
 from dlio_benchmark.runtime.request import Request
 
 _PROBE_KINDS = ("bandwidth", "metadata")
@@ -22,7 +24,7 @@ _PROBE_KINDS = ("bandwidth", "metadata")
 def read_requests(argv: list[str], overrides: list[str], config_dir: str | None, multirun: bool) -> list[Request]:
     command = shlex.join(["dlio_benchmark", *redact(argv)])
     if not multirun:
-        return [_request(command, overrides, compose_workload(overrides, config_dir), config_dir)]
+        return _repeated(read_request(command, overrides, config_dir))
     runs = [(run, compose_workload(run, config_dir)) for run in expand_sweeps(overrides)]
     values = [dict(map(split_override, run)) for run, _ in runs]
     swept = [key for key in values[0] if len({own[key] for own in values}) > 1]
@@ -34,8 +36,48 @@ def read_requests(argv: list[str], overrides: list[str], config_dir: str | None,
     for number, (run, composed) in enumerate(runs):
         request = _request(command, run, replace(composed, run_dir=sweep_dir), config_dir, str(number))
         own = redact({key.removeprefix("workload."): values[number][key] for key in swept})
-        requests.append(replace(request, sweep=Sweep(sweep_id, number, own)))
+        requests += _repeated(replace(request, sweep=Sweep(sweep_id, number, own)))
     return requests
+
+
+def read_request(command: str, overrides: list[str], config_dir: str | None) -> Request:
+    return _request(command, overrides, compose_workload(overrides, config_dir), config_dir)
+
+
+def request_again(
+    command: str, summary: Summary, changes: dict[str, Any], overrides: list[str], config_dir: str | None
+) -> Request:
+    """The request that made a result, with `changes` to its dotted keys, and then the user's overrides."""
+    given = compose_overrides(overrides)
+    workload = workload_again(summary.settings | changes, given.workload)
+    request = _request(command, overrides, replace(given, workload=workload), config_dir, has_own_probes=True)
+    probes = []
+    for section in summary.sections:
+        if isinstance(section, BandwidthSection | MetadataSection):
+            kind = "bandwidth" if isinstance(section, BandwidthSection) else "metadata"
+            keys = _probe_keys(summary, kind, section.name, config_dir) | (given.workload.get(kind) or {})
+            probes.append(getattr(load_settings({kind: keys})[0], kind))
+    return replace(request, probes=probes)
+
+
+def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) -> dict[str, Any]:
+    """As a probe ran. The first release recorded only the suite's own keys, which override each preset's."""
+    if summary.suite_settings and name in summary.suite_settings:
+        return summary.suite_settings[name]
+    own: dict[str, Any] = nested(summary.settings).get(kind) or {}
+    if own.get("name") == name:
+        return own
+    defaults = asdict(getattr(Settings(), kind))
+    preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
+    return preset | {key: value for key, value in own.items() if value != defaults.get(key)}
+
+
+def _repeated(request: Request) -> list[Request]:
+    if (count := request.settings.run.repeat) == 1:
+        return [request]
+    return [
+        replace(request, result_folder=os.path.join(request.result_folder, str(number + 1))) for number in range(count)
+    ]
 
 
 def as_yaml(content: object) -> str:
@@ -43,7 +85,12 @@ def as_yaml(content: object) -> str:
 
 
 def _request(
-    command: str, overrides: list[str], composed: Composed, config_dir: str | None, subfolder: str = ""
+    command: str,
+    overrides: list[str],
+    composed: Composed,
+    config_dir: str | None,
+    subfolder: str = "",
+    has_own_probes: bool = False,
 ) -> Request:
     settings, notices = load_settings(composed.workload)
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
@@ -58,7 +105,7 @@ def _request(
         raise InputError(f"hydra.output_subdir is {subdir!r}: expected the name of one subfolder.")
     files = {f"{subdir}/{name}": as_yaml(content) for name, content in records.items()} if subdir else {}
     chosen = settings.output.folder or any(split_override(override)[0].endswith(".dir") for override in overrides)
-    probes = _probes(settings, composed.workload, config_dir)
+    probes = [] if has_own_probes else _probes(settings, composed.workload, config_dir)
     return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
 
 

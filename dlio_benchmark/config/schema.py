@@ -127,6 +127,8 @@ class RunSettings:
     stall_timeout: Annotated[float, seconds(0.1)] = 300.0
     accelerator: Annotated[str | None, choice(*ACCELERATOR_MEMORY_GB)] = None
     flush_command: Annotated[str, command] = ""
+    repeat: Annotated[int, whole(1, 1000)] = 1
+    label: Text = ""
     probes: Annotated[tuple[str, ...], list_of(text)] = ()
     folder: Text = "probes"
     training_ranks: Annotated[int | None, whole(1, MAX_RANKS)] = None

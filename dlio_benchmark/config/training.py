@@ -14,7 +14,7 @@ ELEMENT_TYPES = tuple(
     f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64) if (kind, bits) != ("float", 8)
 )
 
-_DISTRIBUTIONS = {
+DISTRIBUTIONS = {
     "normal": ("mean", "stdev"),
     "uniform": ("min", "max"),
     "gamma": ("shape", "scale"),
@@ -45,11 +45,11 @@ class Duration:
 def _duration(value: Any) -> Duration:
     if not isinstance(value, dict):
         return Duration("normal", (seconds()(value), 0.0))
-    kind = choice(*_DISTRIBUTIONS)(value.get("type", "normal"))
+    kind = choice(*DISTRIBUTIONS)(value.get("type", "normal"))
     given = {"stdev": 0} | value if kind == "normal" else value
-    if given.keys() - {"type"} != set(_DISTRIBUTIONS[kind]):
-        raise ValueError(f"a {kind} distribution takes {' and '.join(_DISTRIBUTIONS[kind])}")
-    return Duration(kind, tuple(seconds(1e-12 if kind == "gamma" else 0)(given[name]) for name in _DISTRIBUTIONS[kind]))
+    if given.keys() - {"type"} != set(DISTRIBUTIONS[kind]):
+        raise ValueError(f"a {kind} distribution takes {' and '.join(DISTRIBUTIONS[kind])}")
+    return Duration(kind, tuple(seconds(1e-12 if kind == "gamma" else 0)(given[name]) for name in DISTRIBUTIONS[kind]))
 
 
 @dataclass(frozen=True)

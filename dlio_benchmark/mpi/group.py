@@ -56,6 +56,7 @@ class Group:
         self.on_watch: Callable[[], None] | None = None
         self._background: BackgroundBarrier | None = None
         self._cleanups: list[Callable[[], None]] = []
+        self._last_acts: list[Callable[[], None]] = []
         self._steps: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._step_lock = threading.Lock()
         self._watched_at = time.monotonic()
@@ -69,14 +70,14 @@ class Group:
     def is_root(self) -> bool:
         return self.rank == 0
 
-    def supervise(self, job: Callable[[], None], report: Callable[[Fault], None]) -> None:
+    def supervise(self, job: Callable[[], T], report: Callable[[Fault], None]) -> T:
         """Run the job on every rank. If it fails on any, one rank calls `report` and every process exits."""
         # SIGUSR1 would end the process unreported. `mpiexec -disable-auto-cleanup` sends it when a rank has died.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, lambda number, _: setattr(self, "_signal", number))
         try:
-            job()
+            result = job()
             self._neighbour = None  # it may exit as soon as it has passed the barrier
             self.barrier()
         except Stop as stop:
@@ -84,6 +85,7 @@ class Group:
         except Exception as error:
             self._fail(fault_from(error, self.rank, self.host, self.activity), report)
         self._messenger.finish()
+        return result
 
     def open_background_barrier(self) -> BackgroundBarrier:
         """For a background thread that must keep in step with those of the other ranks. There is one at a time."""
@@ -93,6 +95,10 @@ class Group:
     def defer(self, cleanup: Callable[[], None]) -> None:
         """Have `cleanup` called by `clean_up`, or else when the job fails."""
         self._cleanups.append(cleanup)
+
+    def at_failure(self, last_act: Callable[[], None]) -> None:
+        """Have it called if the job fails, at once and on a thread of its own."""
+        self._last_acts.append(last_act)
 
     def clean_up(self) -> None:
         while self._cleanups:
@@ -273,7 +279,9 @@ class Group:
                 for cleanup in self._cleanups[::-1]:
                     attempt(cleanup)
 
-        urgent: list[Callable[[], None]] = [partial(attempt, cleanup) for cleanup in list(self.activity.on_cancel)]
+        urgent: list[Callable[[], None]] = [
+            partial(attempt, cleanup) for cleanup in (*self.activity.on_cancel, *self._last_acts)
+        ]
         tidiers = [threading.Thread(target=target, daemon=True) for target in (*urgent, tidy)]
         for tidier in tidiers:
             tidier.start()

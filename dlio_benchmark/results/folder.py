@@ -28,6 +28,17 @@ def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
         draft.unlink(missing_ok=True)
 
 
+def make_numbered(folder: Path) -> Path:
+    """Make NAME, or if that is taken NAME-2, and so on."""
+    path = folder
+    for number in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+        path = folder.with_name(f"{folder.name}-{number}")
+    return path
+
+
 class ResultFolder:
     """Rank 0 writes every file. Methods raise OSError."""
 
@@ -70,7 +81,7 @@ class ResultFolder:
 
     def _make_and_lock(self) -> None:
         if self._numbered:
-            self._make_numbered()
+            self.path = make_numbered(self.path)
         else:
             self.path.mkdir(parents=True, exist_ok=True)
         self._lock_fd = os.open(self.path, os.O_RDONLY)
@@ -80,15 +91,6 @@ class ResultFolder:
             raise OSError(errno.EEXIST, "another job is writing its results here") from None
         except OSError:
             pass  # a file system that cannot lock a folder
-
-    def _make_numbered(self) -> None:
-        """Make NAME, or if that is taken NAME-2, and so on."""
-        name = self.path.name
-        for number in itertools.count(2):
-            try:
-                return self.path.mkdir(parents=True)
-            except FileExistsError:
-                self.path = self.path.with_name(f"{name}-{number}")
 
     def log(self, text: str) -> None:
         with (self.path / self._log_name).open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -29,8 +29,8 @@ def parse_json(text: str) -> Json:
     return document
 
 
-def read_json(path: Path) -> Json:
-    text = read_text(path, MAX_BYTES)
+def read_json(path: Path, most_bytes: int = MAX_BYTES) -> Json:
+    text = read_text(path, most_bytes)
     try:
         return parse_json(text)
     except (ValueError, RecursionError) as error:

@@ -21,6 +21,8 @@ class Run:
         self.document = document  # for baselines, which must also keep fields that this release does not know
         self.summary = summary = summary_from_json(document, source)
         self.tool = f"{summary.tool.name} {summary.tool.version}".strip()
+        self.is_ours = summary.tool.name == "dlio_benchmark"
+        self.label = str(summary.settings.get("run.label") or "")
         self.ranks, self.hosts = summary.num_accelerators, summary.num_hosts
         self.started, self.ended = summary.started, summary.ended
         self.settings = summary.settings
@@ -28,7 +30,7 @@ class Run:
         self.warnings = list(dict.fromkeys((warning.code, warning.message) for warning in summary.warnings))
         self.stores_data = _stores_data(summary)
         every = self._all_series()
-        if summary.tool.name != "dlio_benchmark":
+        if not self.is_ours:
             self.warnings += [(notice.code, notice.message) for notice in imported_notices(summary, every)]
         if not summary.trust:
             every = [
@@ -42,6 +44,11 @@ class Run:
     @property
     def trust(self) -> Trust:
         return self.summary.trust or worst(series.trust for series in self.series.values())
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for every copy of this run, such as one in a baseline."""
+        return self.started, repr([series.samples for series in self.series.values()])
 
     @property
     def when(self) -> str:

@@ -53,8 +53,15 @@ def new_summary(
         warnings=[],
         environment=_environment(cluster, mpi_library, storage_facts),
         settings=flatten(redact(dataclasses.asdict(request.settings))),
+        suite_settings=_suite_settings(request),
         sweep=request.sweep,
+        pair=request.pair,
     )
+
+
+def _suite_settings(request: Request) -> dict[str, dict[str, object]] | None:
+    own = request.settings.bandwidth, request.settings.metadata
+    return {probe.name: dataclasses.asdict(probe) for probe in request.probes if probe not in own} or None
 
 
 def _environment(cluster: Cluster, mpi_library: str, storage_facts: Mapping[str, object]) -> Environment:

@@ -60,7 +60,9 @@ class Recorder:
 
     def say(self, text: str) -> None:
         if self._group.is_root:
-            self.progress.say(text := redact_text(text))
+            text = redact_text(text)
+            if not self._request.is_quiet:
+                self.progress.say(text)
             self._write(lambda: self._folder.log(text))
 
     def show_progress(self, done: int) -> None:
@@ -101,8 +103,8 @@ class Recorder:
         summary.retries = retries
         return Outcome(summary, bool(self._storage_facts.get("shares_results_file_system")))
 
-    def publish(self, outcome: Outcome) -> None:
-        """On rank 0. A run that only generates data has no summary."""
+    def publish(self, outcome: Outcome) -> Json:
+        """On rank 0. It returns the summary, but a run that only generates data stores none."""
         summary, notices = outcome.summary, dict.fromkeys(self.notices + outcome.notices)
         summary.metric = outcome.metric
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
@@ -119,7 +121,9 @@ class Recorder:
             lambda: self._folder.succeed(document if summary.sections else None, outcome.epoch_stats, rank_output)
         )
         self._has_finished = True
-        print(f"\n{text}", flush=True)
+        if not self._request.is_quiet:
+            print(f"\n{text}", flush=True)
+        return document
 
     def close(self) -> None:
         """A collective."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings, Workflow
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.summary import Sweep
+from dlio_benchmark.results.schema.summary import Pair, Sweep
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Request:
     config_files: dict[str, str] = field(default_factory=dict)
     probes: list[BandwidthSettings | MetadataSettings] = field(default_factory=list)
     sweep: Sweep | None = None
+    pair: Pair | None = None
+    is_quiet: bool = False  # then what it would print goes only to its log
     folder_is_default: bool = False  # then a name that is taken gets a number
 
     @property

@@ -22,6 +22,10 @@ class Workload(ABC):
     def check(self, ranks: int) -> None:
         """On rank 0, without storage: refuse what cannot work. Every run of a sweep passes this before one starts."""
 
+    def rate_names(self) -> list[str]:
+        """Those of the series that it may give, so that a mistyped --metric is refused before the run."""
+        return []
+
     @abstractmethod
     def prepare(self, context: RunContext) -> None:
         """A collective: open and claim the storage, and refuse what it cannot hold. Old data stays for now."""

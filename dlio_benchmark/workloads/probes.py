@@ -1,13 +1,13 @@
 """One or more bandwidth and metadata probes, run into one result."""
 
-from dlio_benchmark.config.schema import BandwidthSettings
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.bandwidth.checks import make_pattern
 from dlio_benchmark.workloads.bandwidth.run import BandwidthProbe
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.metadata.run import MetadataProbe, make_shape
+from dlio_benchmark.workloads.metadata.run import MetadataProbe, make_shape, operations_on
 
 
 class Probes(Workload):
@@ -20,6 +20,9 @@ class Probes(Workload):
                 make_pattern(options, ranks, self.settings.run.scale)
             else:
                 make_shape(options, ranks, self.settings.run.scale)
+
+    def rate_names(self) -> list[str]:
+        return [f"{options.name}.{name}" for options in self.request.probes for name in _operations(options)]
 
     def prepare(self, context: RunContext) -> None:
         self._probes = [
@@ -54,6 +57,13 @@ class Probes(Workload):
         small_data = [notice for notice in outcome.notices if notice.code == "small_data"]
         for repeat in small_data[:-1]:  # once is enough for the whole suite
             outcome.notices.remove(repeat)
+
+
+def _operations(options: BandwidthSettings | MetadataSettings) -> list[str]:
+    if isinstance(options, BandwidthSettings):
+        return ["write"] * options.write + ["read"] * options.read
+    kinds = ["directory"] * options.directories + ["file"] * options.files
+    return [f"{kind}_{operation}" for kind in kinds for operation in operations_on(options, kind)]
 
 
 WORKLOADS = (Probes,)

@@ -3,14 +3,16 @@
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from operator import add
 
 from dlio_benchmark.activity import START_UP
+from dlio_benchmark.errors import EXIT_OK
 from dlio_benchmark.io.payload import new_seed
 from dlio_benchmark.mpi.cluster import Cluster, survey
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.runtime.checks import warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.recorder import Recorder
@@ -21,15 +23,21 @@ from dlio_benchmark.workloads.registry import workloads_for
 
 def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> None:
     """`read_requests` runs on rank 0 alone. On failure this does not return: every process exits."""
-    runner = Runner(program, Group())
 
-    def run_all() -> None:
+    def run_all(runner: Runner) -> int:
         requests = runner.group.from_root(read_requests)
         runner.check(requests)
         for request in requests:
             runner.run(request)
+        return EXIT_OK
 
-    runner.group.supervise(run_all, runner.report_fault)
+    run_job(program, run_all)
+
+
+def run_job(program: str, job: Callable[["Runner"], int]) -> int:
+    """`job` runs on every rank, and gives that rank's exit status."""
+    runner = Runner(program, Group())
+    return runner.group.supervise(lambda: job(runner), runner.report_fault)
 
 
 class Runner:
@@ -38,8 +46,12 @@ class Runner:
     def __init__(self, program: str, group: Group) -> None:
         self.group = group
         self._program = program
-        self._cluster: Cluster | None = None
         self._recorder: Recorder | None = None  # of the run in hand
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        """Its first use is a collective."""
+        return survey(self.group)
 
     def check(self, requests: list[Request]) -> None:
         if self.group.is_root:
@@ -47,8 +59,8 @@ class Runner:
                 for workload in self.group.run(partial(workloads_for, request)):
                     self.group.run(partial(workload.check, self.group.size))
 
-    def run(self, request: Request) -> None:
-        """A collective."""
+    def run(self, request: Request) -> Json | None:
+        """A collective. Rank 0 gets the summary."""
         context = self._new_context(request)
         warn_if_reducible(context, context.recipe)
         workloads = workloads_for(request)
@@ -57,7 +69,7 @@ class Runner:
         context.recorder.begin()
         for workload in workloads:
             workload.run()
-        self._finish(context, workloads)
+        return self._finish(context, workloads)
 
     def report_fault(self, fault: Fault) -> None:
         if self._recorder:
@@ -69,18 +81,18 @@ class Runner:
     def _new_context(self, request: Request) -> RunContext:
         group = self.group
         group.activity.enter(START_UP)
-        self._cluster = self._cluster or survey(group)
+        cluster = self.cluster
         run_id, started = group.broadcast((new_seed(), time.time()))
-        self._recorder = Recorder(group, self._cluster, request, self._program, started)
+        self._recorder = Recorder(group, cluster, request, self._program, started)
         group.stall_timeout = request.settings.run.stall_timeout
         group.on_progress = self._recorder.show_progress if group.is_root else None
-        return RunContext(request.settings, group, self._cluster, self._recorder, run_id)
+        return RunContext(request.settings, group, cluster, self._recorder, run_id)
 
-    def _finish(self, context: RunContext, workloads: list[Workload]) -> None:
+    def _finish(self, context: RunContext, workloads: list[Workload]) -> Json | None:
         context.activity.enter("writing the results")
         self.group.clean_up()
         retries = self.group.combine(context.activity.retries, add)
-        context.activity.retries = 0
+        context.activity.retries, document = 0, None
         if context.is_root:
             outcome = context.recorder.new_outcome(retries)
             for workload in workloads:
@@ -90,5 +102,6 @@ class Runner:
                 context.warn("retries", finding)
             if outcome.shares_file_system and outcome.summary.sections:
                 context.warn("shared_file_system", "The results are on the file system under test.")
-            context.recorder.publish(outcome)
+            document = context.recorder.publish(outcome)
         context.recorder.close()
+        return document

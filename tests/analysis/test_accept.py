@@ -110,9 +110,8 @@ def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dl
         "random_reads.read",
         "random_reads.read",
     ]
-    assert held.status == 0 and not codes(held) - {
-        "shared_directory"
-    }  # one small sample of a shared directory may lose
+    assert held.status == 3 and all(check["met"] for check in held.json["checks"])  # tmpfs is no storage
+    assert not codes(held) - {"shared_directory"}  # one small sample of a shared directory may lose
     assert dlio("report", done.results).status == 0
 
 
@@ -219,7 +218,8 @@ def test_no_run_is_passed_over(accept, dlio, tmp_path):
     (tmp_path / "runs/bad/failure.json").write_text(json.dumps({"error": {"message": "wrong data"}}))
     done = accept("write: 1 GB/s", "runs")
     assert done.status == 1 and "wrong data" in done.json["failed_runs"][0]
-    assert (dlio("compare", "runs/good", "runs").status, dlio("compare", "runs", "runs/good").status) == (3, 0)
+    other = our_run(tmp_path / "other", [5.0] * 3, at=200)
+    assert (dlio("compare", other, "runs").status, dlio("compare", "runs", other).status) == (3, 0)
 
 
 @pytest.mark.parametrize(

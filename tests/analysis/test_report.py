@@ -42,7 +42,7 @@ def test_a_history_against_a_baseline_and_a_comparison(dlio, tmp_path):
     dlio("baseline", "save", "first", "runs/0")
     assert dlio("report", "runs", "--baseline", "first").status == 0
     page = (tmp_path / "report.html").read_text()
-    assert all(words in page for words in (">regressed<", "-30.0%", "baseline: 10.01", "All runs"))
+    assert all(words in page for words in (">regressed<", "-30.0%", "baseline: 10.01", ">10.01 GiB/s", "All runs"))
     assert dlio("report", "runs/0", "runs/1").status == 0 and ">unchanged<" in (tmp_path / "report.html").read_text()
 
 

@@ -7,12 +7,13 @@ import jinja2
 
 from dlio_benchmark import __version__
 from dlio_benchmark.analysis.compare import Comparison
-from dlio_benchmark.analysis.compare_output import change_rows, metric_rows
+from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
 from dlio_benchmark.analysis.diagnosis import Finding, diagnose
+from dlio_benchmark.analysis.history import Step
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.canvas import Chart
 from dlio_benchmark.analysis.report.strategies import side_by_side
-from dlio_benchmark.analysis.report.trends import likeness, sweep_charts, trend_charts
+from dlio_benchmark.analysis.report.trends import likeness, pair_charts, sweep_charts, trends
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
@@ -55,6 +56,7 @@ def render(
         lstrip_blocks=True,
     )
     details = [_detail(run) for run in _newest_of_each_kind(runs)]
+    trend_charts, steps = trends(runs, baseline, threshold_percent)
     return environment.get_template("page.html").render(
         trust=worst(detail.run.trust for detail in details),
         version=__version__,
@@ -62,10 +64,9 @@ def render(
         comparison=comparison,
         metric_rows=comparison and metric_rows(comparison),
         change_rows=comparison and change_rows(comparison),
-        trends=[
-            *sweep_charts(runs),
-            *trend_charts([run for run in runs if not run.summary.sweep], baseline, threshold_percent),
-        ],
+        pair_charts=list(pair_charts(comparison)) if comparison else [],
+        trends=[*sweep_charts(runs), *trend_charts],
+        step_rows=_step_rows(steps) if steps else None,
         strategies=list(side_by_side(runs)),
         history=_history(runs) if len(runs) > 1 else None,
         details=details,
@@ -93,11 +94,25 @@ def _newest_of_each_kind(runs: list[Run]) -> list[Run]:
     return chosen[:_MOST_DETAILED_RUNS][::-1]
 
 
+def _step_rows(steps: list[Step]) -> list[list[str]]:
+    rows = [["from", "metric", "before", "after", "change", "what changed then"]]
+    for step in steps:
+        found = step.judgement
+        changes = "; ".join(f"{change.name}: {change.base:.100} to {change.new:.100}" for change in step.changes)
+        levels = [amount(level, step.unit) for level in (found.base, found.new)]
+        rows.append(
+            [step.run.when, step.metric, *levels, f"{found.change_percent:+.1f}%", changes or "nothing recorded"]
+        )
+    return rows
+
+
 def _history(runs: list[Run]) -> list[list[str]]:
     rows = [["run", "started", "workload", "means", "folder"]]
     for position, run in enumerate(runs, start=1):
         means = "; ".join(f"{name} {number(series.mean)} {series.unit}" for name, series in run.series.items())
-        rows.append([str(position), run.when, title_of(run), means, str(run.path)])
+        rows.append(
+            [str(position), run.when, "; ".join(filter(None, [title_of(run), run.label])), means, str(run.path)]
+        )
     return rows
 
 

@@ -3,13 +3,17 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import geometric_mean
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, ORANGE, Chart, draw
+from dlio_benchmark.analysis.compare import Comparison, Metric, level_of
+from dlio_benchmark.analysis.history import Step, steps_in
+from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, Chart, draw
+from dlio_benchmark.analysis.sequential import paired_estimate
 from dlio_benchmark.analysis.text import number, printable
+from dlio_benchmark.analysis.verdict import judge
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import size_unit, split_quantity
@@ -23,32 +27,70 @@ def likeness(series: Series) -> str:
     return json.dumps([series.name, series.workload], sort_keys=True)
 
 
-def trend_charts(runs: list[Run], baseline: list[Run], threshold_percent: float) -> Iterator[Chart]:
-    groups: dict[str, dict[int, Series]] = {}
+def trends(runs: list[Run], baseline: list[Run], threshold_percent: float) -> tuple[list[Chart], list[Step]]:
+    """A chart for each metric that has a history or a baseline, and the steps that were found in them."""
+    groups: dict[str, dict[int, tuple[Run, Series]]] = {}
     for position, run in enumerate(runs, start=1):
-        for series in run.series.values():
-            groups.setdefault(likeness(series), {})[position] = series
+        for series in () if run.summary.sweep or run.summary.pair else run.series.values():
+            groups.setdefault(likeness(series), {})[position] = run, series
+    charts, all_steps = [], []
     for key, points in list(groups.items())[-_MOST_CHARTS:]:
-        reference = [series.mean for run in baseline for series in run.series.values() if likeness(series) == key]
+        reference = [(run, series) for run in baseline for series in run.series.values() if likeness(series) == key]
         if reference or len(points) > 1:
-            yield _trend(points, fmean(reference) if reference else None, threshold_percent)
+            steps = list(steps_in(list(points.values()), threshold_percent))
+            by_position = {position: series for position, (_, series) in points.items()}
+            charts.append(_trend(by_position, level_of(reference) if reference else None, threshold_percent, steps))
+            all_steps += steps
+    return charts, sorted(all_steps, key=lambda step: step.run.started)
 
 
-def _trend(points: dict[int, Series], reference: float | None, threshold_percent: float) -> Chart:
-    every = list(points.values())
+def _trend(points: dict[int, Series], reference: float | None, threshold_percent: float, steps: list[Step]) -> Chart:
+    positions, every = list(points), list(points.values())
 
     def plot(axes: Axes) -> None:
         lows, highs = ([pick(series.samples) for series in every] for pick in (min, max))
-        axes.vlines(list(points), lows, highs, color=BLUE, alpha=0.35, label="range of samples")
-        axes.plot(list(points), [series.mean for series in every], "o-", color=BLUE, markersize=4, label="mean")
+        axes.vlines(positions, lows, highs, color=BLUE, alpha=0.35, label="range of samples")
+        levels = [geometric_mean(series.samples) for series in every]
+        axes.plot(positions, levels, "o-", color=BLUE, markersize=4, label="geometric mean")
         if reference:
             margin = reference * threshold_percent / 100
             label = f"baseline: {number(reference)} \N{PLUS-MINUS SIGN} {threshold_percent:g}%"
             axes.axhspan(reference - margin, reference + margin, color=GREEN, alpha=0.25, linewidth=0, label=label)
+        for step in steps:
+            axes.axvline(at := positions[step.index] - 0.5, color=ORANGE, linestyle="--")
+            change = f" {step.judgement.change_percent:+.0f}%"
+            axes.text(at, 0.04, change, color=ORANGE, transform=axes.get_xaxis_transform())
         axes.set(xlim=(min(points) - 0.5, max(points) + 0.5), ylim=(0, 1.1 * max(*highs, reference or 0)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
     return draw(printable(f"{every[0].name}, {every[0].workload['ranks']:,} ranks"), "run", every[0].unit, plot)
+
+
+def pair_charts(comparison: Comparison) -> Iterator[Chart]:
+    for metric in comparison.metrics[:_MOST_CHARTS] if comparison.pairs else ():
+        yield _narrowing(metric, len(comparison.metrics))
+
+
+def _narrowing(metric: Metric, metrics: int) -> Chart:
+    counts = range(1, len(metric.pairs) + 1)
+    changes = [100 * (b / a - 1) for a, b in metric.pairs]
+    looks = {count: judge(paired_estimate(metric.pairs[:count], metrics), metric.goal) for count in counts}
+    intervals = {count: look.interval_percent for count, look in looks.items() if look.interval_percent}
+    limit = -metric.goal.sign * metric.goal.threshold_percent
+
+    def plot(axes: Axes) -> None:
+        axes.plot(counts, changes, ".", color=GREY, label="one pair")
+        axes.plot(counts, [look.change_percent for look in looks.values()], color=BLUE, label="all so far")
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.axhline(limit, color=ORANGE, linestyle="--", label="threshold")
+        low, high = axes.get_ylim()
+        if intervals:
+            lows, highs = zip(*intervals.values(), strict=True)
+            axes.fill_between(list(intervals), lows, highs, color=BLUE, alpha=0.2, linewidth=0, label="interval")
+        axes.set_ylim(low - (high - low) / 4, high + (high - low) / 4)  # the first intervals are far wider
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+    return draw(printable(f"{metric.name}: {metric.judgement.verdict}"), "pair", "B against A, %", plot)
 
 
 def levelling_point(rates: list[float]) -> int | None:

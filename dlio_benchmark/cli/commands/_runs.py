@@ -6,8 +6,6 @@ from pathlib import Path
 
 from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.cli.program import flag_type
-from dlio_benchmark.config import fields
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.discover import Found
 from dlio_benchmark.results.run import Run
@@ -20,22 +18,6 @@ def add_baselines_flag(parser: argparse.ArgumentParser) -> None:
         default=Path("baselines"),
         metavar="FOLDER",
         help="where baselines are kept (./baselines)",
-    )
-
-
-def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
-    def percent(text: str) -> float:
-        value = fields.real(0.01, 99)(text.removesuffix("%"))
-        if value < 1 and not text.endswith("%"):
-            raise ValueError(f"write {value:g}% or {100 * value:g}%, whichever is meant")
-        return value
-
-    parser.add_argument(
-        "--threshold",
-        type=flag_type(percent),
-        default=5.0,
-        metavar="PERCENT",
-        help="the least change that matters (5%%)",
     )
 
 
@@ -61,4 +43,4 @@ def find_runs(sides: list[str], baselines: Path) -> Found:
 
 def _identity(run: Run) -> tuple[object, ...]:
     """The same for a run that two sides both lead to. One file of IOR's can hold several runs."""
-    return run.source.resolve(), run.started, repr([series.samples for series in run.series.values()])
+    return run.source.resolve(), run.identity

@@ -1,14 +1,19 @@
 """Keep named reference runs, as plain files that can go into git."""
 
 import argparse
+from importlib.util import find_spec
 
 from dlio_benchmark.analysis import baseline
+from dlio_benchmark.analysis.changes import mixed_settings
+from dlio_benchmark.analysis.compare import detectable_drops
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs, name_skipped
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import counted, format_table
+
+_COARSE_PERCENT = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "save" and len(words) > 1:
         runs = find_runs(words[1:], folder).runs
         print(f"Saved {counted(len(runs), 'run')} as {baseline.save(folder, words[0], runs, arguments.force)}")
+        print("\n".join(map(printable, [*_what_it_can_detect(runs), *_mixed(runs)])))
     elif arguments.action == "show" and len(words) == 1:
         runs = find_runs(words, folder).runs
         if arguments.json:
@@ -38,6 +44,24 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_OK
 
 
+def _what_it_can_detect(runs: list[Run]) -> list[str]:
+    """Said now, while more runs can still be taken."""
+    if not find_spec("scipy"):
+        return ["To see what drop it can detect, install the compare extra."]
+    lines, is_coarse = [], False
+    for name, drop in detectable_drops(runs).items():
+        what = f"can detect a drop of about {drop:.2g}%" if drop else "has too few samples to detect any drop"
+        lines.append(f"{name}: it {what}.")
+        is_coarse |= not drop or drop > _COARSE_PERCENT
+    advice = "To see smaller drops, add longer runs or runs that are hours apart, or use dlio ab."
+    return lines + [advice] * is_coarse
+
+
+def _mixed(runs: list[Run]) -> list[str]:
+    mixed = mixed_settings(runs) + ["the number of ranks"] * (len({run.ranks for run in runs}) > 1)
+    return [f"warning: the runs differ in {', '.join(mixed)}. A baseline should hold one set-up."] if mixed else []
+
+
 def _list(arguments: argparse.Namespace) -> None:
     entries = []
     for name in baseline.names_in(arguments.baselines):
@@ -47,7 +71,9 @@ def _list(arguments: argparse.Namespace) -> None:
             name_skipped([str(error)])
             continue
         metrics = ", ".join(dict.fromkeys(metric for run in runs for metric in run.series))
-        entries.append({"name": name, "runs": len(runs), "started": runs[0].when, "metrics": metrics})
+        entries.append(
+            {"name": name, "runs": len(runs), "started": runs[0].when, "metrics": metrics, "label": runs[-1].label}
+        )
     if arguments.json:
         print_json(entries)
     elif entries:
@@ -60,6 +86,7 @@ def _described(run: Run) -> str:
     facts: dict[str, object] = {
         "run": run.path,
         "started": run.when,
+        **({"label": run.label} if run.label else {}),
         "ranks": run.ranks,
         "command": run.summary.command,
     }

@@ -5,7 +5,9 @@ import os
 from pathlib import Path
 
 from dlio_benchmark.analysis.compare import compare
-from dlio_benchmark.cli.commands._runs import add_baselines_flag, add_threshold_flag, find_runs
+from dlio_benchmark.analysis.metrics import Question
+from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
+from dlio_benchmark.cli.commands._verdicts import add_threshold_flag
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
 from dlio_benchmark.results.run import Run
@@ -24,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require("report", "a report", "matplotlib", "jinja2")
+    require("report", "a report", "matplotlib", "jinja2", "ruptures")
     from dlio_benchmark.analysis.report.page import render
 
     sides = [find_runs([side], arguments.baselines) for side in arguments.folders]
@@ -36,13 +38,20 @@ def run(arguments: argparse.Namespace) -> int:
         base, new = find_runs([arguments.baseline], arguments.baselines).runs, _newest(runs)
     elif len(sides) == 2 and _metrics(sides[0].runs) & _metrics(sides[1].runs):
         base, new = sides[0].runs, sides[1].runs
+    elif all(run.summary.pair for run in runs) and len(by_side := _by_side(runs)) == 2:
+        base, new = by_side["a"], by_side["b"]
     try:
-        comparison = compare(base, new, arguments.threshold) if base else None
+        comparison = compare(base, new, Question(arguments.threshold)) if base else None
     except InputError as error:
         notes.append(f"There is no verdict, as {error}")
     _write(arguments.output, render(runs, base, comparison, arguments.threshold, notes))
     print(f"Wrote {arguments.output}")
     return EXIT_OK
+
+
+def _by_side(runs: list[Run]) -> dict[str, list[Run]]:
+    sides = {side: [run for run in runs if run.summary.pair and run.summary.pair.side == side] for side in "ab"}
+    return {side: own for side, own in sides.items() if own}
 
 
 def _metrics(runs: list[Run]) -> set[str]:

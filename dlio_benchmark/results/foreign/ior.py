@@ -67,6 +67,11 @@ def _summary(version: str, command: str, began: str, options: Json, rows: list[J
     settings: dict[str, object] = {
         "bandwidth.fsync": _is_synced(command, flags, str(options.get("api", "POSIX"))),
         "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"}) or "useo_direct=1" in command.lower(),
+        "bandwidth.rank_shift": any(
+            "offset" in str(value) and "no " not in str(value)
+            for name, value in options.items()
+            if "inter file" in name
+        ),
     }
     moment, transfer_bytes = datetime.strptime(began, "%a %b %d %H:%M:%S %Y"), round(rows[0]["xferKiB"] * KIB)
     summary = peer_summary(Tool("IOR", version), command, moment, ranks, hosts, settings)

@@ -24,13 +24,14 @@ class Section(Record):
 class Series:
     name: str  # such as checkpoint.write
     unit: str
-    samples: list[float]  # higher is better
+    samples: list[float]
     section: Section
     workload: dict[str, object]  # two series can be compared only if these facts agree
     durations_seconds: list[float] = field(default_factory=list)  # one for each sample, where they are known
     phase: Phase = field(default_factory=Phase)
     sample_name: str = "iteration"
     is_plain: bool = True  # if not, it is of increments or tiers, whose rates are not the storage's
+    higher_is_better: bool = True
     given_trust: Trust | None = None  # for a figure that has no phase, or whose phase does not say
 
     @property

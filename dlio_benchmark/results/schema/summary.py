@@ -64,6 +64,15 @@ class Sweep(Record):
     values: dict[str, Any]
 
 
+class Pair(Record):
+    """A run's place in a `dlio ab` job."""
+
+    id: str
+    number: PositiveCount
+    side: str
+    switch: str | None = None  # the command that put its side in force
+
+
 class Summary(Record, kw_only=True):
     """The result of one run."""
 
@@ -97,7 +106,9 @@ class Summary(Record, kw_only=True):
     warnings: list[ResultWarning]
     environment: Environment
     settings: dict[str, Any]
+    suite_settings: dict[str, dict[str, Any]] | None = None  # of each probe that is a preset, by its name
     sweep: Sweep | None = None
+    pair: Pair | None = None
 
     # A section for each workload that ran.
     checkpointing: CheckpointSection | None = None

@@ -25,6 +25,12 @@ class Checkpointing(Workload):
     def check(self, ranks: int) -> None:
         plan_benchmark(self.settings, ranks)
 
+    def rate_names(self) -> list[str]:
+        options = self.settings.checkpoint
+        writes = ["write"] if self.settings.checkpoints_are_plain else ["write", "effective"]
+        names = writes * bool(options.num_checkpoints_write) + ["read"] * bool(options.num_checkpoints_read)
+        return [f"checkpoint.{name}" for name in names]
+
     def prepare(self, context: RunContext) -> None:
         self._context = context
         self._writes = self.settings.checkpoint.num_checkpoints_write

@@ -46,7 +46,7 @@ def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
         options.write_size,
         options.iterations,
     )
-    if not any(_operations(options, kind) for kind in shape.kinds):
+    if not any(operations_on(options, kind) for kind in shape.kinds):
         raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
     if shape.folders > min(shape.items, MAX_FOLDERS):
         raise InputError(
@@ -55,7 +55,7 @@ def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
     return replace(shape, items=max(shape.folders, round(shape.items * scale)))
 
 
-def _operations(options: MetadataSettings, kind: str) -> list[str]:
+def operations_on(options: MetadataSettings, kind: str) -> list[str]:
     """Those that are turned on for files or for directories, in the order in which they run."""
     is_on = {
         "create": options.create,
@@ -109,7 +109,7 @@ class MetadataProbe:
             if options.create:
                 tree.make_folders(self._shape, iteration)
             for kind in self._shape.kinds:
-                for operation in _operations(options, kind):
+                for operation in operations_on(options, kind):
                     self._time(items, kind, operation, iteration)
             if options.remove:
                 tree.remove_folders(self._shape, iteration)

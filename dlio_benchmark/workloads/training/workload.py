@@ -40,6 +40,10 @@ class Training(Workload):
         schedules_of(self.settings, ranks)
         refuse_scale(self.settings)
 
+    def rate_names(self) -> list[str]:
+        saves = ["checkpoint.write", "checkpoint.effective"] if self.settings.workflow.checkpoint else []
+        return [f"training.{name}" for name in ("samples", "wall_samples", "au", "read")] + saves
+
     def prepare(self, context: RunContext) -> None:
         settings = self.settings
         self._context, self._schedules = context, schedules_of(settings, context.ranks)

@@ -1,0 +1,144 @@
+"""What the experiments share. Rank 0 leads in plain, sequential code, and the other ranks do as it says."""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+from dlio_benchmark.activity import START_UP
+from dlio_benchmark.analysis.metrics import Question
+from dlio_benchmark.config.redact import redact_text
+from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.experiments.switch import Switch, SwitchCommands
+from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.results.folder import SUMMARY, make_numbered
+from dlio_benchmark.results.run import Run
+from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.workloads.registry import workloads_for
+from dlio_benchmark.workloads.runner import Runner, run_job
+
+
+def conduct(lead: Callable[["Experiment"], int]) -> int:
+    """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
+
+    def job(runner: Runner) -> int:
+        experiment = Experiment(runner)
+        if runner.group.is_root:
+            status = lead(experiment)
+            runner.group.broadcast(None)
+            return status
+        while order := runner.group.broadcast(None):
+            order(experiment)
+        return EXIT_OK
+
+    return run_job("dlio", job)
+
+
+class Experiment:
+    """Every rank has one, but only rank 0 calls its public methods."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.ranks = runner.group.size
+        self._runner, self._group = runner, runner.group
+        self._switch: Switch | None = None
+
+    def check(self, request: Request, question: Question) -> None:
+        """Refuse what cannot work, before any I/O."""
+        self._runner.check([request])
+        if not (rates := [name for workload in workloads_for(request) for name in workload.rate_names()]):
+            raise InputError("this workload only generates data, so it measures nothing. Choose one that trains.")
+        question.thresholds(rates)
+
+    def run(self, request: Request, folder: Path) -> Run:
+        document = self._on_every_rank(
+            "_run", replace(request, result_folder=str(folder), folder_is_default=False, is_quiet=True)
+        )
+        return Run(folder, document, folder / SUMMARY)
+
+    def say(self, text: str) -> None:
+        print(redact_text(text), file=sys.stderr, flush=True)
+
+    def prepare_switch(self, commands: SwitchCommands) -> None:
+        self._on_every_rank("_prepare_switch", commands)
+
+    def switch_to(self, side: str) -> None:
+        """It does nothing without commands, or if that side is in force."""
+        if self._switch and self._switch.side != side:
+            self._on_every_rank("_switch_to", side)
+
+    def _on_every_rank(self, method: str, *arguments: object) -> Any:
+        return self._group.broadcast(methodcaller(method, *arguments))(self)
+
+    def _run(self, request: Request) -> object:
+        return self._runner.run(request)
+
+    def _prepare_switch(self, commands: SwitchCommands) -> None:
+        group = self._group
+        group.activity.enter(START_UP)
+        leads_host = self._runner.cluster.leads_host(group.rank)
+        if group.is_root or (commands.on_each_host and leads_host):
+            self._switch = switch = group.run(lambda: Switch(commands))
+            group.at_failure(switch.close)
+        group.barrier()
+
+    def _switch_to(self, side: str) -> None:
+        self._group.activity.enter(f"the switch to side {side.upper()}")
+        if switch := self._switch:
+            self._group.run(lambda: switch.set(side))
+        self._group.barrier()
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._started = seconds, time.monotonic()
+        self._lap_started = self._started
+
+    @property
+    def left_seconds(self) -> float:
+        return self.seconds - (time.monotonic() - self._started)
+
+    def allows_another(self) -> bool:
+        """Whether there is time to do again what was done since the last call."""
+        lap_seconds, self._lap_started = time.monotonic() - self._lap_started, time.monotonic()
+        return self.left_seconds > lap_seconds
+
+
+def results_folder(chosen: str | None, name: str) -> Path:
+    if chosen:
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    folder = Path(f"hydra_log/{name}/{time.strftime('%Y-%m-%d-%H-%M-%S')}").absolute()
+    with explained("making the result folder", str(folder)):
+        return make_numbered(folder)
+
+
+def first_free_number(*folders: Path) -> int:
+    """An earlier job's runs keep their folders."""
+    return next(n for n in itertools.count(1) if not any(os.path.lexists(folder / str(n)) for folder in folders))
+
+
+def briefly(request: Request) -> Request:
+    """As short a run as gives one sample."""
+    settings, checkpoint = request.settings, request.settings.checkpoint
+    writes = 2 if settings.incremental.is_on else 1  # the first is never an increment
+    return replace(
+        request,
+        settings=replace(
+            settings,
+            checkpoint=replace(
+                checkpoint,
+                num_checkpoints_write=min(writes, checkpoint.num_checkpoints_write),
+                num_checkpoints_read=min(1, checkpoint.num_checkpoints_read),
+                time_between_checkpoints=0.0,
+            ),
+            train=replace(settings.train, epochs=1),
+            bandwidth=replace(settings.bandwidth, iterations=1),
+            metadata=replace(settings.metadata, iterations=1),
+            run=replace(settings.run, repeat=1),
+        ),
+        probes=[replace(probe, iterations=1) for probe in request.probes],
+    )

@@ -1,0 +1,80 @@
+import json
+from dataclasses import asdict
+
+import pytest
+from fixtures import dlio_run
+from support import TESTS, settings_of
+
+from dlio_benchmark.cli.requests import read_request, request_again
+from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.config.load import flatten, load_settings
+from dlio_benchmark.config.recorded import workload_again
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.discover import discover
+
+
+def taking(seconds):
+    return {
+        "faults": [{"call": call, "path": "states", "sleep": seconds} for call in ("pwrite", "preadv")],
+        "clock": "simulated",
+    }
+
+
+def test_from_a_baseline_in_one_command_to_a_verdict(runner, dlio):
+    made = runner.checkpoints(2, 2, {"run.scale": 0.001, "run.repeat": 2, "run.label": "firmware 1"}, **taking(1))
+    assert sorted(path.parent.name for path in made.results.glob("*/summary.json")) == ["1", "2"]
+    assert "checkpoint.write: it can detect a drop" in dlio("baseline", "save", "good", made.results).out
+
+    same = runner.dlio("gate", "good", "--json", **taking(1))
+    assert (same.status, same.json["verdict"], same.json["runs"]) == (0, "unchanged", 1)
+    slower = runner.dlio("gate", "good", "workload.run.label=firmware 2", "--json", **taking(1.25))
+    assert (slower.status, slower.json["metrics"][0]["change_percent"]) == (1, pytest.approx(-20, abs=0.1))
+    assert slower.json["changes"] == [
+        {"kind": "setting", "name": "run.label", "base": "firmware 1", "new": "firmware 2"}
+    ]
+    runner.dlio("gate", "good", ranks=2).error(2, "mpirun -n 1")
+
+
+def test_another_tools_baseline_is_refused(runner, tmp_path):
+    runner.dlio("gate", dlio_run(tmp_path / "theirs", ["save"])).error(2, "dlio compare")
+
+
+def as_recorded(settings):
+    return json.loads(json.dumps(flatten(asdict(settings))))
+
+
+@pytest.mark.parametrize("name", sorted(workload_files(None)))
+def test_recorded_settings_give_the_same_run(name):
+    settings, _ = settings_of(name, {"evaluation.eval_time": "{type:gamma,shape:2,scale:0.1}"})
+    assert load_settings(workload_again(as_recorded(settings), {})) == (settings, [])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("run.flush_command", "touch owned"),
+        ("run.replace_unmarked", True),
+        ("storage.endpoint_uris", ["http://127.0.0.1:1"]),
+        ("storage.storage_options.endpoint_url", "127.0.0.1:1"),
+        ("storage.storage_options.secret_access_key", "REDACTED"),
+    ],
+)
+def test_what_acts_or_reaches_out_must_be_given_again(key, value):
+    recorded = as_recorded(settings_of("llama3_8b")[0]) | {key: value}
+    with pytest.raises(InputError, match=f"workload.{key}="):
+        workload_again(recorded, {})
+    assert flatten(workload_again(recorded, {key: "mine"}))[key] == "mine"
+
+
+def test_a_baseline_cannot_read_the_environment_or_choose_where_results_go():
+    (run,) = discover([TESTS / "golden/results/full"]).runs
+    changes = {"model.name": "${oc.env:HOME}", "output.folder": "/elsewhere"}
+    settings = request_again("", run.summary, changes, [], None).settings
+    assert (settings.model.name, settings.output.folder) == ("${oc.env:HOME}", "")
+
+
+@pytest.mark.slow
+def test_a_suite_is_run_again_as_it_was(runner):
+    words = ["workload=acceptance", "workload.run.scale=0.001", "workload.bandwidth.direct=false"]
+    (run,) = discover([runner.benchmark(*words).results]).runs
+    assert request_again("", run.summary, {}, [], None).probes == read_request("", words, None).probes
