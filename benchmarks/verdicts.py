@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.harness import INJECT, MPIRUN, Bench, overrides, scratch
 
 _JOBS = 20
-_BUDGET = "40s"
+_BUDGET = "20s"
 
 
 def _ab(bench: Bench, slowdown: float) -> tuple[str, int]:

@@ -17,7 +17,7 @@ SITTING_SECONDS = 3600
 
 _DRIFT_RATIO = 1.4  # the deviation of a sitting's mean, over that of one sample
 _ALLOWANCE_WEIGHT = 2  # it counts as much as this many sittings
-_LEAST_DEGREES = 2
+_LEAST_DEGREES = {"between runs": 2, "within runs": 4}
 _POWER = 0.8
 
 Sitting = Sequence[Sequence[float]]  # the samples of each run
@@ -48,7 +48,7 @@ def drifting_estimate(base: Side, new: Side, metrics: int = 1, patterned: bool =
     of_samples = _unpatterned_spread(runs) if patterned and len(set(map(len, runs))) == 1 else _Spread.within(runs)
     of_runs = _Spread.within([sitting for side in run_means for sitting in side])
     of_sittings = _Spread.within(sitting_means)
-    if of_samples.degrees + of_runs.degrees + of_sittings.degrees < _LEAST_DEGREES:
+    if of_samples.degrees + of_runs.degrees + of_sittings.degrees < _LEAST_DEGREES[noise]:
         return Estimate(before, after, noise)
 
     per_sitting = sum(1 / len(side) for side in sides)

@@ -50,7 +50,9 @@ def test_a_command_still_opens_old_results_and_prints_every_field(tmp_path, dlio
     scenarios.lay_out_inputs(tmp_path)
     done = dlio(*command.split())
     assert done.status == RECORDED[command]["status"] and "damaged" not in done.err
-    assert broken(RECORDED[command]["shape"], shape_of(scenarios.parsed(command, done.out))) == []
+    # JUnit called an inconclusive metric skipped, which a CI system shows as a pass. It is now an error.
+    old = {path.replace("].skipped", "].error"): types for path, types in RECORDED[command]["shape"].items()}
+    assert broken(old, shape_of(scenarios.parsed(command, done.out))) == []
 
 
 @pytest.mark.parametrize("program", scenarios.PROGRAMS)
