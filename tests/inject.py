@@ -7,6 +7,7 @@ share of the span so far) and `touch` (a file to make, so that a test knows that
 
 DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"mpi.tree.FAN_OUT": 2} for a deep tree of
 few ranks. With DLIO_CLOCK=simulated, a job of one rank measures with the clock in simulated_clock.py.
+DLIO_DEVICE may hold the arguments of mock_device.install, as a JSON list.
 """
 
 import errno
@@ -19,6 +20,7 @@ import signal
 import sys
 from pathlib import Path
 
+import mock_device
 import simulated_clock
 
 from dlio_benchmark.measure import clock
@@ -79,6 +81,8 @@ if __name__ == "__main__":
     if os.environ.get("DLIO_CLOCK") == "simulated":
         simulated = simulated_clock.Clock()
         clock.clock, clock.sleep = simulated.now, simulated.sleep
+    if "DLIO_DEVICE" in os.environ:
+        mock_device.install(*json.loads(os.environ["DLIO_DEVICE"]))
     for fault in json.loads(os.environ.get("DLIO_INJECT", "[]")):
         if fault.get("rank", rank) == rank:
             install(fault)

@@ -7,5 +7,6 @@ metadata:
   directory_per_rank: true
   write_size: 4KiB
   read_size: 4KiB
+  fsync: true
   rank_shift: true
   iterations: 3

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.probes import MetadataSection
 
 # These set how many samples are taken or where results go, or they repeat a setting.
 _NOT_CHANGES = (
@@ -43,7 +44,17 @@ def mixed_settings(runs: list[Run]) -> list[str]:
 def _settings(run: Run) -> Mapping[str, object]:
     """Every run has a label, so that one is also shown against a tool or a release that has none."""
     switch = {"switch command": run.summary.pair.switch} if run.summary.pair and run.summary.pair.switch else {}
-    return run.settings | {"run.label": run.label or "none"} | switch
+    return run.settings | {"run.label": run.label or "none"} | switch | _syncs(run)
+
+
+def _syncs(run: Run) -> dict[str, bool]:
+    """The first release's suite did not sync its small files, and said so only in a warning."""
+    unsynced = " ".join(message for code, message in run.warnings if code == "fsync_off")
+    return {
+        f"{name}.fsync": f"The {name} files" not in unsynced
+        for name, section in (run.summary.acceptance or {}).items()
+        if isinstance(section, MetadataSection) and section.write_bytes
+    }
 
 
 def _values(runs: list[Run], facts_of: Callable[[Run], Mapping[str, object]]) -> dict[str, set[str]]:

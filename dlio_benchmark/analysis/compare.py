@@ -59,6 +59,7 @@ def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
     in_base, warnings = {run.identity for run in base}, []
     own = [run for run in new if run.identity not in in_base]
     obstacles = [] if own else ["Every run of the new side is in the base too, so there is nothing new to judge."]
+    obstacles += [f"{run.path} is partial: {run.summary.partial}" for run in base + new if run.summary.partial]
     if 0 < len(own) < len(new):
         warnings.append(f"The new side leaves out {counted(len(new) - len(own), 'run')} that the base has too.")
         new = own

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dlio_benchmark.analysis.accept import Check, is_large_transfer
+from dlio_benchmark.analysis.checks import Check, is_large_transfer
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.notices import REMEDIES
 from dlio_benchmark.results import symptoms

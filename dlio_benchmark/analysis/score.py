@@ -15,7 +15,7 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, Checkpo
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.training import TrainingSection
 from dlio_benchmark.results.trust import worst
-from dlio_benchmark.units import format_size
+from dlio_benchmark.units import MIB, format_size
 from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Official, official_named
 
 MAX_GAP_SECONDS = 30
@@ -54,7 +54,8 @@ class Row(Record, kw_only=True):
     size_bytes: int | None = None
     fills_mlperf_columns: bool | None = None
     write: PhaseScore | None
-    read: PhaseScore
+    read: PhaseScore | None  # a partial run may not have got that far
+    partial: str | None = None
     gap_seconds: float | UnsetType | None = UNSET
     au_percent: float | UnsetType | None = UNSET
     samples_per_second: float | None = None
@@ -96,6 +97,8 @@ def score(runs: list[Run]) -> tuple[list[Row], list[str]]:
         try:
             if run.summary.training:
                 rows.append(_training_row(run, run.summary.training))
+            elif run.summary.checkpointing and run.summary.partial:
+                rows.append(_partial_row(run, run.summary.checkpointing))
             elif run.summary.checkpointing:
                 checkpoint_runs.append(_CheckpointRun(run, run.summary.checkpointing))
             else:
@@ -174,6 +177,19 @@ def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
     return row
 
 
+def _partial_row(run: Run, section: CheckpointSection) -> Row:
+    write, read = (
+        _phase_score(phase, run.series[name].trust) if phase else None
+        for name, phase in (("checkpoint.write", section.save), ("checkpoint.read", section.load))
+    )
+    for score, name in ((write, "checkpoint.write"), (read, "checkpoint.read")):
+        if score and (soak := run.series[name].soak):
+            score.count, score.aggregate_gib_per_second = soak.count, run.series[name].aggregate
+    row = _row([run], section.model, "partial", write, read, [Rule("4.7.1", False, "The run did not finish.")])
+    row.size_bytes, row.fills_mlperf_columns = section.size_bytes, False
+    return row
+
+
 def _own_broken_rules(halves: list[_CheckpointRun], already_broken: set[str]) -> list[Rule]:
     """As the runs themselves judged them. The counts of writes and reads are judged here, for the pair."""
     own = {rule.id: rule for half in halves for rule in half.section.rules or () if rule.ok is False}
@@ -208,7 +224,11 @@ def _gap_rules(gap_seconds: float | None) -> list[Rule]:
 
 def _training_row(run: Run, section: TrainingSection) -> Row:
     """MLPerf's training bandwidth is samples a second times their nominal size."""
-    facts = parse_as(_TrainingFacts, run.settings | (run.summary.metric or {}), run.source)
+    metric = run.summary.metric or {}
+    if run.summary.partial:
+        sample_bytes = parse_as(float, run.settings.get("dataset.record_length_bytes"), run.source)
+        metric = {"train_io_mean_MB_per_second": run.series["training.samples"].mean * sample_bytes / MIB}
+    facts = parse_as(_TrainingFacts, run.settings | metric, run.source)
     au, measured = run.series.get("training.au"), run.series.get("training.read")
     least, found = 100 * facts.least_au, f"{au.mean:.2f}%" if au else "none"
     message = f"Accelerator utilisation must reach {least:g}%; found {found}."
@@ -218,12 +238,21 @@ def _training_row(run: Run, section: TrainingSection) -> Row:
         timing="slowest_rank",
         trust=run.series["training.samples"].trust,
     )
-    row = _row([run], section.model, "training", None, read, [Rule("3.3.2", bool(au and au.mean >= least), message)])
+    row = _row(
+        [run],
+        section.model,
+        "partial training" if run.summary.partial else "training",
+        None,
+        read,
+        [Rule("3.3.2", bool(au and au.mean >= least), message)],
+    )
     row.au_percent, row.samples_per_second = au.mean if au else None, run.series["training.samples"].mean
     return row
 
 
-def _row(runs: list[Run], model: str, mode: str, write: PhaseScore | None, read: PhaseScore, rules: list[Rule]) -> Row:
+def _row(
+    runs: list[Run], model: str, mode: str, write: PhaseScore | None, read: PhaseScore | None, rules: list[Rule]
+) -> Row:
     first = runs[0]
     return Row(
         system=system_folder(first).name,
@@ -238,5 +267,6 @@ def _row(runs: list[Run], model: str, mode: str, write: PhaseScore | None, read:
         runs=[str(run.path) for run in runs],
         write=write,
         read=read,
+        partial=first.summary.partial,
         rules=rules,
     )

@@ -36,11 +36,13 @@ def score_table(rows: list[Row]) -> str:
     notes = []
     for row in rows:
         names = [printable(name) for name in (row.system, row.model, row.mode)]
-        if row.write:
-            lead = [*names, format_size(row.size_bytes or 0), str(row.ranks)]
-            checkpoints.append([*lead, "write", *_table_cells(row.write)])
-            checkpoints.append([*[""] * len(lead), "read", *_table_cells(row.read)])
-        else:
+        if row.size_bytes:
+            lead = [*names, format_size(row.size_bytes), str(row.ranks)]
+            for name, phase in (("write", row.write), ("read", row.read)):
+                if phase:
+                    checkpoints.append([*lead, name, *_table_cells(phase)])
+                    lead = [""] * len(lead)
+        elif row.read:
             rates = row.read.rate_mean_gib_per_second, row.read.aggregate_gib_per_second
             figures = map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])
             training.append([*names, *figures, printable(row.trust)])
@@ -82,7 +84,7 @@ def _csv_line(row: Row) -> list[object]:
     line: list[object] = [row.system, row.model, row.mode, row.start, row.ranks, row.hosts]
     line.append(row.size_bytes / GIB if row.size_bytes else None)
     for model in _MODELS:
-        if row.write and row.model == model and row.fills_mlperf_columns:
+        if row.write and row.read and row.model == model and row.fills_mlperf_columns:
             line += [row.write.rate_mean_gib_per_second, row.read.rate_mean_gib_per_second]
         else:
             line += [None, None]

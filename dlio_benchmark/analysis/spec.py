@@ -1,88 +1,96 @@
-"""Reads a spec as people write one.
+"""Reads a spec, in its exact form or as people write one.
 
 A line's keys and value are read together as a sentence, so `read: 2 GB/s per host`, `read_per_host: 2 GB/s`
-and `- 2 GB/s read per host` are the same. It holds one quantity, and every other word must be known.
+and `- 2 GB/s read per host` are the same. It holds one quantity, and every other word must be known. The exact
+form gives the parts of such a sentence by name.
 """
 
-import contextlib
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from dlio_benchmark.config.load import closest
+from dlio_benchmark.analysis.spec_words import MEANINGS, Quantity, split_off_quantity, words_by_role
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.units import parse_seconds, size_unit
+from dlio_benchmark.units import format_seconds, parse_seconds
 
-PRESETS = (
-    "checkpoint_writes",
-    "large_reads",
-    "random_reads",
-    "small_files",
-    "shared_directory",
-    "checkpoint",
-    "training",
-)
+# A preset's one operation, where it has only one.
+PRESETS = {
+    "checkpoint_writes": "write",
+    "large_reads": "read",
+    "random_reads": "read",
+    "random_writes": "write",
+    "reads_during_writes": "read",
+    **dict.fromkeys(("small_files", "shared_directory", "checkpoint", "training"), ""),
+}
+PERCENTILES = ("p50", "p90", "p99", "p99.9", "max")
 
-_WORDS = {
-    "operation": {
-        "read": "read reads reading load",
-        "write": "write writes writing save",
-        "create": "create creates creation creations",
-        "stat": "stat stats",
-        "list": "list lists listing",
-        "remove": "remove removes removal delete deletes unlink unlinks",
-        "samples": "samples",
-        "au": "au utilisation utilization",
-    },
-    "kind": {"file": "file files", "directory": "directory directories dir dirs"},
-    "per": {"host": "host node client", "rank": "rank process accelerator"},
-    "percentile": {"p50": "p50 median", "p90": "p90", "p99": "p99"},
-    "order": {"random": "random", "sequential": "sequential large"},
-    "bound": {
-        "least": "least min minimum over above > >= \N{GREATER-THAN OR EQUAL TO}",
-        "most": "most max maximum under below within < <= \N{LESS-THAN OR EQUAL TO}",
-    },
-    "calls": {"calls": "iops ops operations"},
-    "filler": {"": "a at per each of the s sec second rate latency bandwidth throughput metadata aggregate total spec"},
-}
-_MEANINGS = {
-    word: (role, meaning) for role, by in _WORDS.items() for meaning, words in by.items() for word in words.split()
-}
 _COMMENTS = ("name", "title", "description", "notes")
-_COUNTS = {"k": 10**3, "K": 10**3, "thousand": 10**3, "M": 10**6, "million": 10**6}
-_QUANTITY = re.compile(
-    r"(?<![\w.])(-?[\d.][\d.,_]*(?:[eE][+-]?\d{1,2})?)\s*([^\W\d]+|%)?\s*((?:/|per |a )\s*s(?:ec(?:ond)?)?\b)?"
+_EXACT_KEYS = ("metric", "statistic", "bound", "scope")
+_PERIOD = re.compile(
+    r"(?i)(?<![^\W_])(?:for|sustained over)[ _:]+([\d.]+ ?(?:s|sec|seconds?|m|min|mins|minutes?|h|hr|hours?|d|days?))\b"
 )
 
 
 @dataclass(frozen=True)
 class Requirement:
     text: str
-    measure: str  # bytes (a second), calls (a second), seconds or percent
+    measure: str  # bytes (a second), calls (a second), seconds, percent, hosts or ranks
     limit: float
     unit: tuple[str, float]  # as it was written, and what one of it is worth
     words: dict[str, str]  # by role
+    statistic: str
+    period_seconds: float = 0  # for which a rate must be sustained
+
+    @property
+    def is_upper_bound(self) -> bool:
+        return self.measure == "seconds" or self.statistic == "variation"
+
+    def read_as(self, sample_name: str) -> str:
+        """Its statistic, its bound and its scope, in full."""
+        bound = f"at {'most' if self.is_upper_bound else 'least'} {self.limit / self.unit[1]:,.6g} {self.unit[0]}"
+        if self.measure in ("hosts", "ranks"):
+            return bound
+        if self.statistic in PERCENTILES:
+            what = f"{self.statistic} of one I/O call"
+        elif self.measure == "seconds":
+            what = f"time of the {self.statistic} {sample_name}"
+        elif self.statistic == "slowest":
+            what = f"rate of the slowest {sample_name}"
+        elif self.statistic == "variation":
+            what = f"variation between {sample_name}s"
+        else:
+            what = self.statistic if self.measure == "percent" else f"{self.statistic} rate"
+        period = f" over {format_seconds(self.period_seconds)}" if self.period_seconds else ""
+        scope = f" per {self.words['per']}" if "per" in self.words and self.measure in ("bytes", "calls") else ""
+        return f"{what}{period}, {bound}{scope}"
 
 
-def read_spec(path: Path, probe_names: Collection[str]) -> list[Requirement]:
-    requirements = []
-    for keys, value in _lines(read_yaml(path), ()):
+@dataclass(frozen=True)
+class Spec:
+    name: str  # of the system
+    requirements: list[Requirement]
+
+
+def read_spec(path: Path, probe_names: Collection[str]) -> Spec:
+    document, requirements = read_yaml(path), []
+    for keys, value in _lines(document, ()):
         text = ": ".join([*keys, "" if value is None else str(value)])
         try:
-            requirements.append(_parse(text, {*PRESETS, *probe_names} - _MEANINGS.keys()))
+            text = _sentence_of(value) if isinstance(value, dict) else text
+            requirements.append(_parse(text, {*PRESETS, *probe_names} - MEANINGS.keys()))
         except (ValueError, ArithmeticError) as error:
             raise InputError(f"cannot read {text!r:.100}: {error}.", str(path)) from None
     if not requirements:
         raise InputError("holds no requirement. Write one such as `read: 2 GB/s per host`.", str(path))
-    return requirements
+    headings = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
+    return Spec(str(headings.get("name") or headings.get("title") or ""), requirements)
 
 
 def _lines(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
-    if isinstance(node, dict):
+    if isinstance(node, dict) and not {"metric", "bound"} & node.keys():
         for key, value in node.items():
             if key.lower() not in _COMMENTS:
                 yield from _lines(value, (*keys, key))
@@ -93,73 +101,66 @@ def _lines(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
         yield keys, node
 
 
+def _sentence_of(entry: dict[str, Any]) -> str:
+    if not {"metric", "bound"} <= entry.keys() <= {*_EXACT_KEYS, *_COMMENTS}:
+        raise ValueError("the exact form needs a metric and a bound, and may have a statistic and a scope")
+    if any(isinstance(entry.get(key), dict | list) for key in _EXACT_KEYS):
+        raise ValueError("each part of the exact form is one value")
+    metric, statistic, bound, scope = (str(entry.get(key) or "") for key in _EXACT_KEYS)
+    scope = "" if scope.lower() in ("", "job", "total") else f"per {scope.removeprefix('per').strip(' _')}"
+    return f"{f'{metric} {statistic}'.strip()}: {f'{bound} {scope}'.strip()}"
+
+
 def _parse(text: str, probes: set[str]) -> Requirement:
-    matches = list(_QUANTITY.finditer(text))
-    if len(matches) != 1:
-        raise ValueError("it must hold exactly one quantity, such as 2 GB/s, 100K or 20 ms")
-    (match,) = matches
-    measure, unit, leftover = _unit(match[2] or "", bool(match[3]))
-    digits = (
-        match[1].replace(",", "") if measure == "calls" and re.fullmatch(r"\d{1,3}(,\d{3})+", match[1]) else match[1]
-    )
-    if not re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)([eE].*)?", digits) or not Decimal(digits):
-        raise ValueError("expected a number above zero, with a decimal point and no commas")
-    words = _words(f"{text[: match.start()]} {leftover} {text[match.end() :]}".lower(), probes)
-    if measure == "seconds":
-        if "percentile" not in words and not re.search(r"\bmax", text.lower().replace("_", " ")):
-            raise ValueError("say which latency is meant: p50, p90, p99 or max")
-        words.setdefault("percentile", "max")
-    elif "percentile" in words:
-        raise ValueError("a percentile needs a time with its unit, such as 20 ms")
-    elif "operation" not in words:
-        raise ValueError("say what is measured: read, write, create, stat, list, remove, samples or au")
-    elif (
-        measure == "calls"
-        and words["operation"] in ("read", "write")
-        and not ({"calls", "kind"} & words.keys() or match[3])
-    ):
-        raise ValueError("give a unit, such as GB/s, GiB/s or IOPS")
-    if words.get("bound") == ("least" if measure == "seconds" else "most"):
-        raise ValueError("a rate can have only a lower bound, and a latency only an upper one")
-    return Requirement(text, measure, float(Decimal(digits)) * unit[1], unit, words)
-
-
-def _unit(word: str, per_second: bool) -> tuple[str, tuple[str, float], str]:
-    """The measure, the unit, and the word again if it was no unit."""
-    if word == "%":
-        return "percent", ("%", 1), ""
-    if word in _COUNTS:
-        return "calls", (f"{word} a second", _COUNTS[word]), ""
-    if re.fullmatch(r"(?i)[kmgtp]?i?(b|bit|bits|bps)", word):
-        if not re.fullmatch(r"[kKMGTP]?i?B(ps)?", word):
-            raise ValueError(f"{word} could mean bits or bytes; write GB/s (10^9 bytes) or GiB/s (2^30)")
-        if not per_second and not word.endswith("ps"):
-            raise ValueError(f"a rate needs a time, as in {word}/s")
-        return "bytes", (f"{word.removesuffix('ps')}/s", size_unit(word.removesuffix("ps"))), ""
-    if word and not per_second and word != "m":
-        with contextlib.suppress(ValueError):
-            return "seconds", (word, parse_seconds(f"1{word}")), ""
-    return "calls", ("a second", 1), word
-
-
-def _words(text: str, probes: set[str]) -> dict[str, str]:
-    words: dict[str, str] = {}
-    for probe in sorted(probes, key=len, reverse=True):
-        text, found = re.subn(
-            rf"(?<![a-z0-9]){re.escape(probe.lower()).replace('_', '[ _-]')}(?![a-z0-9])", " ", text, count=1
-        )
-        if found:
-            words["probe"] = probe
-            break
-    for word in re.findall(r"[<>]=?|[^\W_]+|[^\s\w:./,()-]", text):
-        if word not in _MEANINGS:
-            meant = closest(word, [*_MEANINGS, *probes])
-            raise ValueError(f"{word!r} is not a known word" + (f"; did you mean {meant}" if meant else ""))
-        role, meaning = _MEANINGS[word]
-        if words.setdefault(role, meaning) != meaning:
-            raise ValueError(f"it says both {words[role]} and {meaning}; give each a line of its own")
-    if implied := {"checkpoint_writes": "write", "large_reads": "read", "random_reads": "read"}.get(
-        words.get("probe", "")
-    ):
+    period = _PERIOD.search(text)
+    quantity, rest = split_off_quantity(_PERIOD.sub(" sustained ", text, count=1))
+    words = words_by_role(rest, probes)
+    if implied := PRESETS.get(words.get("probe", "")):
         words.setdefault("operation", implied)
-    return words
+    measure, unit = quantity.measure, quantity.unit
+    if measure == "calls" and "per" in words and not {"operation", "probe", "calls", "metadata"} & words.keys():
+        measure = f"{words['per']}s"
+        unit, statistic = (measure, unit[1]), "count"
+        if quantity.is_per_second or re.search(r"(?i)per|/", rest):
+            raise ValueError("say what is measured: read, write, create, stat, list, remove, samples or au")
+    elif measure == "seconds":
+        statistic = _statistic_of_time(words, says_max=bool(re.search(r"\bmax", rest.lower().replace("_", " "))))
+    else:
+        statistic = _statistic_of_rate(words, quantity)
+    seconds = parse_seconds(period[1]) if period else 0
+    requirement = Requirement(text, measure, quantity.value, unit, words, statistic, seconds)
+    if words.get("bound") == ("least" if requirement.is_upper_bound else "most"):
+        raise ValueError("a rate can have only a lower bound, and a time or a variation only an upper one")
+    return requirement
+
+
+def _statistic_of_time(words: dict[str, str], says_max: bool) -> str:
+    statistic = words.get("statistic")
+    is_of_checkpoint = words.get("probe") == "checkpoint" and "operation" not in words and not (statistic or says_max)
+    if statistic in PERCENTILES:
+        return statistic
+    if ("time" in words or statistic == "slowest" or is_of_checkpoint) and statistic in (None, "mean", "slowest"):
+        if words.get("probe") == "checkpoint":
+            words.setdefault("operation", "write")
+        return statistic or ("slowest" if says_max else "mean")
+    if statistic or not says_max:
+        raise ValueError("say which latency is meant: p50, p90, p99, p99.9 or max. For a whole checkpoint, say time")
+    return "max"
+
+
+def _statistic_of_rate(words: dict[str, str], quantity: Quantity) -> str:
+    statistic = words.get("statistic", "mean" if quantity.measure == "percent" else "aggregate")
+    if statistic in PERCENTILES:
+        raise ValueError("a percentile needs a time with its unit, such as 20 ms")
+    if statistic == "variation" and quantity.measure != "percent":
+        raise ValueError("a variation is a percentage, such as 10%")
+    if "time" in words and statistic == "aggregate":
+        raise ValueError("a time needs its unit, such as 30 s")
+    if words.get("probe") == "checkpoint" and statistic != "aggregate":
+        words.setdefault("operation", "write")
+    if "operation" not in words and not ("metadata" in words and quantity.measure == "calls"):
+        raise ValueError("say what is measured: read, write, create, stat, list, remove, metadata, samples or au")
+    has_unit = quantity.measure != "calls" or quantity.is_per_second or {"calls", "kind"} & words.keys()
+    if words.get("operation") in ("read", "write") and not has_unit:
+        raise ValueError("give a unit, such as GB/s, GiB/s or IOPS")
+    return statistic

@@ -3,6 +3,8 @@
 import argparse
 import sys
 import textwrap
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dlio_benchmark import __version__
@@ -11,6 +13,7 @@ from dlio_benchmark.errors import EXIT_OK
 
 if TYPE_CHECKING:
     from dlio_benchmark.runtime.request import Request
+    from dlio_benchmark.workloads.runner import Runner
 
 PROGRAM = "dlio_benchmark"
 
@@ -37,6 +40,8 @@ common keys (write workload.KEY=VALUE):
   run.keep_checkpoints                  keep only the newest N on storage
   run.replace_unmarked                  replace checkpoint files that may not be a benchmark's
   run.repeat, run.label                 that many runs, in numbered folders; your own note on them
+  run.duration                          go on for that long, such as 2h
+  run.metrics_file                      keep live figures there, for Prometheus
   run.folder                            where acceptance and its probes work
   storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT), s3 or discard
   streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size
@@ -46,6 +51,7 @@ options:
   hydra.run.dir=FOLDER    where the results go
   --config-dir FOLDER     also look in FOLDER/workload/, before the packaged workloads
   --multirun, -m          run once for each value of KEY=A,B,C
+  --skip-done             pass over the runs that hydra.run.dir already holds
   --cfg job               print the configuration, and stop
   --version, --help
 
@@ -60,6 +66,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
     parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--skip-done", action="store_true")
     parser.add_argument("--cfg", "-c", choices=("job", "all"))
     parser.add_argument("--resolve", action="store_true")  # --cfg always does
     parser.add_argument("--help", "-h", action="store_true")
@@ -86,14 +93,35 @@ def _run(argv: list[str]) -> int:
             print(_describe(arguments))
         return EXIT_OK
 
+    from dlio_benchmark.workloads.runner import run_job
+
+    return run_job(PROGRAM, partial(_run_all, argv, arguments))
+
+
+def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -> int:
+    from dlio_benchmark.results.run import Run
+
+    runs: list[Run] = []  # of a sweep, on rank 0
+
     def read() -> "list[Request]":
         from dlio_benchmark.cli.requests import read_requests
 
-        return read_requests(argv, arguments.overrides, arguments.config_dir, arguments.multirun)
+        requests = read_requests(argv, arguments.overrides, arguments.config_dir, arguments.multirun)
+        if arguments.skip_done:
+            from dlio_benchmark.cli.multirun import without_done
 
-    from dlio_benchmark.workloads.runner import run_requests
+            requests, runs[:] = without_done(requests, runner.group.size)
+        return requests
 
-    run_requests(PROGRAM, read)
+    requests = runner.group.from_root(read)
+    runner.check(requests)
+    for request in requests:
+        if (document := runner.run(request)) and arguments.multirun and "trust" in document:
+            runs.append(Run(Path(request.result_folder), document, Path(request.result_folder)))
+    if runs:
+        from dlio_benchmark.cli.multirun import closing_table
+
+        print(f"\n{closing_table(runs)}", flush=True)
     return EXIT_OK
 
 

@@ -10,11 +10,12 @@ from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.units import format_table
 
 COMMANDS = {
-    "plan": "size a checkpoint run and check MLPerf's rules, without I/O",
+    "plan": "size a run and check MLPerf's rules, without I/O",
     "verify": "check stored checkpoints, every byte",
     "score": "MLPerf's figures for a tree of results",
     "ab": "run two set-ups in turn, and say whether B is worse (start it with mpirun)",
     "gate": "run a baseline again, and say whether it got worse (start it with mpirun)",
+    "tune": "find the best settings, and where the storage saturates (start it with mpirun)",
     "baseline": "save, list and show named reference runs",
     "compare": "say whether finished runs show that a change made things worse",
     "report": "write one self-contained HTML page",

@@ -129,6 +129,8 @@ class RunSettings:
     flush_command: Annotated[str, command] = ""
     repeat: Annotated[int, whole(1, 1000)] = 1
     label: Text = ""
+    duration: Annotated[float | None, seconds(0.001)] = None
+    metrics_file: Text = ""
     probes: Annotated[tuple[str, ...], list_of(text)] = ()
     folder: Text = "probes"
     training_ranks: Annotated[int | None, whole(1, MAX_RANKS)] = None
@@ -167,6 +169,7 @@ class BandwidthSettings:
     rank_shift: Flag = False
     deadline: Annotated[float, seconds()] = 0.0
     barriers: Flag = False
+    background_writes: Flag = False
     check_write: Flag = False
     keep_files: Flag = False
 

@@ -32,6 +32,11 @@ class Duration:
     def __bool__(self) -> bool:
         return any(self.parameters)
 
+    @property
+    def mean(self) -> float:
+        first, last = self.parameters[0], self.parameters[-1]
+        return {"uniform": (first + last) / 2, "gamma": first * last}.get(self.distribution, first)
+
     def with_spread(self, stdev: float) -> "Duration":
         return Duration("normal", (self.parameters[0], stdev)) if stdev and self.distribution == "normal" else self
 

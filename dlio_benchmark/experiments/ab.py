@@ -35,6 +35,8 @@ def take_turns(
     budget: Budget,
     folder: Path,
     switches: dict[str, str],
+    most_pairs: int | None = None,
+    warms_up: bool = True,
 ) -> Comparison:
     """The runs go to `a/N` and `b/N` in the folder. `switches` has each side's command, to be recorded."""
     job_id, first = secrets.token_hex(8), first_free_number(folder / "a", folder / "b")
@@ -44,9 +46,10 @@ def take_turns(
         experiment.switch_to(side)
         return experiment.run(replace(sides[side], pair=pair), folder / side / str(first + number - 1))
 
-    experiment.say("warming up")
-    for side in "ab":
-        run(side, 1, None)  # the first pair moves these results aside
+    if warms_up:
+        experiment.say("warming up")
+        for side in "ab":
+            run(side, 1, None)  # the first pair moves these results aside
     budget.allows_another()
     for number, order in enumerate(orders(random.SystemRandom()), start=1):
         for side in order:
@@ -54,7 +57,7 @@ def take_turns(
         comparison = compare(runs["a"], runs["b"], question)
         experiment.say(f"pair {number}: {progress_line(comparison)}")
         is_settled = all(is_decided(metric.judgement, metric.goal) for metric in comparison.metrics)
-        if is_settled or comparison.verdict == "regressed" or not budget.allows_another():
+        if is_settled or comparison.verdict == "regressed" or number == most_pairs or not budget.allows_another():
             break
     if comparison.verdict == "inconclusive":
         comparison.warnings.append("The budget is spent. Raise --budget or --threshold, or choose fewer metrics.")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dlio_benchmark.activity import START_UP
 from dlio_benchmark.analysis.metrics import Question
@@ -22,11 +22,14 @@ from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.registry import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
 
+T = TypeVar("T")
+
 
 def conduct(lead: Callable[["Experiment"], int]) -> int:
     """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
 
     def job(runner: Runner) -> int:
+        runner.group.allow_narrowing()
         experiment = Experiment(runner)
         if runner.group.is_root:
             status = lead(experiment)
@@ -54,11 +57,15 @@ class Experiment:
             raise InputError("this workload only generates data, so it measures nothing. Choose one that trains.")
         question.thresholds(rates)
 
-    def run(self, request: Request, folder: Path) -> Run:
-        document = self._on_every_rank(
-            "_run", replace(request, result_folder=str(folder), folder_is_default=False, is_quiet=True)
-        )
+    def run(self, request: Request, folder: Path, ranks: int | None = None) -> Run:
+        """On the first so many ranks, or on all."""
+        request = replace(request, result_folder=str(folder), folder_is_default=False, is_quiet=True)
+        document = self._on_every_rank("_run", request, ranks or self.ranks)
         return Run(folder, document, folder / SUMMARY)
+
+    def under_watch(self, step: Callable[[], T]) -> T:
+        """For a step of rank 0's that touches the storage."""
+        return self._group.run(step)
 
     def say(self, text: str) -> None:
         print(redact_text(text), file=sys.stderr, flush=True)
@@ -74,8 +81,11 @@ class Experiment:
     def _on_every_rank(self, method: str, *arguments: object) -> Any:
         return self._group.broadcast(methodcaller(method, *arguments))(self)
 
-    def _run(self, request: Request) -> object:
-        return self._runner.run(request)
+    def _run(self, request: Request, ranks: int) -> object:
+        if self._group.rank >= ranks:
+            return None
+        with self._group.narrowed(ranks):
+            return self._runner.run(request)
 
     def _prepare_switch(self, commands: SwitchCommands) -> None:
         group = self._group
@@ -101,6 +111,10 @@ class Budget:
     @property
     def left_seconds(self) -> float:
         return self.seconds - (time.monotonic() - self._started)
+
+    def part(self, share: float) -> "Budget":
+        """That share of what is left."""
+        return Budget(share * self.left_seconds)
 
     def allows_another(self) -> bool:
         """Whether there is time to do again what was done since the last call."""
@@ -138,7 +152,7 @@ def briefly(request: Request) -> Request:
             train=replace(settings.train, epochs=1),
             bandwidth=replace(settings.bandwidth, iterations=1),
             metadata=replace(settings.metadata, iterations=1),
-            run=replace(settings.run, repeat=1),
+            run=replace(settings.run, repeat=1, duration=None),
         ),
         probes=[replace(probe, iterations=1) for probe in request.probes],
     )

@@ -25,3 +25,23 @@ class Sighting(NamedTuple):
     program_cpu_seconds: float
     busy_cpu_seconds: float
     all_cpu_seconds: float
+
+    def followed_by(self, later: "Sighting") -> "Sighting":
+        link = self.link or later.link
+        if self.link and later.link:
+            busiest_bytes, all_bytes = (
+                self.link.busiest_bytes + later.link.busiest_bytes,
+                self.link.all_bytes + later.link.all_bytes,
+            )
+            link = self.link._replace(busiest_bytes=busiest_bytes, all_bytes=all_bytes)
+        requests = self.read_requests, later.read_requests
+        return self._replace(
+            size_bytes=self.size_bytes + later.size_bytes,
+            read_requests=None if None in requests else sum(count or 0 for count in requests),
+            blindness=self.blindness or later.blindness,
+            lag_seconds=self.lag_seconds + later.lag_seconds,
+            link=link,
+            program_cpu_seconds=self.program_cpu_seconds + later.program_cpu_seconds,
+            busy_cpu_seconds=self.busy_cpu_seconds + later.busy_cpu_seconds,
+            all_cpu_seconds=self.all_cpu_seconds + later.all_cpu_seconds,
+        )

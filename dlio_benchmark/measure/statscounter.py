@@ -113,6 +113,7 @@ class Tally:
     peaks: dict[str, float] = field(default_factory=dict)  # the largest of any rank
     sightings: dict[int, Sighting] = field(default_factory=dict)  # by host
     seen_timeline: Timeline = field(default_factory=Timeline)  # as the hosts' counters saw it
+    total_seconds: float | None = None  # if it is of several spans
 
     @property
     def seconds(self) -> float:
@@ -120,7 +121,7 @@ class Tally:
 
         A host's span, not a rank's own: a rank that is slow to leave the barrier starts its clock late.
         """
-        return max(span.seconds for span in self.hosts.values())
+        return self.total_seconds or max(span.seconds for span in self.hosts.values())
 
     @property
     def size_bytes(self) -> int:
@@ -133,6 +134,20 @@ class Tally:
     @property
     def threads(self) -> int:
         return sum(span.threads for span in self.hosts.values())
+
+    def followed_by(self, later: "Tally") -> "Tally":
+        """Two spans of the same ranks, with the time between them left out."""
+        sightings = {
+            host: own.followed_by(later.sightings[host])
+            for host, own in self.sightings.items()
+            if host in later.sightings
+        }
+        return replace(
+            self + later,
+            hosts={host: span.followed_by(later.hosts[host]) for host, span in self.hosts.items()},
+            sightings=sightings,
+            total_seconds=self.seconds + later.seconds,
+        )
 
     def lasting(self, seconds: float) -> "Tally":
         """With every host's span drawn out alike, by a last step that all of them waited for."""

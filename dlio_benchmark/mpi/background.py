@@ -59,9 +59,9 @@ class BackgroundBarrier:
     def relay(self) -> None:
         """On the main thread. Arrivals go up the tree, and the release comes down."""
         tree = self._tree
-        if self._arrived and not self._reported and all(tree.has(child, "side up") for child in tree.children):
+        if self._arrived and not self._reported and all(tree.has(child, "side up") for child in tree.working_children):
             self._reported = True
-            for child in tree.children:
+            for child in tree.working_children:
                 tree.take(child, "side up")
             if tree.parent is None:
                 self._release()
@@ -72,7 +72,7 @@ class BackgroundBarrier:
             self._release()
 
     def _release(self) -> None:
-        for child in self._tree.children:
+        for child in self._tree.working_children:
             self._tree.send(child, "side down")
         self._arrived = self._reported = False
         self._released_at = time.monotonic()

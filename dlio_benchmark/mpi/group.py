@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -24,7 +24,7 @@ from dlio_benchmark.mpi.failure import Ending, Fault, Stop, fault_from, lost
 from dlio_benchmark.mpi.launcher import SRUN, find_launch
 from dlio_benchmark.mpi.messenger import Messenger
 from dlio_benchmark.mpi.neighbour import find_neighbour
-from dlio_benchmark.mpi.tree import Tree
+from dlio_benchmark.mpi.tree import Tree, children_of
 from dlio_benchmark.units import format_seconds
 
 T = TypeVar("T")
@@ -87,6 +87,22 @@ class Group:
         self._messenger.finish()
         return result
 
+    def allow_narrowing(self) -> None:
+        """At start-up, on every rank."""
+        self._messenger.allow_narrowing()
+
+    @contextlib.contextmanager
+    def narrowed(self, ranks: int) -> Iterator[None]:
+        """Within it, the first so many ranks are a job of their own. Only they enter; all still share a failure."""
+        everyone = self.size
+        self._set_size(ranks)
+        yield
+        self._set_size(everyone)
+
+    def _set_size(self, ranks: int) -> None:
+        self.size, self._tree.working_children = ranks, children_of(self.rank, ranks)
+        self._messenger.narrow(ranks)
+
     def open_background_barrier(self) -> BackgroundBarrier:
         """For a background thread that must keep in step with those of the other ranks. There is one at a time."""
         self._background = BackgroundBarrier(self._tree, self.activity)
@@ -135,7 +151,7 @@ class Group:
 
     def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge values up the tree. Only rank 0's result covers every rank."""
-        for child in self._tree.children:
+        for child in self._tree.working_children:
             value = merge(value, self._receive(child, "up"))
         if self._tree.parent is not None:
             self._send(self._tree.parent, "up", value)
@@ -145,7 +161,7 @@ class Group:
         """Rank 0's value."""
         if self._tree.parent is not None:
             value = self._receive(self._tree.parent, "down")
-        for child in self._tree.children:
+        for child in self._tree.working_children:
             self._tree.send(child, "down", value)
         self._nap_until(self._messenger.all_sent)
         return value

@@ -15,6 +15,8 @@ _LAUNCHER_PROGRAMS = ("mpirun", "mpiexec", "orterun", "prterun", "prte")
 _SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh")
 _TERMINALS = ("/dev/pts/", "/dev/tty")
 
+_THREADS_A_CORE = 2
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -113,3 +115,18 @@ def _ancestors() -> Iterator[Path]:
     while pid:
         yield (process := Path(f"/proc/{pid}"))
         pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def launch_line(launcher: str | None, ranks: int) -> str | None:
+    """A command that starts that many ranks, bound to CPUs as this one is. None without a launcher."""
+    if not launcher:
+        return None
+    own = os.sched_getaffinity(0)
+    try:
+        offered = os.sched_getaffinity(os.getppid())
+    except OSError:
+        offered = own
+    binding = "none" if own >= offered else "core" if len(own) <= _THREADS_A_CORE else "socket"
+    if launcher == SRUN:
+        return f"srun -n {ranks} --cpu-bind={'none' if binding == 'none' else f'{binding}s'}"
+    return f"{'mpiexec' if launcher == HYDRA else 'mpirun'} -n {ranks} --bind-to {binding}"

@@ -19,6 +19,9 @@ class Messenger:
     def __init__(self, launch: Launch | None) -> None:
         self.rank, self.size, self.library = 0, 1, "none"
         self._mpi: Any = None
+        self._world: Any = None
+        self._working: Any = None  # the communicator of the ranks that are at work
+        self._communicators: dict[int, Any] = {}
         self._sending: list[Any] = []
         if launch:
             self._start_mpi(launch)
@@ -40,7 +43,19 @@ class Messenger:
 
     def start_barrier(self) -> Callable[[], bool]:
         """Enter a barrier. The function returned tells whether all ranks have."""
-        return self._world.Ibarrier().Test if self.size > 1 else lambda: True
+        return self._working.Ibarrier().Test if self.size > 1 else lambda: True
+
+    def allow_narrowing(self) -> None:
+        """It waits for every rank. Making a communicator sends messages, which `receive` must not take for ours."""
+        if self.size > 1:
+            self._parent = self._world.Dup()
+
+    def narrow(self, ranks: int) -> None:
+        """From now on a barrier is among the first so many ranks. Only they call this, and it waits for them all."""
+        if self.size > 1:
+            if ranks not in self._communicators:
+                self._communicators[ranks] = self._parent.Create_group(self._world.group.Incl(range(ranks)))
+            self._working = self._communicators[ranks]
 
     def gather_on_host(self, value: Any) -> list[Any]:
         """The value of each rank on this host. This call does wait for the others, so it is for start-up only."""
@@ -65,7 +80,8 @@ class Messenger:
     def _start_mpi(self, launch: Launch) -> None:
         offers_pmix = "PMIX_RANK" in os.environ  # asked now, since Open MPI sets it when it starts on its own
         self._mpi = _load_mpi()
-        self._world = self._mpi.COMM_WORLD
+        self._world = self._working = self._mpi.COMM_WORLD
+        self._communicators = {self._world.size: self._world}
         self.rank, self.size = self._world.rank, self._world.size
         self.library = " ".join(self._mpi.Get_library_version().splitlines()[0].split(",")[0].strip("\0").split())
         if self.size == 1 and not self._is_only_rank(launch, offers_pmix):

@@ -43,6 +43,7 @@ class Tree:
         self.messenger = messenger
         self.parent = parent_of(messenger.rank)
         self.children = children_of(messenger.rank, messenger.size)
+        self.working_children = self.children  # those that take part in collectives
         self.peers = {rank: Peer() for rank in (self.parent, *self.children) if rank is not None}
         self.watched = [*self.children, 0] if messenger.rank == DEPUTY else list(self.children)
         self.alarmed = False

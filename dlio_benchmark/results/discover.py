@@ -13,6 +13,7 @@ from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
 from dlio_benchmark.results.foreign import dlio, ior, mdtest
 from dlio_benchmark.results.foreign.peer import parsing
 from dlio_benchmark.results.jsonfile import MAX_BYTES, parse_as, read_json
+from dlio_benchmark.results.partial import partial_summary
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import Summary, to_json
@@ -24,6 +25,7 @@ _HEAD_BYTES = 16384
 
 class _Error(Record):
     message: str
+    kind: str = ""
 
 
 class _Failure(Record):
@@ -36,6 +38,7 @@ class _Failure(Record):
 class Found:
     runs: list[Run] = field(default_factory=list)  # oldest first
     skipped: list[str] = field(default_factory=list)
+    partial: list[Run] = field(default_factory=list)  # what some of those had timed
 
     def attempt(self, read: Callable[..., list[Run]], *arguments: object) -> None:
         try:
@@ -60,6 +63,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
             seen.add(real)
             subfolders[:] = sorted(name for name in subfolders if name != ".git")
             found.attempt(_read_folder, Path(folder), set(names))
+            found.partial += _read_partial(Path(folder), set(names))
             for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
                 if file.suffix.lower() in _PEER_SUFFIXES and file.is_file() and _peer_translator(file):
                     found.attempt(_read_file, file)
@@ -98,6 +102,21 @@ def _read_folder(folder: Path, names: set[str]) -> list[Run]:
         return _read_file(folder / SUMMARY)
     if UNFINISHED in names or (("dlio.log" in names) and not _only_generated_data(folder)):
         raise InputError("the run was cut off, or is still going: it has no summary.json.", str(folder))
+    return []
+
+
+def _read_partial(folder: Path, names: set[str]) -> list[Run]:
+    """Notes that cannot be read give nothing, as the folder is named among the skipped anyway."""
+    if FAILURE not in names and (SUMMARY in names or UNFINISHED not in names):
+        return []
+    source = folder / (FAILURE if FAILURE in names else UNFINISHED)
+    with contextlib.suppress(InputError, OSError):
+        notes, state = read_json(source), "the run is still going, or was killed."
+        if source.name == FAILURE:
+            error = parse_as(_Failure, notes, source).error
+            state = "the run was stopped." if error.kind == "signal" else f"the run failed: {error.message:.300}"
+        if document := partial_summary(notes, state, source):
+            return [Run(folder, document, source)]
     return []
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
-from statistics import fmean, pstdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.histogram import Histogram
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import HostSpan, Tally
 from dlio_benchmark.mpi.cluster import Cluster, Host
 from dlio_benchmark.results.schema.phases import (
@@ -54,18 +54,21 @@ def add_timelines(spans: Sequence[TransferSpan], tallies: Sequence[Tally]) -> No
             span.witness_timeline = Timeline(tally.timeline.bin_seconds, [])  # nothing crossed
 
 
-def transfer_phase(kind: type[PhaseKind], tallies: Sequence[Tally], cluster: Cluster, tuning: Tuning) -> PhaseKind:
+def transfer_phase(kind: type[PhaseKind], log: SpanLog[Any], cluster: Cluster, tuning: Tuning) -> PhaseKind:
     """The caller adds the spans."""
-    durations = [tally.seconds for tally in tallies]
-    rates = [tally.size_bytes / GIB / tally.seconds for tally in tallies]
+    tallies = log.tallies
     phase = kind(
-        durations_seconds=durations,
-        rate_mean_gib_per_second=fmean(rates),
-        rate_stdev_gib_per_second=pstdev(rates),
-        aggregate_gib_per_second=sum(tally.size_bytes for tally in tallies) / GIB / sum(durations),
+        durations_seconds=[tally.seconds for tally in log.listed],
+        rate_mean_gib_per_second=log.bytes_per_second.mean / GIB,
+        rate_stdev_gib_per_second=log.bytes_per_second.deviation / GIB,
+        aggregate_gib_per_second=sum(tally.size_bytes for tally in tallies)
+        / GIB
+        / sum(tally.seconds for tally in tallies),
         hosts=host_transfers(tallies, cluster),
         buffers=_buffers(tallies, tuning),
     )
+    if log.is_sampled:
+        phase.count, phase.duration_mean_seconds = log.count, log.seconds.mean
     add_call_figures(phase, tallies)
     return phase
 
@@ -85,7 +88,8 @@ def add_read_evidence(phase: Phase, tallies: Sequence[Tally], verification: str,
 
 
 def latency_of(histogram: Histogram) -> Latency:
-    return Latency(histogram.percentile(50), histogram.percentile(90), histogram.percentile(99), histogram.most)
+    p50, p90, p99, p999 = map(histogram.percentile, (50, 90, 99, 99.9))
+    return Latency(p50, p90, p99, histogram.most, p999)
 
 
 def host_transfers(tallies: Sequence[Tally], cluster: Cluster) -> list[HostTransfers]:

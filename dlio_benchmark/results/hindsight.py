@@ -19,7 +19,9 @@ def trust_in_hindsight(series: Series, warnings: list[tuple[str, str]], stores_d
         reasons.append("cached_reads")
     if "fsync_off" in codes and _was_unsynced(series, [message for code, message in warnings if code == "fsync_off"]):
         reasons.append("fsync_off")
-    return Trust("refuted", sorted(reasons)) if reasons else Trust("unproved", ["unwitnessed"])
+    if reasons:
+        return Trust("refuted", sorted(reasons))
+    return Trust("unproved", ["partial" if "partial" in codes else "unwitnessed"])
 
 
 def imported_notices(summary: Summary, every: list[Series]) -> list[Notice]:

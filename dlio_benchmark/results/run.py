@@ -56,11 +56,13 @@ class Run:
 
     def _all_series(self) -> list[Series]:
         shared_facts = {"ranks": self.ranks, "stores_data": self.stores_data}
-        return [
+        every = [
             replace(series, workload=series.workload | shared_facts)
             for section in self.summary.sections
             for series in section.series(self.settings)
         ]
+        soaks = self.summary.soak or {}
+        return [series.over(soaks[series.name]) if series.name in soaks else series for series in every]
 
 
 def _stores_data(summary: Summary) -> bool:

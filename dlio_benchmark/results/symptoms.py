@@ -1,7 +1,8 @@
 """Signs, in a phase's figures, that the number is not the storage's steady rate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import median
 
 from msgspec import UNSET, UnsetType
@@ -43,7 +44,14 @@ def find_step(rates: Sequence[float], least_side: int = 2) -> RateStep | None:
         gap = high[strays] / max(low[-1 - strays], 1e-12)
         if median(high) >= _STEP_RATIO * median(low) and gap > max(best_gap, 1.25):
             best, best_gap = RateStep(position, median(before), median(after)), gap
-    return best
+    return best and replace(best, position=_sharpest_split(rates, best, least_side))
+
+
+def _sharpest_split(rates: Sequence[float], step: RateStep, least_side: int) -> int:
+    """The search allows for strays, so it can be a few samples off. This has the fewest on the wrong side."""
+    is_like_before = [abs(rate - step.before) < abs(rate - step.after) for rate in rates]
+    lead = list(accumulate(1 if alike else -1 for alike in is_like_before))
+    return max(range(least_side, len(rates) - least_side + 1), key=lambda position: lead[position - 1])
 
 
 def rate_step(label: str, phase: Phase, spans: Sequence[TransferSpan] = ()) -> list[Notice]:

@@ -14,6 +14,7 @@ from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.proof import DISCARDED
+from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
 
 T = TypeVar("T")
@@ -49,6 +50,11 @@ class RunContext:
         if not storage.traits.keeps_data:
             self.warn_of([DISCARDED])
         return worker_only(storage)
+
+    def laps(self, count: int, share: float = 1.0) -> Laps:
+        """That many, or in a soak as many as fit in that share of its duration."""
+        duration = self.settings.run.duration
+        return Laps(self.group, count, duration and share * duration)
 
     def say(self, text: str) -> None:
         """Tell the user. Only rank 0 is heard."""

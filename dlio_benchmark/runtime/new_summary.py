@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dlio_benchmark import __version__, machine
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results.outcome import local_stamp, utc_stamp
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, HostFacts, Summary, Tool
@@ -52,11 +53,15 @@ def new_summary(
         ended_utc=utc_stamp(ended),
         warnings=[],
         environment=_environment(cluster, mpi_library, storage_facts),
-        settings=flatten(redact(dataclasses.asdict(request.settings))),
+        settings=recorded_settings(request.settings),
         suite_settings=_suite_settings(request),
         sweep=request.sweep,
         pair=request.pair,
     )
+
+
+def recorded_settings(settings: Settings) -> dict[str, object]:
+    return flatten(redact(dataclasses.asdict(settings)))
 
 
 def _suite_settings(request: Request) -> dict[str, dict[str, object]] | None:

@@ -10,10 +10,12 @@ from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
 from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.mpi.launcher import HYDRA, stderr_reaches_terminal
+from dlio_benchmark.mpi.launcher import HYDRA, launch_line, stderr_reaches_terminal
+from dlio_benchmark.results.course import collapses, soak_table
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.kill_reporter import KillReporter
@@ -21,9 +23,15 @@ from dlio_benchmark.results.outcome import Outcome, utc_stamp
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
 from dlio_benchmark.results.trust import worst
+from dlio_benchmark.runtime.metrics_file import MetricsFile
 from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
+from dlio_benchmark.runtime.notes import Notes
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
+
+_SOAK_LINES = 100
+_SOAK_LINE_SECONDS = 10
+_SOAK_LOGGED_LINES = 1000
 
 
 class Recorder:
@@ -41,8 +49,9 @@ class Recorder:
         )
         self._storage_facts: Json = {}
         self._abilities: dict[str, MountAbilities] = {}  # by location
-        self._spans_so_far: dict[str, dict[str, list[Json]]] = {}
-        self._unwritten_spans = 0
+        self._notes = Notes(is_soak=bool(request.settings.run.duration))
+        self._metrics_file: MetricsFile | None = None
+        self._lines_said, self._shown_at, self._logged_at = 0, 0.0, 0.0
         self._kill_reporter: KillReporter | None = None
         self._has_begun = self._has_finished = False
 
@@ -59,27 +68,37 @@ class Recorder:
             self._abilities[redact(storage.locate())] = abilities
 
     def say(self, text: str) -> None:
-        if self._group.is_root:
-            text = redact_text(text)
-            if not self._request.is_quiet:
-                self.progress.say(text)
+        """After its first lines, a soak shows one now and then, and logs a bounded number."""
+        if not self._group.is_root:
+            return
+        text, now, duration = redact_text(text), clock(), self._request.settings.run.duration or 0
+        self._lines_said += 1
+        is_sparing = bool(duration) and self._lines_said > _SOAK_LINES
+        if not self._request.is_quiet and (not is_sparing or now > self._shown_at + _SOAK_LINE_SECONDS):
+            self._shown_at = now
+            self.progress.say(text)
+        if not is_sparing or now > self._logged_at + duration / _SOAK_LOGGED_LINES:
+            self._logged_at = now
             self._write(lambda: self._folder.log(text))
 
     def show_progress(self, done: int) -> None:
         self.progress.update(done)
+        if self._metrics_file:
+            self._metrics_file.progress = done
         if self._kill_reporter:
             self._kill_reporter.note_phase(self._group.activity.phase)
 
-    def keep(self, section: str, phase: str, span: Record) -> None:
-        """Put a timed span on disk, so that it survives a failure.
+    def outline(self, name: str, section: Json) -> None:
+        """A section without its phases, so that the spans kept under that name can be shown before the run ends."""
+        self._notes.outlines[name] = section
 
-        All spans are written each time, so a long list is written only when it has grown by a hundredth.
-        """
-        spans = self._spans_so_far.setdefault(section, {}).setdefault(phase, [])
-        spans.append(to_json(span))
-        self._unwritten_spans += 1
-        if 100 * self._unwritten_spans >= len(spans):
-            self._unwritten_spans = 0
+    def note_rate(self, series: str, unit: str, rate: float, seconds: float) -> None:
+        """Of one span, for the live figures and a soak's. Call it before `keep`."""
+        self._notes.add_rate(series, unit, rate, seconds)
+
+    def keep(self, section: str, phase: str, span: Record) -> None:
+        """Put a timed span on disk, so that it survives a failure."""
+        if self._notes.add_span(section, phase, span):
             self._write(lambda: self._folder.note_progress(self._unfinished()))
 
     def begin(self) -> None:
@@ -87,6 +106,10 @@ class Recorder:
         group = self._group
         group.barrier()
         if group.is_root:
+            head = self.new_outcome(0).summary
+            head.warnings = [ResultWarning(notice.code, notice.message) for notice in dict.fromkeys(self.notices)]
+            self._notes.head = {key: value for key, value in to_json(head).items() if not key.endswith("info")}
+            group.run(self._open_metrics_file)
             self._open_folder()
         if group.is_root and group.size > 1 and group.launcher == HYDRA:
             group.run(self._start_kill_reporter)
@@ -100,12 +123,17 @@ class Recorder:
         if abilities := self._abilities.get(self._storage_facts.get("location", "")):
             self._storage_facts["abilities"] = dataclasses.asdict(abilities)
         summary = new_summary(self._request, self._cluster, self._group.mpi_library, self._storage_facts, self._started)
-        summary.retries = retries
+        summary.retries, summary.launch = retries, launch_line(self._group.launcher, self._group.size)
         return Outcome(summary, bool(self._storage_facts.get("shares_results_file_system")))
 
     def publish(self, outcome: Outcome) -> Json:
         """On rank 0. It returns the summary, but a run that only generates data stores none."""
-        summary, notices = outcome.summary, dict.fromkeys(self.notices + outcome.notices)
+        summary = outcome.summary
+        if soaks := self._notes.soaks:
+            summary.soak = soaks
+            outcome.tables.append(soak_table(soaks))
+            outcome.notices += collapses(soaks)
+        notices = dict.fromkeys(self.notices + outcome.notices)
         summary.metric = outcome.metric
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
         summary.trust = worst(trusts) if trusts else None
@@ -128,6 +156,8 @@ class Recorder:
     def close(self) -> None:
         """A collective."""
         self._dismiss_kill_reporter()
+        if self._metrics_file:
+            self._metrics_file.close(has_failed=False)
         self._folder.close()
         self._group.barrier()
         self._has_finished = True
@@ -145,7 +175,15 @@ class Recorder:
         except OSError:
             return None
         finally:
+            if self._metrics_file:
+                self._metrics_file.close(has_failed=True)
             self._dismiss_kill_reporter()  # no sooner: this rank may be killed while it writes
+
+    def _open_metrics_file(self) -> None:
+        settings = self._request.settings
+        if settings.run.metrics_file:
+            labels = redact({"workload": settings.model.name, "label": settings.run.label})
+            self._metrics_file = MetricsFile(settings.run.metrics_file, labels, self._notes.courses)
 
     def _open_folder(self) -> None:
         try:
@@ -160,7 +198,7 @@ class Recorder:
             "tool": to_json(TOOL),
             "command": self._request.command,
             "started_utc": self.started_utc,
-            **self._spans_so_far,
+            **self._notes.as_json(),
         }
 
     def _start_kill_reporter(self) -> None:

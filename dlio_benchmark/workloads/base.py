@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.request import Request
@@ -25,6 +26,10 @@ class Workload(ABC):
     def rate_names(self) -> list[str]:
         """Those of the series that it may give, so that a mistyped --metric is refused before the run."""
         return []
+
+    def for_fewer_ranks(self, ranks: int) -> Settings:
+        """Settings under which any smaller job gives each rank the work that it has in a job of that many."""
+        return self.settings
 
     @abstractmethod
     def prepare(self, context: RunContext) -> None:

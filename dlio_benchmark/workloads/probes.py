@@ -1,10 +1,11 @@
 """One or more bandwidth and metadata probes, run into one result."""
 
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.workloads.bandwidth.checks import make_pattern
+from dlio_benchmark.workloads.bandwidth.checks import NeedsRandomWrites, make_pattern
 from dlio_benchmark.workloads.bandwidth.run import BandwidthProbe
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.metadata.run import MetadataProbe, make_shape, operations_on
@@ -20,25 +21,40 @@ class Probes(Workload):
                 make_pattern(options, ranks, self.settings.run.scale)
             else:
                 make_shape(options, ranks, self.settings.run.scale)
+                if self.settings.run.duration and options.create != options.remove:
+                    raise InputError(
+                        "a soak must remove what it creates. Turn on both metadata.create and metadata.remove."
+                    )
 
     def rate_names(self) -> list[str]:
         return [f"{options.name}.{name}" for options in self.request.probes for name in _operations(options)]
 
     def prepare(self, context: RunContext) -> None:
-        self._probes = [
-            BandwidthProbe(context, options)
-            if isinstance(options, BandwidthSettings)
-            else MetadataProbe(context, options)
-            for options in self.request.probes
-        ]
-        for probe in self._probes:
-            probe.prepare()
+        self._probes: list[BandwidthProbe | MetadataProbe] = []
+        for options in self.request.probes:
+            self._add_probe(context, options)
         scale, training_ranks = self.settings.run.scale, self.settings.run.training_ranks
         if scale != 1:
             context.warn("scaled", f"Block sizes and item counts were scaled to {scale:.6g}.")
         if training_ranks and 4 * context.ranks < training_ranks:
             finding = f"{context.ranks} ranks may not load the storage as a job of {training_ranks} will."
             context.warn("few_ranks", finding)
+
+    def _add_probe(self, context: RunContext, options: BandwidthSettings | MetadataSettings) -> None:
+        share = 1 / len(self.request.probes)
+        probe = (
+            BandwidthProbe(context, options, share)
+            if isinstance(options, BandwidthSettings)
+            else MetadataProbe(context, options, share)
+        )
+        try:
+            probe.prepare()
+        except NeedsRandomWrites:
+            if options.name != "random_writes" or share == 1:
+                raise
+            context.warn("probe_left_out", "random_writes was left out of the suite, as this storage cannot take it.")
+        else:
+            self._probes.append(probe)
 
     def run(self) -> None:
         for probe in self._probes:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from operator import add
 
 from dlio_benchmark.activity import START_UP
@@ -46,12 +46,15 @@ class Runner:
     def __init__(self, program: str, group: Group) -> None:
         self.group = group
         self._program = program
+        self._clusters: dict[int, Cluster] = {}
         self._recorder: Recorder | None = None  # of the run in hand
 
-    @cached_property
+    @property
     def cluster(self) -> Cluster:
-        """Its first use is a collective."""
-        return survey(self.group)
+        """Of the ranks that are at work. Its first use is a collective."""
+        if self.group.size not in self._clusters:
+            self._clusters[self.group.size] = survey(self.group)
+        return self._clusters[self.group.size]
 
     def check(self, requests: list[Request]) -> None:
         if self.group.is_root:

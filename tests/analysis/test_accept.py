@@ -4,7 +4,7 @@ import pytest
 from fixtures import IOR_TEXT, MDTEST_TEXT, our_run
 from support import PUBLISHED, overrides
 
-from dlio_benchmark.analysis.report.trends import levelling_point
+from dlio_benchmark.analysis.scaling import levelling_point
 from dlio_benchmark.results.discover import discover
 
 GIB = 2**30
@@ -102,6 +102,8 @@ def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dl
         "random_reads",
         "small_files",
         "shared_directory",
+        "random_writes",
+        "reads_during_writes",
     ]
     assert "few_ranks" in done.warnings and not list(tmpfs.iterdir())
     held = accept("read: 1 MB/s per host\nread iops: 10\nrandom_reads:\n  p99: 10 s", done.results)

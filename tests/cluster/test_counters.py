@@ -91,3 +91,14 @@ def test_other_traffic_on_the_link_is_warned_of():
     before = "(while :; do dd if=/dev/zero of=$LAB_MOUNTS/a/other bs=1M count=64 conv=fsync status=none; done) &"
     output, *_ = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0005, before=before, LAB_RATE="800mbit")
     assert "warning [other_traffic]" in output
+
+
+def test_tune_finds_the_speed_of_the_link():
+    script = """
+    cd "$(mktemp -d)" && mpirun -n 2 --bind-to none dlio tune workload=llama3_8b workload.run.scale=0.0006 --json \
+        workload.checkpoint.checkpoint_folder=$LAB_SHARED/ck --over streaming.threads=1,4 --budget 15s 2>/dev/null
+    rm -r "$PWD"
+    """
+    found = json.loads(within(MOOSEFS, "bash", "-c", script, LAB_RATE="400mbit"))
+    assert found["limit"] == "client_link" and found["saturates_at_ranks"] == 1
+    assert found["scaling"][-1]["gib_per_second"] * 2**30 == pytest.approx(400e6 / 8, rel=0.12)  # headers take 5%

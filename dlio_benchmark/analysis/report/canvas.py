@@ -34,10 +34,10 @@ class Chart:
     svg: str
 
 
-def draw(title: str, x_label: str, y_label: str, plot: Callable[[Axes], None]) -> Chart:
+def draw(title: str, x_label: str, y_label: str, plot: Callable[[Axes], None], height_inches: float = 2.7) -> Chart:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type, unused-ignore]
         warnings.simplefilter("ignore")  # about glyphs that matplotlib's font lacks; the browser sets the text
-        figure = Figure(figsize=(5.2, 2.7), layout="constrained")
+        figure = Figure(figsize=(5.2, height_inches), layout="constrained")
         axes = figure.subplots()
         axes.set(xlabel=x_label, ylabel=y_label)
         plot(axes)

@@ -13,6 +13,7 @@ from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.schema.phases import HostTransfers, Latency, TransferPhase
 from dlio_benchmark.results.schema.probes import OperationPhase
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.soak import Soak
 from dlio_benchmark.results.schema.training import Passes
 from dlio_benchmark.units import GIB, format_seconds
 
@@ -24,9 +25,11 @@ _LINES_A_CHART = 6
 def charts_of(series: Series, ranks: int) -> Iterator[Chart]:
     phase, transfers = series.phase, series.phase.transfers
     are_stand_ins = isinstance(phase, OperationPhase) and phase.samples_reconstructed
-    if (len(series.samples) > 1 or not phase.spans) and not are_stand_ins:
+    if series.soak:
+        yield _soak(series.soak)
+    elif (len(series.samples) > 1 or not phase.spans) and not are_stand_ins:
         yield _samples(series)
-    if transfers and transfers[0].timeline:
+    if transfers and transfers[0].timeline and not series.soak:
         yield _timeline(series)
     if transfers and transfers[0].fastest_rank_seconds is not None and ranks > 1:
         yield _ranks(series, ranks)
@@ -52,6 +55,27 @@ def _samples(series: Series) -> Chart:
         axes.set_ylim(bottom=0)
 
     return draw(f"Each {series.sample_name}", series.sample_name, series.unit, plot)
+
+
+def _soak(soak: Soak) -> Chart:
+    unit, unit_seconds = (
+        ("hours", 3600)
+        if soak.duration_seconds > 7200
+        else ("minutes", 60)
+        if soak.duration_seconds > 180
+        else ("seconds", 1)
+    )
+    edges = [0, *(window.end_seconds / unit_seconds for window in soak.windows)]
+
+    def plot(axes: Axes) -> None:
+        axes.stairs([window.rate for window in soak.windows], edges, color=BLUE, fill=True, alpha=0.75)
+        axes.axhline(soak.burst, color=GREY, linestyle=":", label=f"opening burst: {number(soak.burst)}")
+        axes.axhline(soak.sustained, color="black", linestyle="--", label=f"sustained: {number(soak.sustained)}")
+        if soak.collapse_at_seconds is not None:
+            axes.axvline(soak.collapse_at_seconds / unit_seconds, color=ORANGE, label="collapse")
+        axes.set_ylim(bottom=0)
+
+    return draw("Over the soak", unit, soak.unit, plot)
 
 
 def _timeline(series: Series) -> Chart:
@@ -142,7 +166,9 @@ def latency_chart(every: list[Series]) -> Iterator[Chart]:
     def plot(shown: list[tuple[str, Latency]], axes: Axes) -> None:
         percentiles = ("p50", "p90", "p99", "max")
         for name, latency in shown:
-            axes.plot(percentiles, list(map(latency.at, percentiles)), "o-", label=printable(name))
+            axes.plot(
+                percentiles, [latency.at(percentile) or 0 for percentile in percentiles], "o-", label=printable(name)
+            )
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))

@@ -6,6 +6,8 @@ from pathlib import Path
 import jinja2
 
 from dlio_benchmark import __version__
+from dlio_benchmark.analysis.acceptance import Acceptance
+from dlio_benchmark.analysis.checks import is_large_transfer
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
 from dlio_benchmark.analysis.diagnosis import Finding, diagnose
@@ -13,14 +15,17 @@ from dlio_benchmark.analysis.history import Step
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.canvas import Chart
 from dlio_benchmark.analysis.report.strategies import side_by_side
-from dlio_benchmark.analysis.report.trends import likeness, pair_charts, sweep_charts, trends
+from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
+from dlio_benchmark.analysis.report.trends import likeness, pair_charts, trends
+from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
 from dlio_benchmark.results.schema.phases import Trust
+from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.trust import cache_text, worst
-from dlio_benchmark.units import counted, format_size
+from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_DETAILED_RUNS = 6
 
@@ -45,7 +50,12 @@ class Detail:
 
 
 def render(
-    runs: list[Run], baseline: list[Run], comparison: Comparison | None, threshold_percent: float, notes: list[str]
+    runs: list[Run],
+    baseline: list[Run],
+    comparison: Comparison | None,
+    acceptance: Acceptance | None,
+    threshold_percent: float,
+    notes: list[str],
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -58,17 +68,26 @@ def render(
     details = [_detail(run) for run in _newest_of_each_kind(runs)]
     trend_charts, steps = trends(runs, baseline, threshold_percent)
     return environment.get_template("page.html").render(
-        trust=worst(detail.run.trust for detail in details),
+        trust=(acceptance and acceptance.trust) or worst(detail.run.trust for detail in details),
+        acceptance=acceptance,
+        system=(acceptance and acceptance.spec.name)
+        or runs[-1].label
+        or runs[-1].environment.get("storage.location")
+        or runs[-1].path.name,
+        dates=" to ".join(dict.fromkeys(f"{run.started:%Y-%m-%d}" for run in (runs[0], runs[-1]))),
+        partial=[run for run in runs if run.summary.partial],
         version=__version__,
         notes=notes,
         comparison=comparison,
         metric_rows=comparison and metric_rows(comparison),
         change_rows=comparison and change_rows(comparison),
         pair_charts=list(pair_charts(comparison)) if comparison else [],
-        trends=[*sweep_charts(runs), *trend_charts],
+        sweeps=list(sweep_views(runs)),
+        scaling=list(scaling_charts(runs)),
+        trends=trend_charts,
         step_rows=_step_rows(steps) if steps else None,
         strategies=list(side_by_side(runs)),
-        history=_history(runs) if len(runs) > 1 else None,
+        history=_history(runs) if sum(not (run.summary.sweep or run.summary.pair) for run in runs) > 1 else None,
         details=details,
     )
 
@@ -83,11 +102,15 @@ def title_of(run: Run) -> str:
 
 
 def _newest_of_each_kind(runs: list[Run]) -> list[Run]:
-    """So that a write-only run is shown with its read, and a long history by its last run."""
+    """So that a write-only run is shown with its read, and a long history by its last run. A sweep shows its best."""
+    bests = [best.runs[-1] for sweep in sweeps_in(runs) if (best := sweep.best(next(iter(sweep.rates))))]
     chosen: list[Run] = []
     covered: set[str] = set()
-    for run in reversed(runs):
-        kinds = {run.summary.sweep.id} if run.summary.sweep else set(map(likeness, run.series.values()))
+    for run in [*bests, *reversed(runs)]:
+        kinds = set(map(likeness, run.series.values()))
+        if run.summary.sweep and run.summary.sweep.id in covered:
+            continue
+        covered |= {run.summary.sweep.id} if run.summary.sweep else set()
         if kinds - covered:
             chosen.append(run)
             covered |= kinds
@@ -128,13 +151,18 @@ def _detail(run: Run) -> Detail:
     drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
     said = {code for code, _ in run.warnings}
     findings = [finding for finding in diagnose([run]) if finding.code not in said]
-    launcher = f"mpirun -n {run.ranks} " if run.ranks > 1 else ""
-    return Detail(run, title_of(run), launcher + run.summary.command, list(map(_card, every)), drawn, findings)
+    launcher = run.summary.launch or (f"mpirun -n {run.ranks}" if run.ranks > 1 else "")
+    return Detail(
+        run, title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings
+    )
 
 
 def _card(series: Series) -> Card:
     phase = series.phase
-    notes = [f"mean of {counted(len(series.samples), series.sample_name)}; aggregate {number(series.aggregate)}"]
+    count = counted(series.soak.count if series.soak else len(series.samples), series.sample_name)
+    notes = [f"{count}: mean {amount(series.mean, series.unit)}, aggregate {number(series.aggregate)}"]
+    if soak := series.soak:
+        notes.append(f"sustained {amount(soak.sustained, soak.unit)}, after an opening burst of {number(soak.burst)}")
     if isinstance(phase, CheckpointPhase) and phase.timing == "rank0":
         estimate = phase.all_rank_estimate_gib_per_second
         notes.append("timed by rank 0 only" + (f"; estimate for all ranks {number(estimate)}" if estimate else ""))
@@ -144,4 +172,15 @@ def _card(series: Series) -> Card:
         notes.append(f"the hosts' counters saw {phase.witness.fraction:.0%} of the bytes cross")
     if phase.limit:
         notes.append(f"limit: {phase.limit}. {phase.limit_evidence}")
-    return Card(series.name, number(series.mean), series.unit, notes, series.trust)
+    return Card(series.name, *_headline_figure(series), notes, series.trust)
+
+
+def _headline_figure(series: Series) -> tuple[str, str]:
+    """In the unit that people use for it."""
+    phase = series.phase
+    if isinstance(phase, CheckpointPhase):
+        value, unit = format_seconds(phase.mean_seconds).split()
+        return value, f"{unit} a {'checkpoint' if series.operation == 'write' else 'restore'}"
+    if isinstance(phase, BandwidthPhase) and phase.iops and not is_large_transfer(series):
+        return number(phase.iops), "IOPS"
+    return number(series.soak.sustained if series.soak else series.mean), series.unit

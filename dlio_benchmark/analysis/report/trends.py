@@ -1,6 +1,5 @@
 """Charts across runs."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 from statistics import geometric_mean
@@ -16,10 +15,8 @@ from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.analysis.verdict import judge
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
-from dlio_benchmark.units import size_unit, split_quantity
 
 _MOST_CHARTS = 24
-_LEVEL = 0.9
 
 
 def likeness(series: Series) -> str:
@@ -91,44 +88,3 @@ def _narrowing(metric: Metric, metrics: int) -> Chart:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
     return draw(printable(f"{metric.name}: {metric.judgement.verdict}"), "pair", "B against A, %", plot)
-
-
-def levelling_point(rates: list[float]) -> int | None:
-    """The first point within 10% of the best. None if that is the last one, as the rate may still be rising."""
-    first = next(index for index, rate in enumerate(rates) if rate >= _LEVEL * max(rates))
-    return first if first < len(rates) - 1 else None
-
-
-def sweep_charts(runs: list[Run]) -> Iterator[Chart]:
-    sweeps: dict[tuple[str, str, str], list[tuple[str, Series]]] = {}
-    for run in runs:
-        if (sweep := run.summary.sweep) and sweep.values:
-            variable, label = ", ".join(sweep.values), ", ".join(map(str, sweep.values.values()))
-            for name, series in run.series.items():
-                sweeps.setdefault((sweep.id, variable, name), []).append((label, series))
-    for (_, variable, _), points in list(sweeps.items())[-_MOST_CHARTS:]:
-        ordered = False  # words stay in the order in which they ran
-        with contextlib.suppress(ValueError):
-            points, ordered = sorted(points, key=lambda point: _magnitude(point[0])), True
-        yield _sweep(variable, points, ordered)
-
-
-def _magnitude(text: str) -> float:
-    amount, unit = split_quantity(text.strip("'"))
-    return float(amount * size_unit(unit))
-
-
-def _sweep(variable: str, points: list[tuple[str, Series]], ordered: bool) -> Chart:
-    labels, rates = [printable(label)[:16] for label, _ in points], [series.aggregate for _, series in points]
-    level, first = levelling_point(rates) if ordered else None, points[0][1]
-
-    def plot(axes: Axes) -> None:
-        axes.plot(rates, "o-" if ordered else "o", color=BLUE)
-        every = max(1, len(labels) // 10)
-        axes.set_xticks(range(0, len(labels), every), labels[::every])
-        axes.set_ylim(0, 1.1 * max(rates))
-        if level is not None:
-            axes.axvline(level, color=ORANGE, linestyle="--", label=f"levels off at {labels[level]}")
-
-    rising = " (still rising)" if ordered and level is None else ""
-    return draw(printable(f"{first.name} by {variable}{rising}"), printable(variable), first.unit, plot)

@@ -26,12 +26,14 @@ def name_skipped(reasons: list[str]) -> None:
         print(f"skipped {printable(reason)}", file=sys.stderr)
 
 
-def find_runs(sides: list[str], baselines: Path) -> Found:
+def find_runs(sides: list[str], baselines: Path, with_partial: bool = False) -> Found:
     """Each side is a run, a folder of runs or a baseline, and must hold a finished run."""
     found = Found()
     for side in sides:
         more = baseline.resolve(side, baselines)
         name_skipped(more.skipped)
+        if with_partial:
+            more.runs += more.partial
         if not more.runs:
             raise InputError("no finished run is here. Give a folder that holds a summary.json.", side)
         found.runs += more.runs

@@ -1,4 +1,4 @@
-"""Size a checkpoint run and check MLPerf's rules, without MPI or I/O."""
+"""Size a run and check MLPerf's rules, without MPI or I/O."""
 
 import argparse
 import textwrap
@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from dlio_benchmark.cli.compose import compose_workload
 from dlio_benchmark.cli.program import flag_type, print_json
+from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.units import GIB, MIB, counted, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
@@ -33,9 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, notices = load_settings(compose_workload(arguments.overrides, arguments.config_dir).workload)
-    if settings.workflow.train or settings.workflow.generate_data or not settings.workflow.checkpoint:
-        raise InputError("dlio plan sizes checkpoint workloads, such as workload=llama3_8b; this is not one.")
+    request = read_request("", arguments.overrides, arguments.config_dir)
+    if (arguments.hosts or 1) > (arguments.ranks or MAX_RANKS):
+        raise InputError(f"{arguments.hosts} hosts are more than {arguments.ranks} ranks can use. Lower --hosts.")
+    if request.probes or request.workflow.train or request.workflow.generate_data:
+        return _plan_other(request, arguments)
+    if not request.workflow.checkpoint:
+        raise InputError("nothing to do. Turn on workflow.generate_data, workflow.train or workflow.checkpoint.")
+    settings, notices = request.settings, request.notices
     settings = replace(
         settings, run=replace(settings.run, accelerator=arguments.accelerator or settings.run.accelerator)
     )
@@ -53,6 +58,24 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(_as_text(plan, answer))
     return EXIT_OK
+
+
+def _plan_other(request: Request, arguments: argparse.Namespace) -> int:
+    from dlio_benchmark.cli.commands._plan_others import as_text, plan_of  # it brings in numpy
+
+    if not arguments.ranks:
+        raise InputError("this workload has no usual rank count. Give --ranks.")
+    answer = plan_of(request, arguments.ranks, arguments.hosts or 1, arguments.host_memory)
+    answer["warnings"] = [notice.as_json() for notice in request.notices]
+    if arguments.json:
+        print_json(answer)
+    else:
+        print("\n".join([*_warning_lines(answer), as_text(answer)]))
+    return EXIT_OK
+
+
+def _warning_lines(answer: dict[str, Any]) -> list[str]:
+    return [f"warning [{warning['code']}]: {warning['message']}" for warning in answer["warnings"]]
 
 
 def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int | None) -> dict[str, Any]:
@@ -123,4 +146,4 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
     for rule in answer["rules"]:
         lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
         lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))
-    return "\n".join(lines + [f"warning [{warning['code']}]: {warning['message']}" for warning in answer["warnings"]])
+    return "\n".join(_warning_lines(answer) + lines)

@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page: for one run, for a history, or with two DIRs for a comparison."""
+"""Write one self-contained HTML page: for a run, a history, a comparison of two DIRs, or a sign-off."""
 
 import argparse
 import os
@@ -8,8 +8,10 @@ from dlio_benchmark.analysis.compare import compare
 from dlio_benchmark.analysis.metrics import Question
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_threshold_flag
+from dlio_benchmark.cli.commands.accept import acceptance_of, add_spec_flags
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
+from dlio_benchmark.results.discover import Found
 from dlio_benchmark.results.run import Run
 
 _OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
@@ -21,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline", metavar="BASE", help="judge the newest runs against this, and show it in the trend"
     )
+    add_spec_flags(parser, required=False)
     add_threshold_flag(parser)
     add_baselines_flag(parser)
 
@@ -29,9 +32,15 @@ def run(arguments: argparse.Namespace) -> int:
     require("report", "a report", "matplotlib", "jinja2", "ruptures")
     from dlio_benchmark.analysis.report.page import render
 
-    sides = [find_runs([side], arguments.baselines) for side in arguments.folders]
+    sides = [find_runs([side], arguments.baselines, with_partial=True) for side in arguments.folders]
     runs = sorted((run for side in sides for run in side.runs), key=lambda run: run.started)
-    notes = [f"Skipped {reason}" for side in sides for reason in side.skipped]
+    skipped = [reason for side in sides for reason in side.skipped]
+    notes = [
+        f"Skipped {reason}"
+        for reason in skipped
+        if not any(run.summary.partial and reason.startswith(f"{run.path}:") for run in runs)
+    ]
+    acceptance = acceptance_of(Found(runs, skipped), arguments) if arguments.spec else None
     base: list[Run] = []
     new, comparison = runs, None
     if arguments.baseline:
@@ -44,8 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         comparison = compare(base, new, Question(arguments.threshold)) if base else None
     except InputError as error:
         notes.append(f"There is no verdict, as {error}")
-    _write(arguments.output, render(runs, base, comparison, arguments.threshold, notes))
-    print(f"Wrote {arguments.output}")
+    _write(arguments.output, render(runs, base, comparison, acceptance, arguments.threshold, notes))
+    print(f"Wrote {arguments.output}" + (f". {acceptance.headline}" if acceptance else ""))
     return EXIT_OK
 
 

@@ -63,7 +63,6 @@ class CheckpointPhase(TransferPhase, kw_only=True):
     checkpoints: list[CheckpointSpan] | None = None
     # Only in results imported from DLIO:
     timing: Literal["slowest_rank", "rank0"] | None = None
-    count: int | None = None
     all_rank_estimate_gib_per_second: Positive | UnsetType | None = UNSET
 
     @property
@@ -72,7 +71,7 @@ class CheckpointPhase(TransferPhase, kw_only=True):
 
     @property
     def should_be_steady(self) -> bool:
-        return all(span.logical_bytes is None for span in self.spans)
+        return not self.is_sampled and all(span.logical_bytes is None for span in self.spans)
 
     @property
     def timed_by(self) -> str:
@@ -80,7 +79,7 @@ class CheckpointPhase(TransferPhase, kw_only=True):
 
     @property
     def mean_seconds(self) -> float:
-        return fmean(self.durations_seconds)
+        return self.duration_mean_seconds or fmean(self.durations_seconds)
 
 
 class Totals(Record, kw_only=True):

@@ -16,9 +16,10 @@ class Latency(Record):
     p90: NotNegative
     p99: NotNegative
     max: NotNegative
+    p999: NotNegative | None = None
 
-    def at(self, percentile: str) -> float:
-        return {"p50": self.p50, "p90": self.p90, "p99": self.p99, "max": self.max}[percentile]
+    def at(self, percentile: str) -> float | None:
+        return {"p50": self.p50, "p90": self.p90, "p99": self.p99, "p99.9": self.p999, "max": self.max}[percentile]
 
 
 class Timeline(Record):
@@ -133,6 +134,7 @@ class Buffers(Record, kw_only=True):
 class Phase(Record, kw_only=True):
     """Such as all of a run's checkpoint writes. Only reads have the last four fields."""
 
+    count: int | None = None  # of the spans, where they are not all listed
     trust: Trust | None = None
     witness: Witness | None = None
     limit: Literal["client_cpu", "client_link", "storage", "unknown"] | None = None
@@ -161,8 +163,12 @@ class Phase(Record, kw_only=True):
 
     @property
     def should_be_steady(self) -> bool:
-        """False where the spans differ by design, so that a step in their rate means nothing."""
-        return True
+        """False where a step in the spans' rate means nothing: they differ by design, or are a soak's sample."""
+        return not self.is_sampled
+
+    @property
+    def is_sampled(self) -> bool:
+        return 0 < len(self.spans) < (self.count or 0)
 
 
 class TransferPhase(Phase, kw_only=True):
@@ -173,4 +179,5 @@ class TransferPhase(Phase, kw_only=True):
     rate_mean_gib_per_second: Positive | None = None
     rate_stdev_gib_per_second: NotNegative | None = None
     aggregate_gib_per_second: Positive
+    duration_mean_seconds: Positive | None = None  # where the spans are not all listed
     buffers: Buffers | None = None

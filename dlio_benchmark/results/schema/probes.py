@@ -34,6 +34,7 @@ class BandwidthSection(Section, kw_only=True, tag_field="kind", tag="bandwidth")
     io_mode: str | None = None
     deadline_seconds: Positive | UnsetType | None = UNSET
     preparation_seconds: Positive | None = None
+    background_write_gib_per_second: Positive | None = None
     write: BandwidthPhase | None = None
     read: BandwidthPhase | None = None
 
@@ -102,6 +103,7 @@ class MetadataSection(Section, kw_only=True, tag_field="kind", tag="metadata"):
     branching: Count
     write_bytes: Count
     read_bytes: Count
+    fsync: bool | None = None
     iterations: Count | None = None
     operations: dict[str, OperationPhase]
 

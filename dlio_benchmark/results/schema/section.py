@@ -1,11 +1,12 @@
 """A workload's section of the summary, and the series of samples that analysis sees in it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass, field, replace
+from statistics import fmean, pstdev
 
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.phases import Phase, Trust
+from dlio_benchmark.results.schema.soak import Soak
 
 
 class Section(Record):
@@ -32,6 +33,7 @@ class Series:
     sample_name: str = "iteration"
     is_plain: bool = True  # if not, it is of increments or tiers, whose rates are not the storage's
     higher_is_better: bool = True
+    soak: Soak | None = None  # then the samples are its windows
     given_trust: Trust | None = None  # for a figure that has no phase, or whose phase does not say
 
     @property
@@ -44,12 +46,30 @@ class Series:
         return self.name.rpartition(".")[2]
 
     @property
+    def slowest(self) -> float:
+        return self.soak.slowest if self.soak else min(self.samples)
+
+    @property
+    def variation_percent(self) -> float | None:
+        """The deviation of the samples over their mean."""
+        if (self.soak.count if self.soak else len(self.samples)) < 2:
+            return None
+        return self.soak.variation_percent if self.soak else 100 * pstdev(self.samples) / self.mean
+
+    def over(self, soak: Soak) -> "Series":
+        durations = [window.seconds / window.count for window in soak.windows] if self.durations_seconds else []
+        return replace(self, samples=[window.rate for window in soak.windows], durations_seconds=durations, soak=soak)
+
+    @property
     def mean(self) -> float:
         return fmean(self.samples)
 
     @property
     def aggregate(self) -> float:
         """All the work over all the time."""
+        if self.soak:
+            windows = self.soak.windows
+            return sum(each.rate * each.seconds for each in windows) / sum(each.seconds for each in windows)
         durations = self.durations_seconds or [1 / sample for sample in self.samples]
         work = sum(sample * seconds for sample, seconds in zip(self.samples, durations, strict=True))
         return work / sum(durations)

@@ -17,6 +17,7 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.section import Section
+from dlio_benchmark.results.schema.soak import Soak
 from dlio_benchmark.results.schema.training import TrainingSection
 
 SCHEMA_VERSION = 1
@@ -77,6 +78,7 @@ class Summary(Record, kw_only=True):
     """The result of one run."""
 
     trust: Trust | None = None  # the worst of any figure
+    partial: str | None = None  # what became of the run; never in a stored summary
 
     # DLIO's keys. Its GB is GiB, and its times are local, with no zone.
     start: str
@@ -100,6 +102,7 @@ class Summary(Record, kw_only=True):
     schema_version: Count
     tool: Tool
     command: str
+    launch: str | None = None  # the launcher's part of the command line
     started_utc: str | None = None
     ended_utc: str | None = None
     retries: Count | None = None
@@ -109,6 +112,7 @@ class Summary(Record, kw_only=True):
     suite_settings: dict[str, dict[str, Any]] | None = None  # of each probe that is a preset, by its name
     sweep: Sweep | None = None
     pair: Pair | None = None
+    soak: dict[str, Soak] | None = None  # by the name of the series
 
     # A section for each workload that ran.
     checkpointing: CheckpointSection | None = None

@@ -9,6 +9,10 @@ from dlio_benchmark.workloads.bandwidth.pattern import Pattern
 from dlio_benchmark.workloads.bandwidth.transfers import batch_bytes
 
 
+class NeedsRandomWrites(InputError):
+    """Every rank raises it alike, as it follows from what all the hosts' mounts can do."""
+
+
 def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Pattern:
     block, transfer = options.block_size, options.transfer_size
     if block % transfer:
@@ -17,6 +21,10 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
         raise InputError("the blocks add up to more than any file can hold. Lower the block size or the segments.")
     if not (options.write or options.read or options.check_write):
         raise InputError("nothing to do. Turn on bandwidth.write or bandwidth.read.")
+    if options.background_writes and (options.write or not options.read):
+        raise InputError(
+            "bandwidth.background_writes goes with reads alone. Set bandwidth.write=false and prepare=true."
+        )
     block = transfer * max(1, round(block * scale / transfer))
     return Pattern(ranks, block, transfer, options.segments, options.file_per_process, options.random)
 
@@ -36,11 +44,11 @@ def check_order_of_writes(options: BandwidthSettings, pattern: Pattern, storage:
     least_bytes = least_chunk_bytes(storage.traits, pattern.rank_bytes)
     is_in_order = pattern.file_per_process and not (options.write and options.random)
     if least_bytes and not is_in_order:
-        raise InputError(
+        raise NeedsRandomWrites(
             "an object cannot be shared, or written at random offsets. Use a file per process, written in order."
         )
     if not storage.traits.random_writes and not (is_in_order and (threads == 1 or not options.write)):
-        raise InputError(
+        raise NeedsRandomWrites(
             "this mount takes only sequential writes. Use a file per process, written in order by one thread.",
             storage.locate(),
         )

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
-from dlio_benchmark.measure.statscounter import Tally
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.schema.phases import TransferSpan
@@ -13,14 +13,14 @@ from dlio_benchmark.units import GIB, MIB, format_seconds, format_table
 _HEADINGS = ["", "mean GiB/s", "aggregate", "MiB/s", "IOPS", "p50", "p99", "open", "transfer", "sync", "close"]
 
 
-def bandwidth_phase(tallies: list[Tally], cluster: Cluster, tuning: Tuning) -> BandwidthPhase | None:
-    if not tallies:
+def bandwidth_phase(log: SpanLog[TransferSpan], cluster: Cluster, tuning: Tuning) -> BandwidthPhase | None:
+    if not log.count:
         return None
-    phase = figures.transfer_phase(BandwidthPhase, tallies, cluster, tuning)
-    phase.iops = sum(tally.calls for tally in tallies) / sum(phase.durations_seconds)
-    phase.iterations = [figures.transfer_span(TransferSpan, tally, cluster) for tally in tallies]
-    figures.add_timelines(phase.iterations, tallies)
-    for span, tally in zip(phase.iterations, tallies, strict=True):
+    phase = figures.transfer_phase(BandwidthPhase, log, cluster, tuning)
+    phase.iops = sum(tally.calls for tally in log.tallies) / sum(tally.seconds for tally in log.tallies)
+    phase.iterations = log.records
+    figures.add_timelines(phase.iterations, log.listed)
+    for span, tally in zip(phase.iterations, log.listed, strict=True):
         span.transfer_seconds = tally.peaks["transfer_seconds"]
     return phase
 

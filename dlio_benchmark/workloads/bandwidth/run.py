@@ -8,6 +8,7 @@ from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.storage.base import Reader, Writer
 from dlio_benchmark.io.streaming import Streamer
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures, symptoms
@@ -15,6 +16,7 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
+from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.checks import refusing, require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
@@ -23,7 +25,8 @@ from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.runtime.witness.observer import observer_of
-from dlio_benchmark.units import counted, format_rate, format_seconds, format_size, marked_as_scaled
+from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
+from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
 from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning
 from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles
@@ -35,11 +38,16 @@ from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transfer
 class BandwidthProbe:
     """Its three public methods are as a workload's."""
 
-    def __init__(self, context: RunContext, options: BandwidthSettings) -> None:
+    def __init__(self, context: RunContext, options: BandwidthSettings, share: float) -> None:
+        """`share` is its part of a soak's duration."""
         self._context, self._options = context, options
+        self._laps = context.laps(options.iterations, share)
         self._pattern = make_pattern(options, context.ranks, context.settings.run.scale)
         self._name = options.file_name or options.name
-        self._tallies: dict[str, list[Tally]] = {"write": [], "read": []}
+        self._logs = {phase: SpanLog[TransferSpan](self._laps.most_listed) for phase in ("write", "read")}
+        self._writers: list[Writer] = []  # the one that is open, if any
+        self._background: BackgroundWrites | None = None
+        self._background_rate: float | None = None
         self._shifted = False
         self._is_reducible = context.recipe.is_reducible
         self._preparation_seconds: float | None = None
@@ -57,6 +65,8 @@ class BandwidthProbe:
         self._tuning = make_tuning(options, context.settings.streaming, storage.traits)
         require_buffer_memory(context, self._tuning)
         self._verify = context.settings.streaming.verify if storage.traits.keeps_data else "none"
+        if options.background_writes:
+            self._background = BackgroundWrites(context, storage, self._name, pattern.rank_bytes)
         if not writes:
             self._prepare_to_read_only()
             return
@@ -75,7 +85,11 @@ class BandwidthProbe:
         if options.prepare and not options.write:
             self._write_for_reading()
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
-        for iteration in range(1, options.iterations + 1):
+        context.recorder.outline(options.name, to_json(self._outline()))
+        context.group.defer(lambda: self._writers[0].abort() if self._writers else None)
+        if self._background:
+            self._background.start()
+        for iteration in (number + 1 for number in self._laps):
             if options.write:
                 self._record("write", self._write(transferrer, self._label("write", iteration), iteration))
             if options.check_write and self._storage.traits.keeps_data:
@@ -85,14 +99,16 @@ class BandwidthProbe:
                 label = self._label("read", iteration)
                 self._record("read", self._read(transferrer, label, self._verify, options.deadline))
         transferrer.close()
+        if self._background:
+            self._background_rate = self._background.stop() / GIB
         if not options.keep_files and self._files.written:
             self._files.remove()
         elif not options.keep_files:
             context.warn("foreign_files", "The files were left in place, as the benchmark did not write them.")
 
-    def report(self, outcome: Outcome) -> BandwidthSection:
-        options, pattern, cluster = self._options, self._pattern, self._context.cluster
-        section = BandwidthSection(
+    def _outline(self) -> BandwidthSection:
+        options, pattern = self._options, self._pattern
+        return BandwidthSection(
             name=options.name,
             ranks=pattern.ranks,
             block_bytes=pattern.block_bytes,
@@ -104,13 +120,16 @@ class BandwidthProbe:
             io_mode=self._io_mode,
             deadline_seconds=options.deadline or None,
             preparation_seconds=self._preparation_seconds,
-            write=bandwidth_phase(self._tallies["write"], cluster, self._tuning),
-            read=bandwidth_phase(self._tallies["read"], cluster, self._tuning),
+            background_write_gib_per_second=self._background_rate,
         )
+
+    def report(self, outcome: Outcome) -> BandwidthSection:
+        options, pattern, cluster, section = self._options, self._pattern, self._context.cluster, self._outline()
+        section.write, section.read = (bandwidth_phase(log, cluster, self._tuning) for log in self._logs.values())
         if section.read:
-            figures.add_read_evidence(section.read, self._tallies["read"], self._verify, self._shifted)
+            figures.add_read_evidence(section.read, self._logs["read"].tallies, self._verify, self._shifted)
         for name, phase in section.phases.items():
-            tallies, transfer = self._tallies[name], self._transfer(name)
+            tallies, transfer = self._logs[name].tallies, self._transfer(name)
             objections = judge_transfer(phase, tallies, cluster, transfer)
             outcome.notices += conclude(phase, tallies, cluster, transfer.label, objections)
             outcome.notices += symptoms.transfer_symptoms(transfer.label, phase)
@@ -118,6 +137,8 @@ class BandwidthProbe:
         if self._storage.traits.keeps_data:
             outcome.notices += small_data(cluster, bytes_by_host)
         title = self._title(format_size(sum(bytes_by_host) / pattern.ranks))
+        if self._background_rate:
+            title += f", beside writes of {format_rate(self._background_rate * GIB)}"
         outcome.tables += [f"{title}\n{bandwidth_table(section)}", trust_table(section.phases, options.fsync)]
         return section
 
@@ -134,7 +155,7 @@ class BandwidthProbe:
 
     def _most_bytes_by_host(self) -> list[int]:
         """In any one span. A deadline can make that far less than was asked for."""
-        hosts, tallies = self._context.cluster.hosts, self._tallies["write"] + self._tallies["read"]
+        hosts, tallies = self._context.cluster.hosts, self._logs["write"].listed + self._logs["read"].listed
         if not tallies:
             return [self._pattern.rank_bytes * len(host.ranks) for host in hosts]
         return [max(tally.hosts[index].size_bytes for tally in tallies) for index in range(len(hosts))]
@@ -160,7 +181,7 @@ class BandwidthProbe:
         )
 
     def _label(self, phase: str, iteration: int) -> str:
-        return f"{self._options.name} {phase} {iteration} of {self._options.iterations}"
+        return f"{self._options.name} {phase} {self._laps.label(iteration - 1)}"
 
     def _write_for_reading(self) -> None:
         context, pattern, tuning = self._context, replace(self._pattern, random=False), self._preparation_tuning
@@ -196,7 +217,7 @@ class BandwidthProbe:
         key, rank = pattern.key(self._name, context.rank), context.rank
         transfers = RankTransfers(pattern, rank, pattern.transfers, written.payload_of(rank))
         deadline, durable = self._options.deadline, self._options.fsync
-        opened: list[Writer] = []
+        opened = self._writers
 
         def open_file(watch: Stopwatch) -> None:
             context.activity.file = storage.locate(key)
@@ -215,7 +236,6 @@ class BandwidthProbe:
             opened.clear()
 
         self._files.announce(written, durable)
-        context.group.defer(lambda: opened[0].abort() if opened else None)
         watch, tally = self._timed(label, [open_file, transfer, close], writes=True)
         self._files.commit(watch.settled_bytes() // pattern.transfer_bytes, durable)
         return tally
@@ -279,9 +299,9 @@ class BandwidthProbe:
     def _record(self, phase: str, tally: Tally) -> None:
         context = self._context
         if context.is_root:
-            self._tallies[phase].append(tally)
-            context.recorder.keep(
-                self._options.name, phase, figures.transfer_span(TransferSpan, tally, context.cluster)
-            )
+            span, name = figures.transfer_span(TransferSpan, tally, context.cluster), self._options.name
+            self._logs[phase].add(tally, span)
+            context.recorder.note_rate(f"{name}.{phase}", "GiB/s", span.gib_per_second, span.duration_seconds)
+            context.recorder.keep(name, phase, span)
             rate = format_rate(tally.size_bytes / tally.seconds)
             context.say(f"{context.activity.phase}: {rate} in {format_seconds(tally.seconds)}")

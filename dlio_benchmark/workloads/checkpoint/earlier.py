@@ -12,6 +12,7 @@ from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.stored import stored_names
 
 
@@ -73,9 +74,9 @@ class EarlierCheckpoints:
             return {}
         return self._covered_files(name, old, self._names_of(ranks))
 
-    def dependents(self, names: list[str]) -> dict[str, dict[str, int]]:
+    def dependents(self, replaced: Names) -> dict[str, dict[str, int]]:
         """Ours under other names that go with those replaced: increments on them, and their copies in scratch."""
-        replaced, target, found, stored = set(names), self._layout.drains_to, {}, []
+        target, found, stored = self._layout.drains_to, {}, []
         with contextlib.suppress(StorageError):  # a job that only writes need not have the right to list
             stored = stored_names(self._storage)
         for name in stored:
@@ -86,7 +87,7 @@ class EarlierCheckpoints:
                 continue
             if not old or old.name != name:
                 continue
-            if replaced.intersection(old.chain) or (target and old.drains_to == target):
+            if any(link in replaced for link in old.chain) or (target and old.drains_to == target):
                 require_own_manifest(self._storage, f"{name}/{manifests.FILE_NAME}", "Move it away.")
                 found[name] = self._covered_files(name, old, set())
         return found

@@ -1,6 +1,7 @@
 """A run's checkpoints in one folder: clearing the way for them, announcing, committing and removing them."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 
 from dlio_benchmark.errors import StorageError
@@ -16,7 +17,9 @@ from dlio_benchmark.workloads.checkpoint.coverage import coverage_of
 from dlio_benchmark.workloads.checkpoint.earlier import EarlierCheckpoints, load_if_sound
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest
+from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.stored import stored_names
 from dlio_benchmark.workloads.checkpoint.versions import Versions
 
 
@@ -29,7 +32,7 @@ class CheckpointFolder:
         storage: Storage,
         claim: Claim,
         plan: Plan,
-        names: list[str],
+        names: Names,
         drains_to: str | None = None,
     ) -> None:
         self._team: Team = context.group
@@ -66,7 +69,8 @@ class CheckpointFolder:
         return other
 
     def manifest(self, number: int) -> Manifest:
-        settings, earlier = self._context.settings.incremental, self._names[self.versions.chain_start(number) : number]
+        settings = self._context.settings.incremental
+        earlier = (self._names[each] for each in range(self.versions.chain_start(number), number))
         link = ChainLink(settings, number, tuple(earlier)) if settings.is_on else None
         return replace(self._template, name=self._names[number], link=link)
 
@@ -119,12 +123,17 @@ class CheckpointFolder:
             self._storage, self.manifest(0), context.settings.run.replace_unmarked, context.activity
         )
         ranks, found = claim.ranks, {}
-        for name in self._names:
+        for name in self._names_in_the_way():
             own = search.own_files(name, context.rank)
             others = search.other_files(name, ranks) if claim.is_folder_owner else None
             if own or others is not None:
                 found[name] = own | (others or {})
         return found | (search.dependents(self._names) if claim.is_folder_owner else {})
+
+    def _names_in_the_way(self) -> Iterable[str]:
+        if not self._names.is_endless:
+            return map(self._names.__getitem__, range(len(self._names)))
+        return filter(self._names.__contains__, stored_names(self._storage))
 
     def _unchanged_keys(self, manifest: Manifest) -> list[str]:
         """This rank's files of one of this run's checkpoints. A long run gives others time to write here too."""

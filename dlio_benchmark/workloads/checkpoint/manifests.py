@@ -11,13 +11,14 @@ from typing import Any
 
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import MAX_CHECKPOINTS, MAX_RANKS, Model
+from dlio_benchmark.config.schema import MAX_RANKS, Model
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Format, recipe_from
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
+from dlio_benchmark.workloads.checkpoint.names import ENDLESS
 from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
@@ -111,7 +112,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
 def _link(document: dict[str, Any]) -> ChainLink:
     settings = load_section(IncrementalSettings, document["settings"], "incremental.", [])
     number, earlier = (
-        fields.whole(0, MAX_CHECKPOINTS)(document["number"]),
+        fields.whole(0, ENDLESS)(document["number"]),
         fields.list_of(fields.text)(document["earlier"]),
     )
     chain_length = number - footprint_of(settings).chain_start(number)

@@ -5,7 +5,7 @@ This one calculation serves `dlio plan`, the free-space check, the run, and `dli
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -242,6 +242,16 @@ def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
     if settings.run.scale != 1:
         notices.append(Notice("scaled", f"Every file was scaled to {settings.run.scale:.6g} of its size."))
     return check_limits(Plan(model, ranks, data_parallel, settings.run.scale, subset)), notices
+
+
+def as_subset(settings: Settings, ranks: int) -> Settings:
+    """Settings under which fewer ranks write what the first ones of a job of that many do."""
+    ways = replace(settings.model.parallelism, data=make_plan(settings, ranks)[0].data_parallel)
+    return replace(
+        settings,
+        model=replace(settings.model, parallelism=ways),
+        checkpoint=replace(settings.checkpoint, mode="subset"),
+    )
 
 
 def _whole_replicas(ranks: int, width: int) -> int:

@@ -1,9 +1,9 @@
 """Rank 0's record of one phase: all the checkpoints that were saved, or all that were loaded."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
+from dlio_benchmark.measure.spanlog import Moments, SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
@@ -17,11 +17,15 @@ from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 
 class PhaseRecord:
     def __init__(self, context: RunContext, phase_name: str, tuning: Tuning) -> None:
-        self.tallies: list[Tally] = []
+        self._most_listed = context.laps(0).most_listed
+        self._log: SpanLog[CheckpointSpan] = SpanLog(self._most_listed)
         self.epoch_stats: Json = {}  # as DLIO keeps them: by rank 0's own clock
         self._context, self._phase_name, self._tuning = context, phase_name, tuning
-        self._spans: list[CheckpointSpan] = []
-        self._rank0_rates: list[float] = []
+        self._rank0_rates = Moments()
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return self._log.tallies
 
     def new_span(self, name: str, tally: Tally) -> CheckpointSpan:
         span = figures.transfer_span(CheckpointSpan, tally, self._context.cluster)
@@ -32,15 +36,21 @@ class PhaseRecord:
         context = self._context
         if not context.is_root:
             return
-        self._spans.append(span)
-        self.tallies.append(tally)
-        self._rank0_rates.append(tally.size_bytes / GIB / watch.seconds)
-        self.epoch_stats[f"{self._phase_name}_ckpt{len(self.tallies)}"] = {
-            "start": local_stamp(watch.started_epoch_seconds),
-            "end": local_stamp(watch.started_epoch_seconds + watch.seconds),
-            "duration": watch.seconds,
-            "throughput": self._rank0_rates[-1],
-        }
+        self._log.add(tally, span)
+        self._rank0_rates.add(rank0_rate := tally.size_bytes / GIB / watch.seconds)
+        if self._log.count <= (self._most_listed or self._log.count):
+            self.epoch_stats[f"{self._phase_name}_ckpt{self._log.count}"] = {
+                "start": local_stamp(watch.started_epoch_seconds),
+                "end": local_stamp(watch.started_epoch_seconds + watch.seconds),
+                "duration": watch.seconds,
+                "throughput": rank0_rate,
+            }
+        series = "checkpoint.write" if self._phase_name == "save" else "checkpoint.read"
+        if not span.logical_bytes or span.bytes == span.logical_bytes:  # an increment's rate is no sign of a collapse
+            context.recorder.note_rate(series, "GiB/s", span.gib_per_second, span.duration_seconds)
+        if span.logical_bytes and span.blocked_seconds:
+            effective_rate = span.logical_bytes / GIB / span.blocked_seconds
+            context.recorder.note_rate("checkpoint.effective", "logical GiB/s", effective_rate, span.blocked_seconds)
         context.recorder.keep("checkpointing", self._phase_name, span)
         moved = f"{format_size(tally.size_bytes)} at " if span.logical_bytes else ""  # where it may vary
         context.say(
@@ -55,8 +65,8 @@ class PhaseRecord:
         return conclude(phase, self.tallies, self._context.cluster, transfer.label, objections)
 
     def phase(self) -> CheckpointPhase:
-        phase = figures.transfer_phase(CheckpointPhase, self.tallies, self._context.cluster, self._tuning)
-        figures.add_timelines(self._spans, self.tallies)
-        phase.checkpoints = self._spans
-        phase.rank0_rate_mean_gib_per_second = fmean(self._rank0_rates)
+        phase = figures.transfer_phase(CheckpointPhase, self._log, self._context.cluster, self._tuning)
+        figures.add_timelines(self._log.records, self._log.listed)
+        phase.checkpoints = self._log.records
+        phase.rank0_rate_mean_gib_per_second = self._rank0_rates.mean
         return phase

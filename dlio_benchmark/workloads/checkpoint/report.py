@@ -7,8 +7,11 @@ from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe
+from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.trust import trust_table
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.figures import totals_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
@@ -22,18 +25,9 @@ def report_checkpoints(
 ) -> CheckpointSection:
     """`manifest` is that of one of the checkpoints. They are described as they were written, perhaps by another job."""
     plan, encoding = placement.plan, encoding_of(manifest)
-    section = CheckpointSection(
-        model=plan.model.name,
-        mode=plan.mode,
-        subset=plan.subset,
-        scale=plan.scale,
-        size_bytes=plan.size_bytes,
-        files=sum(encoding.footprint.files_by_rank(plan)),
-        payload=PayloadRecipe(**asdict(manifest.recipe)) if manifest else None,
-        save=placement.save_phase(outcome),
-        load=load,
-    )
-    section.strategy = ", ".join(filter(None, [encoding.name, placement.name])) or PLAIN
+    section = _outline(placement, encoding)
+    section.payload = PayloadRecipe(**asdict(manifest.recipe)) if manifest else None
+    section.save, section.load = placement.save_phase(outcome), load
     if not section.is_plain:
         section.totals = totals_of(section)
     outcome.summary.checkpointing = section
@@ -54,6 +48,23 @@ def report_checkpoints(
     return section
 
 
+def outline_checkpoints(context: RunContext, placement: Placement) -> None:
+    context.recorder.outline("checkpointing", to_json(_outline(placement, placement.encoding)))
+
+
+def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:
+    plan = placement.plan
+    return CheckpointSection(
+        model=plan.model.name,
+        mode=plan.mode,
+        subset=plan.subset,
+        scale=plan.scale,
+        size_bytes=plan.size_bytes,
+        files=sum(encoding.footprint.files_by_rank(plan)),
+        strategy=", ".join(filter(None, [encoding.name, placement.name])) or PLAIN,
+    )
+
+
 def _dlio_metrics(name: str, phase: CheckpointPhase) -> dict[str, float | None]:
     """DLIO's GB is GiB. Only plain numbers may go into `metric`: mlpstorage averages lists."""
     return {
@@ -68,7 +79,7 @@ def _dlio_metrics(name: str, phase: CheckpointPhase) -> dict[str, float | None]:
 def _cells(phase: CheckpointPhase) -> list[str]:
     assert phase.latency_seconds and phase.peak_rss_bytes
     return [
-        str(len(phase.spans)),
+        f"{phase.count or len(phase.spans):,}",
         f"{phase.rate_mean_gib_per_second:.4g}",
         f"{phase.aggregate_gib_per_second:.4g}",
         format_seconds(phase.mean_seconds),

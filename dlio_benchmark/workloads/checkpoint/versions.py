@@ -5,16 +5,25 @@ from itertools import accumulate
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
 
+_TRAINING_SOAK_KEEP = 10
+
 
 class Versions:
     def __init__(self, settings: Settings, count: int) -> None:
         self.count = count
-        self.keep = min(settings.run.keep_checkpoints or count, count)
+        # A soak holds as much as the same run would without a duration.
+        soak_keep = settings.run.duration and (settings.checkpoint.num_checkpoints_write or _TRAINING_SOAK_KEEP)
+        self.keep = min(settings.run.keep_checkpoints or int(soak_keep or count), count)
         self.footprint = footprint_of(settings.incremental)
         # A plain run removes the oldest before it writes the next, so that a big model runs on a small disk.
         # Otherwise an old one goes only once a new one is whole, so that a crash always leaves one to restart from.
         self.removes_before_writing = settings.checkpoints_are_plain
+        self._chain_length = settings.incremental.full_every if settings.incremental.is_on else 1
         self._scratch_versions = settings.tiering.scratch_versions if settings.tiering.is_on else 0
+
+    def end_at(self, count: int) -> None:
+        """A soak learns its count only when its time is up."""
+        self.count, self.keep = count, min(self.keep, count)
 
     def chain_start(self, number: int) -> int:
         """To keep a checkpoint is to keep everything from here up to it."""
@@ -34,6 +43,7 @@ class Versions:
         return sum(self.footprint.stored_bytes(number, state_bytes) for number in kept)
 
     def _peak_bytes(self, state_bytes: int, held: int) -> int:
-        sizes = (self.footprint.stored_bytes(number, state_bytes) for number in range(self.count))
+        count = min(self.count, held + 2 * self._chain_length)  # from there on, the pattern repeats
+        sizes = (self.footprint.stored_bytes(number, state_bytes) for number in range(count))
         before = [0, *accumulate(sizes)]
-        return max((before[end] - before[self.chain_start(end - held)] for end in range(1, self.count + 1)), default=0)
+        return max((before[end] - before[self.chain_start(end - held)] for end in range(1, count + 1)), default=0)

@@ -2,16 +2,18 @@
 
 import time
 
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.timing import pause
-from dlio_benchmark.units import counted
+from dlio_benchmark.units import counted, format_seconds
 from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
 from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
-from dlio_benchmark.workloads.checkpoint.plan import checkpoint_name, plan_benchmark
-from dlio_benchmark.workloads.checkpoint.report import report_checkpoints
+from dlio_benchmark.workloads.checkpoint.plan import as_subset, plan_benchmark
+from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
 from dlio_benchmark.workloads.checkpoint.restore.reader import CheckpointReader
 from dlio_benchmark.workloads.checkpoint.restore.search import find_restore_points
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules
@@ -31,14 +33,18 @@ class Checkpointing(Workload):
         names = writes * bool(options.num_checkpoints_write) + ["read"] * bool(options.num_checkpoints_read)
         return [f"checkpoint.{name}" for name in names]
 
+    def for_fewer_ranks(self, ranks: int) -> Settings:
+        return as_subset(self.settings, ranks)
+
     def prepare(self, context: RunContext) -> None:
         self._context = context
         self._writes = self.settings.checkpoint.num_checkpoints_write
         self._reads = self.settings.checkpoint.num_checkpoints_read
         self._plan, notices = plan_benchmark(self.settings, context.ranks)
         context.warn_of(notices)
+        is_endless = self._writes and self.settings.run.duration
         self._placement = placement_for(
-            context, self._plan, [checkpoint_name(step + 1) for step in range(self._writes)]
+            context, self._plan, Names(range(1, ENDLESS if is_endless else self._writes + 1))
         )
         self._placement.prepare()
         # A read-only job looks now, so that it can still refuse.
@@ -48,6 +54,7 @@ class Checkpointing(Workload):
     def run(self) -> None:
         self._started = time.time()
         self._context.say(self._introduction())
+        outline_checkpoints(self._context, self._placement)
         if self._writes:
             self._save_all()
         if self._reads:
@@ -72,7 +79,7 @@ class Checkpointing(Workload):
 
     def _save_all(self) -> None:
         self._placement.clear_earlier()
-        for number in range(self._writes):
+        for number in self._context.laps(self._writes):
             self._placement.pause(self.settings.checkpoint.time_between_checkpoints if number > 0 else 0)
             self._placement.save()
         self._placement.finish()
@@ -84,10 +91,11 @@ class Checkpointing(Workload):
         flush_caches(context)
         self._reader = CheckpointReader(context, self._placement, self._points)
         self._reader.prepare()
-        for number in range(self._reads):
+        laps = context.laps(self._reads, share=0 if self._writes else 1)  # a soak that writes spends its time on that
+        for number in laps:
             follows_another = number > 0 or self._writes > 0
             pause(context, self.settings.checkpoint.time_between_checkpoints if follows_another else 0)
-            self._reader.load(number)
+            self._reader.load(number, f"load {laps.label(number)}")
 
     def _introduction(self) -> str:
         placement, footprint = self._placement, self._placement.encoding.footprint
@@ -97,7 +105,17 @@ class Checkpointing(Workload):
         hosts = counted(len(self._context.cluster.hosts), "host")
         return (
             f"{self._plan.describe(footprint.has_model_files)} and {hosts}\n"
-            f"{counted(self._writes, 'write')} and {counted(self._reads, 'read')} in {placement.location}\n{memory}"
+            f"{self._amount_of_work()} in {placement.location}\n{memory}"
+        )
+
+    def _amount_of_work(self) -> str:
+        reads = counted(self._reads, "read")
+        if not (duration := self.settings.run.duration):
+            return f"{counted(self._writes, 'write')} and {reads}"
+        return (
+            f"writes for {format_seconds(duration)} and then {reads}"
+            if self._writes
+            else f"reads for {format_seconds(duration)}"
         )
 
     def _stored_bytes(self, checkpoint_bytes: int) -> int:

@@ -1,7 +1,6 @@
 """A metadata probe's figures, the warnings that they give, and its printed table."""
 
-from statistics import fmean
-
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
@@ -26,9 +25,8 @@ def operation_span(tally: Tally, cluster: Cluster) -> OperationSpan:
     return span
 
 
-def operation_phase(tallies: list[Tally], cluster: Cluster) -> OperationPhase:
-    durations = [tally.seconds for tally in tallies]
-    rates = [tally.calls / tally.seconds for tally in tallies]
+def operation_phase(log: SpanLog[OperationSpan], cluster: Cluster) -> OperationPhase:
+    tallies = log.tallies
     hosts = [
         HostOperations(
             host=host.name,
@@ -41,11 +39,12 @@ def operation_phase(tallies: list[Tally], cluster: Cluster) -> OperationPhase:
         for host, work in figures.work_by_host(tallies, cluster)
     ]
     phase = OperationPhase(
-        durations_seconds=durations,
-        rates_per_second=rates,
-        rate_mean_per_second=fmean(rates),
-        aggregate_per_second=sum(tally.calls for tally in tallies) / sum(durations),
-        iterations=[operation_span(tally, cluster) for tally in tallies],
+        count=log.count if log.is_sampled else None,
+        durations_seconds=[tally.seconds for tally in log.listed],
+        rates_per_second=[tally.calls / tally.seconds for tally in log.listed],
+        rate_mean_per_second=log.calls_per_second.mean,
+        aggregate_per_second=sum(tally.calls for tally in tallies) / sum(tally.seconds for tally in tallies),
+        iterations=log.records,
         hosts=hosts,
     )
     figures.add_call_figures(phase, tallies)

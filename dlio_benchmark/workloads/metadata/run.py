@@ -1,16 +1,18 @@
 """The metadata probe, as mdtest does it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
 from dlio_benchmark.config.schema import MetadataSettings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.measure.statscounter import Meter, Stopwatch, Tally
+from dlio_benchmark.measure.spanlog import SpanLog
+from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
+from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
+from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.symptoms import CACHED_METADATA
 from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
@@ -70,10 +72,12 @@ def operations_on(options: MetadataSettings, kind: str) -> list[str]:
 class MetadataProbe:
     """Its three public methods are as a workload's."""
 
-    def __init__(self, context: RunContext, options: MetadataSettings) -> None:
+    def __init__(self, context: RunContext, options: MetadataSettings, share: float) -> None:
+        """`share` is its part of a soak's duration."""
         self._context, self._options = context, options
+        self._laps = context.laps(options.iterations, share)
         self._shape = make_shape(options, context.ranks, context.settings.run.scale)
-        self._tallies: dict[str, list[Tally]] = {}
+        self._logs: dict[str, SpanLog[OperationSpan]] = defaultdict(lambda: SpanLog(self._laps.most_listed))
 
     def prepare(self) -> None:
         context, options, shape = self._context, self._options, self._shape
@@ -105,12 +109,14 @@ class MetadataProbe:
             tree.clear_earlier(self._shape)
         if options.create or options.remove:
             tree.mark(self._manifest, complete=False)
-        for iteration in range(options.iterations):
+        context.recorder.outline(options.name, to_json(self._outline()))
+        for lap in self._laps:
+            iteration = lap % options.iterations  # a soak goes round the folders that the manifest names
             if options.create:
                 tree.make_folders(self._shape, iteration)
             for kind in self._shape.kinds:
                 for operation in operations_on(options, kind):
-                    self._time(items, kind, operation, iteration)
+                    self._time(items, kind, operation, iteration, self._laps.label(lap))
             if options.remove:
                 tree.remove_folders(self._shape, iteration)
         if options.remove:
@@ -118,9 +124,9 @@ class MetadataProbe:
         elif options.create:
             tree.mark(self._manifest, complete=True)
 
-    def report(self, outcome: Outcome) -> MetadataSection:
-        context, options, shape = self._context, self._options, self._manifest.shape
-        section = MetadataSection(
+    def _outline(self) -> MetadataSection:
+        options, shape = self._options, self._manifest.shape
+        return MetadataSection(
             name=options.name,
             ranks=shape.ranks,
             items=shape.items_per_folder * shape.folders,
@@ -132,14 +138,22 @@ class MetadataProbe:
             write_bytes=shape.write_bytes,
             read_bytes=options.read_size,
             iterations=options.iterations,
-            operations={name: operation_phase(tallies, context.cluster) for name, tallies in self._tallies.items()},
+            fsync=options.fsync,
+            operations={},
         )
+
+    def report(self, outcome: Outcome) -> MetadataSection:
+        context, options, section = self._context, self._options, self._outline()
+        section.operations = {name: operation_phase(log, context.cluster) for name, log in self._logs.items()}
+        section.iterations = max(log.count for log in self._logs.values())
         if options.read_size and (reads := section.operations.get("file_read")):
             verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")
-            add_read_evidence(reads, self._tallies["file_read"], verify, is_shifted)
+            add_read_evidence(reads, self._logs["file_read"].tallies, verify, is_shifted)
         for name, phase in section.operations.items():
             doubts = self._doubts(name, phase)
-            outcome.notices += judge_operation(options.name, name, phase, self._tallies[name], context.cluster, doubts)
+            outcome.notices += judge_operation(
+                options.name, name, phase, self._logs[name].tallies, context.cluster, doubts
+            )
         outcome.notices += metadata_symptoms(section)
         outcome.tables.append(f"{self._title()}\n{metadata_table(section)}")
         return section
@@ -189,7 +203,7 @@ class MetadataProbe:
             doubts.append(Notice("unverified", f"The content of the {options.name} files was not checked."))
         return doubts
 
-    def _time(self, items: Items, kind: str, operation: str, iteration: int) -> None:
+    def _time(self, items: Items, kind: str, operation: str, iteration: int, lap: str) -> None:
         context, options, shape = self._context, self._options, self._manifest.shape
         maker = self._maker(operation, context.rank)
         cache_counts: Counter[str] = Counter()
@@ -202,12 +216,14 @@ class MetadataProbe:
             watch.totals += cache_counts
             self._operate(items, kind, operation, iteration, maker, watch.meters[0])
 
-        label = f"{options.name} {kind} {operation} {iteration + 1} of {options.iterations}"
+        label = f"{options.name} {kind} {operation} {lap}"
         total = shape.items * shape.ranks
         _, tally = time_span(context, label, total, 1, step, show="{:,.0f} items".format, observer=self._observer)
         if context.is_root:
-            self._tallies.setdefault(f"{kind}_{operation}", []).append(tally)
-            context.recorder.keep(options.name, f"{kind}_{operation}", operation_span(tally, context.cluster))
+            name, span = f"{kind}_{operation}", operation_span(tally, context.cluster)
+            self._logs[name].add(tally, span)
+            context.recorder.note_rate(f"{options.name}.{name}", "ops/s", tally.calls / tally.seconds, tally.seconds)
+            context.recorder.keep(options.name, name, span)
 
     def _operate(self, items: Items, kind: str, operation: str, iteration: int, maker: int, meter: Meter) -> None:
         shape = self._manifest.shape

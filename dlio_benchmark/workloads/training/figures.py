@@ -1,10 +1,10 @@
 """From the tallies of training passes to their figures."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from dlio_benchmark.measure.histogram import Histogram
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results import figures
@@ -77,12 +77,13 @@ def epoch_figures(number: int, tally: PassTally, schedule: Schedule, overlapped:
     )
 
 
-def passes_figures(epochs: list[Epoch], tallies: Sequence[PassTally], cluster: Cluster) -> Passes:
-    reads = [tally.reads for tally in tallies]
+def passes_figures(log: SpanLog[tuple[Epoch, PassTally]], cluster: Cluster) -> Passes:
+    reads, epochs = log.tallies, [epoch for epoch, _ in log.records]
     size_bytes, seconds = sum(tally.size_bytes for tally in reads), sum(tally.seconds for tally in reads)
     passes = Passes(
         epochs=epochs, measured_mib_per_second=size_bytes / MIB / seconds, hosts=figures.host_transfers(reads, cluster)
     )
+    passes.count = log.count if log.is_sampled else None
     figures.add_call_figures(passes, reads)
     fractions = [figures.cached_fraction([tally]) for tally in reads]
     passes.cached_fraction = None if None in fractions else max(fraction or 0.0 for fraction in fractions)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
@@ -18,13 +19,13 @@ _BARRIER_RATIO = 2
 
 
 def judge_passes(
-    passes: Passes, tallies: Sequence[PassTally], samples: int, cluster: Cluster, transfer: Transfer
+    passes: Passes, log: SpanLog[tuple[Epoch, PassTally]], samples: int, cluster: Cluster, transfer: Transfer
 ) -> list[Notice]:
     """Set the trust and the limit, and return the warnings that go with them. A pass has that many `samples`."""
-    reads = [tally.reads for tally in tallies]
+    reads, tallies = log.tallies, [tally for _, tally in log.records]
     objections = judge_transfer(passes, reads, cluster, transfer)
     if transfer.keeps_data:
-        worst = min(zip(passes.epochs, tallies, strict=True), key=lambda pair: pair[0].counted_io_fraction or 0)
+        worst = min(log.records, key=lambda pair: pair[0].counted_io_fraction or 0)
         _judge_counted_steps(objections, *worst, samples, transfer.label)
     if passes.limit == "storage" and min(passes.au_percents, default=0) >= _COMPUTE_BOUND_PERCENT:
         passes.limit = "unknown"

@@ -5,16 +5,17 @@ from operator import add
 from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.results.proof import Transfer
-from dlio_benchmark.results.schema.training import Epoch, Passes, TrainingSection
+from dlio_benchmark.results.schema.training import WALL_SAMPLES, Epoch, Passes, TrainingSection
 from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
-from dlio_benchmark.units import MIB, counted, format_seconds, format_table
+from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import OwnSteps
 from dlio_benchmark.workloads.training.figures import PassTally, dlio_metrics, epoch_figures, passes_figures
@@ -49,8 +50,9 @@ class TrainingRecord:
     def __init__(self, context: RunContext, schedules: dict[str, Schedule], dataset: Dataset, tuning: Tuning) -> None:
         self._context, self._schedules, self._dataset, self._tuning = context, schedules, dataset, tuning
         self._overlapped = context.settings.reader.read_threads > 0
-        self._tallies: dict[str, list[PassTally]] = defaultdict(list)
-        self._epochs: dict[str, list[Epoch]] = defaultdict(list)
+        most_listed = context.laps(0).most_listed
+        self._logs: dict[str, SpanLog[tuple[Epoch, PassTally]]] = defaultdict(lambda: SpanLog(most_listed))
+        context.recorder.outline("training", {"model": context.settings.model.name})
         self._epoch_stats: Json = {}
         self._rank_output: Json = {}
         train = schedules["train"]
@@ -64,16 +66,25 @@ class TrainingRecord:
         if not context.is_root:
             return
         epoch = epoch_figures(number, tally, self._schedules[name], self._overlapped)
-        self._tallies[name].append(tally)
-        self._epochs[name].append(epoch)
+        self._logs[name].add(tally.reads, (epoch, tally))
+        if name == "train":
+            self._note_rates(epoch, tally)
         context.recorder.keep("training", _LABELS[name], epoch)
         utilisation = f", AU {epoch.au_percent:.1f}%" if epoch.au_percent else ""
         context.say(f"{context.activity.phase}: {epoch.samples_per_second:,.1f} samples/s{utilisation}")
-        self._add_to_dlio_files(_DLIO_BLOCKS[name], epoch, own)
+        if number <= context.settings.train.epochs:  # those files list every step, so a soak cannot add to them
+            self._add_to_dlio_files(_DLIO_BLOCKS[name], epoch, own)
+
+    def _note_rates(self, epoch: Epoch, tally: PassTally) -> None:
+        note, reads = self._context.recorder.note_rate, tally.reads
+        note("training.samples", "samples/s", epoch.samples_per_second, tally.seconds)
+        note(WALL_SAMPLES, "samples/s", epoch.wall_samples_per_second or 0, reads.seconds)
+        note("training.au", "%", epoch.au_percent or 0, tally.seconds)
+        note("training.read", "GiB/s", reads.size_bytes / GIB / reads.seconds, reads.seconds)
 
     def report(self, outcome: Outcome) -> None:
         context, dataset, settings, summary = self._context, self._dataset, self._context.settings, outcome.summary
-        passes = {name: self._passes(name) for name in self._epochs}
+        passes = {name: self._passes(name) for name in self._logs}
         summary.training = TrainingSection(
             model=settings.model.name,
             loader=LOADER,
@@ -83,7 +94,7 @@ class TrainingRecord:
             train=passes["train"],
             evaluation=passes.get("valid"),
         )
-        summary.epochs, summary.num_samples_per_file = settings.train.epochs, settings.dataset.num_samples_per_file
+        summary.epochs, summary.num_samples_per_file = self._logs["train"].count, settings.dataset.num_samples_per_file
         summary.num_files_train = settings.dataset.num_files_train
         summary.num_files_eval = settings.dataset.num_files_eval
         split = self._schedules["train"].split
@@ -117,7 +128,7 @@ class TrainingRecord:
             label = f"{_LABELS[name]} epoch {max(passes.epochs, key=lambda epoch: epoch.cached_fraction or 0).epoch}"
         transfer = Transfer(label, False, bool(dataset.storage), dataset.is_reducible, doubt)
         samples = self._samples_taken(self._schedules[name])
-        return judge_passes(passes, self._tallies[name], samples, self._context.cluster, transfer)
+        return judge_passes(passes, self._logs[name], samples, self._context.cluster, transfer)
 
     def _add_to_dlio_files(self, block: str, epoch: Epoch, own: OwnSteps) -> None:
         span = {
@@ -138,7 +149,7 @@ class TrainingRecord:
 
     def _passes(self, name: str) -> Passes:
         schedule = self._schedules[name]
-        passes = passes_figures(self._epochs[name], self._tallies[name], self._context.cluster)
+        passes = passes_figures(self._logs[name], self._context.cluster)
         passes.steps, passes.counted_steps = schedule.steps, len(schedule.counted_steps)
         passes.dropped_samples = schedule.split.samples - self._samples_taken(schedule)
         return passes
@@ -152,7 +163,7 @@ class TrainingRecord:
         predicted = [epoch.predicted_au_percent or 0 for epoch in epochs]
         return [
             _LABELS[name],
-            str(len(epochs)),
+            f"{passes.count or len(epochs):,}",
             f"{fmean(passes.au_percents):.3g}%" if passes.au_percents else "-",
             f"{fmean(predicted):.3g}%" if all(predicted) else "-",
             f"{rate:,.6g}",

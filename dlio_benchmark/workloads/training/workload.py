@@ -15,10 +15,11 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
-from dlio_benchmark.workloads.checkpoint.plan import checkpoint_name, make_plan
-from dlio_benchmark.workloads.checkpoint.report import report_checkpoints
+from dlio_benchmark.workloads.checkpoint.plan import as_subset, make_plan
+from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
 from dlio_benchmark.workloads.training.dataset.formats import load_format
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import Pass
@@ -44,6 +45,11 @@ class Training(Workload):
         saves = ["checkpoint.write", "checkpoint.effective"] if self.settings.workflow.checkpoint else []
         return [f"training.{name}" for name in ("samples", "wall_samples", "au", "read")] + saves
 
+    def for_fewer_ranks(self, ranks: int) -> Settings:
+        settings = as_subset(self.settings, ranks) if self.settings.workflow.checkpoint else self.settings
+        steps = schedules_of(settings, ranks)["train"].steps
+        return replace(settings, train=replace(settings.train, total_training_steps=steps))
+
     def prepare(self, context: RunContext) -> None:
         settings = self.settings
         self._context, self._schedules = context, schedules_of(settings, context.ranks)
@@ -58,7 +64,7 @@ class Training(Workload):
             self._storage.adapt(self._generation.claim.abilities)
         self._found = None if self._generation else self._find_data()
         self._tuning = self._tune()
-        self._checkpoint_names = _checkpoint_names(settings, self._schedules["train"].steps)
+        self._checkpoint_names = checkpoint_names(settings, self._schedules["train"].steps)
         self._placement = self._prepare_checkpoints()
         self._removal_claim = self._claim_for_removal()
 
@@ -74,9 +80,9 @@ class Training(Workload):
         context.say(f"{self._record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
         if self._placement:
             self._placement.clear_earlier()
-        epochs, evaluation = range(1, settings.train.epochs + 1), settings.evaluation
-        evaluated = range(evaluation.eval_after_epoch, epochs.stop, evaluation.epochs_between_evals)
-        for epoch in epochs:
+            outline_checkpoints(context, self._placement)
+        evaluated = range(settings.evaluation.eval_after_epoch, ENDLESS, settings.evaluation.epochs_between_evals)
+        for epoch in (number + 1 for number in context.laps(settings.train.epochs)):
             flush_caches(context)
             self._run_pass("train", epoch, found["train"])
             if "valid" in found and epoch in evaluated:
@@ -91,11 +97,12 @@ class Training(Workload):
         if self._generation:
             self._generation.report(outcome)
         self._record.report(outcome)
-        if placement := self._placement:
+        if (placement := self._placement) and placement.versions.count:
             report_checkpoints(outcome, placement, placement.folder.manifest(0))
-            saves = placement.record.epoch_stats.items()
-            for (epoch, _), (key, stats) in zip(self._checkpoint_names, saves, strict=True):
-                outcome.epoch_stats[str(epoch)][key] = stats
+            names = self._checkpoint_names
+            for number, (key, stats) in enumerate(placement.record.epoch_stats.items()):
+                if epoch_stats := outcome.epoch_stats.get(str(names.epochs[number // len(names.steps)])):
+                    epoch_stats[key] = stats
 
     def _find_data(self) -> dict[str, FoundSplit]:
         splits = {name: schedule.split for name, schedule in self._schedules.items()}
@@ -126,7 +133,7 @@ class Training(Workload):
             return None
         plan, notices = make_plan(self.settings, context.ranks)
         context.warn_of(notices)
-        placement = placement_for(context, plan, list(self._checkpoint_names.values()))
+        placement = placement_for(context, plan, self._checkpoint_names)
         placement.prepare()
         return placement
 
@@ -146,29 +153,30 @@ class Training(Workload):
         self._record.add(name, epoch, tally, one_pass.own_steps)
 
     def _checkpoint_if_due(self, epoch: int, step: int) -> bool:
-        if self._placement and (epoch, step) in self._checkpoint_names:
+        names = self._checkpoint_names
+        if self.settings.checkpoint.steps_between_checkpoints:
+            is_due = step in names.steps
+        else:
+            is_due = epoch in names.epochs and step + 1 in names.steps
+        if self._placement and is_due:
             self._placement.save()
             return True
         return False
 
 
-def _checkpoint_names(settings: Settings, steps: int) -> dict[tuple[int, int], str]:
-    """By the epoch and step after which each is taken. DLIO names an epoch's checkpoint for the step to come."""
-    options, epochs = settings.checkpoint, settings.train.epochs
+def checkpoint_names(settings: Settings, steps: int) -> Names:
+    """DLIO names an epoch's checkpoint for the step to come."""
+    options, end = settings.checkpoint, ENDLESS if settings.run.duration else settings.train.epochs + 1
     if not settings.workflow.checkpoint:
-        return {}
-    if every := options.steps_between_checkpoints:
-        if steps // every * epochs > MAX_CHECKPOINTS:
-            raise InputError(
-                f"that makes over {MAX_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
-            )
-        return {
-            (epoch, step): checkpoint_name(step, epoch)
-            for epoch in range(1, epochs + 1)
-            for step in range(every, steps + 1, every)
-        }
-    chosen = range(options.checkpoint_after_epoch, epochs + 1, options.epochs_between_checkpoints)
-    return {(epoch, steps): checkpoint_name(steps + 1, epoch) for epoch in chosen}
+        return Names(range(0))
+    if not (every := options.steps_between_checkpoints):
+        epochs = range(options.checkpoint_after_epoch, end, options.epochs_between_checkpoints)
+        return Names(range(steps + 1, steps + 2), epochs)
+    if steps // every * (1 if settings.run.duration else settings.train.epochs) > MAX_CHECKPOINTS:
+        raise InputError(
+            f"that makes over {MAX_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
+        )
+    return Names(range(every, steps + 1, every), range(1, end))
 
 
 WORKLOADS = (Generation, Training)

@@ -18,6 +18,7 @@ from dlio_benchmark.workloads.checkpoint.earlier import stored_coverages
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
 from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
+from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.placement.memory import require_encoding_memory, tuning_for
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
@@ -34,7 +35,7 @@ class Placement(ABC):
     folder: CheckpointFolder  # the run's checkpoints in the persistent tier, if it writes any
     record: PhaseRecord
 
-    def __init__(self, context: RunContext, plan: Plan, names: list[str]) -> None:
+    def __init__(self, context: RunContext, plan: Plan, names: Names) -> None:
         self.plan, self.names = plan, names
         self.encoding = encoding_for(context.settings.incremental)
         self.versions = Versions(context.settings, len(names))
@@ -64,8 +65,8 @@ class Placement(ABC):
         pause(self._context, seconds)
 
     def finish(self) -> None:
-        """Return once every checkpoint is durable."""
-        return
+        """After the last save. It returns once every checkpoint is durable."""
+        self.versions.end_at(self._saved)
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
         """Add its own figures to the result, and return its warnings."""
@@ -73,7 +74,7 @@ class Placement(ABC):
 
     def save_phase(self, outcome: Outcome) -> CheckpointPhase | None:
         """On rank 0, after the last save."""
-        if not self.names:
+        if not self._saved:
             return None
         phase, keeps_data = self.record.phase(), self.persistent.storage.traits.keeps_data
         transfer = Transfer("write", True, keeps_data, self._context.recipe.is_reducible, self._unsynced)
@@ -134,7 +135,7 @@ class Placement(ABC):
         return Notice("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
 
     def _label(self, number: int) -> str:
-        return f"save {number + 1} of {len(self.names)}"
+        return f"save {self._context.laps(len(self.names)).label(number)}"
 
     def _next_step(self) -> TimedStep:
         self._context.activity.enter(self._label(self._saved))

@@ -1,13 +1,14 @@
 """Which placement a run has."""
 
 from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.tiered import Tiered
 from dlio_benchmark.workloads.checkpoint.placement.untiered import Untiered
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 
 
-def placement_for(context: RunContext, plan: Plan, names: list[str]) -> Placement:
+def placement_for(context: RunContext, plan: Plan, names: Names) -> Placement:
     if context.settings.tiering.is_on:
         return Tiered(context, plan, names)
     return Untiered(context, plan, names)

@@ -19,6 +19,7 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
 from dlio_benchmark.units import format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
+from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
 from dlio_benchmark.workloads.checkpoint.placement.tier_figures import tiering_figures, tiering_notices
@@ -42,7 +43,7 @@ class _Undrained:
 
 
 class Tiered(Placement):
-    def __init__(self, context: RunContext, plan: Plan, names: list[str]) -> None:
+    def __init__(self, context: RunContext, plan: Plan, names: Names) -> None:
         super().__init__(context, plan, names)
         self._settings = context.settings.tiering
         self._is_sync = self._settings.mode == "sync"
@@ -111,11 +112,15 @@ class Tiered(Placement):
             _Undrained(written, blocked_seconds, wait_seconds, drain_wait_seconds, backlog_checkpoints, backlog_bytes)
         )
         if self._is_sync:
-            self.finish()
+            self._wait_until_durable()
         else:
             context.say(f"{self._label(number)}: in scratch, blocked for {format_seconds(blocked_seconds)}")
 
     def finish(self) -> None:
+        self._wait_until_durable()
+        super().finish()
+
+    def _wait_until_durable(self) -> None:
         self._wait_until_drained(self._saved)
         group, background = self._context.group, self._drain.activity
         with background.awaited():

@@ -42,7 +42,7 @@ class CheckpointReader:
         self._writers = {point.name: self._choose_writers(point) for point in self._points}
         self._observers = [observer_of(context, tier.storage, writes=False) for tier in self._placement.tiers]
 
-    def load(self, number: int) -> None:
+    def load(self, number: int, label: str) -> None:
         """A collective. Reads are numbered from 0."""
         context, placement, point = self._context, self._placement, self._points[number % len(self._points)]
         tier = placement.scratch if placement.scratch and point.from_scratch else placement.persistent
@@ -62,7 +62,6 @@ class CheckpointReader:
             for step in steps:
                 step(watch)
 
-        label = f"load {number + 1} of {context.settings.checkpoint.num_checkpoints_read}"
         observer, threads = self._observers[placement.tiers.index(tier)], tier.streamer.tuning.threads
         watch, tally = time_span(context, label, self._plan.size_bytes, threads, read, observer=observer)
         span = self.record.new_span(point.name, tally)

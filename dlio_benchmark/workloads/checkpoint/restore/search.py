@@ -16,7 +16,7 @@ def find_restore_points(context: RunContext, placement: Placement) -> list[Resto
     A plain run reads checkpoints in the order of their writing, as DLIO does, and fails on one that is not whole.
     With increments or tiers a read stands for a restart, which takes the newest that is whole.
     """
-    count, versions = len(placement.names), placement.versions
+    count, versions = placement.versions.count, placement.versions
     own = [placement.folder.manifest(number) for number in range(count - versions.keep, count)]
     if not context.settings.checkpoints_are_plain:
         points = newest_whole(context, placement, [manifest.name for manifest in own])

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from statistics import fmean
 
-from dlio_benchmark.analysis.spec import Requirement
+from dlio_benchmark.analysis.spec import PERCENTILES, Requirement
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.phases import Trust
@@ -11,6 +12,10 @@ from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSectio
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.trust import worst
 from dlio_benchmark.units import GIB, MIB
+
+_ONLY_BY_NAME = ("random_writes", "reads_during_writes")
+_METADATA_OPERATIONS = ("create", "stat", "remove")
+_PERIOD_MARGIN = 0.02  # a soak is timed from its first span to its last
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Check:
         if self.measured is None:
             return None
         excess = 100 * (self.measured / self.requirement.limit - 1)
-        return -excess if self.requirement.measure == "seconds" else excess
+        return -excess if self.requirement.is_upper_bound else excess
 
     @property
     def is_met(self) -> bool:
@@ -44,8 +49,26 @@ class Check:
     @property
     def shown(self) -> str:
         name, worth = self.requirement.unit
-        per = f" per {self.requirement.words['per']}" if "per" in self.requirement.words else ""
+        is_rate = self.requirement.measure in ("bytes", "calls")
+        per = f" per {self.requirement.words['per']}" if is_rate and "per" in self.requirement.words else ""
         return "not measured" if self.measured is None else f"{number(self.measured / worth)} {name}{per}"
+
+    @property
+    def read_as(self) -> str:
+        requirement = self.requirement
+        is_of_checkpoint = (
+            self.series.name.startswith("checkpoint.")
+            if self.series
+            else requirement.words.get("probe") == "checkpoint"
+        )
+        text = requirement.read_as(
+            self.series.sample_name if self.series else "checkpoint" if is_of_checkpoint else "iteration"
+        )
+        if requirement.statistic == "max" and is_of_checkpoint:
+            return f"{text}; for a whole checkpoint, write `checkpoint time`"
+        if requirement.statistic == "sustained" and not self.series:
+            return f"{text}; it needs a run with a long enough run.duration"
+        return text
 
 
 def is_large_transfer(series: Series) -> bool:
@@ -58,6 +81,10 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
     """A check for each series that a requirement speaks of. Where several runs have it, the worst counts."""
     checks = []
     for requirement in requirements:
+        if requirement.measure in ("hosts", "ranks"):
+            counts = [run.hosts if requirement.measure == "hosts" else run.ranks for run in runs]
+            checks.append(Check(requirement, None, min(counts, default=None)))
+            continue
         found = [
             Check(requirement, series, value)
             for run in runs
@@ -94,6 +121,14 @@ def _speaks_of(requirement: Requirement, series: Series) -> bool:
     facts = {"probe": probe, "operation": operation, "order": "random" if is_random else "sequential"}
     if any(words.get(role, fact) != fact for role, fact in facts.items()):
         return False
+    if (
+        probe in _ONLY_BY_NAME
+        and "probe" not in words
+        and (words.get("order"), words.get("operation")) != ("random", "write")
+    ):
+        return False
+    if "metadata" in words and "operation" not in words and requirement.measure == "calls":
+        return kind == words.get("kind", "file") and operation in _METADATA_OPERATIONS
     if "kind" in words:
         return words["kind"] == kind
     means_data_calls = operation in ("read", "write") and "calls" in words  # "read IOPS" are not file reads
@@ -101,22 +136,47 @@ def _speaks_of(requirement: Requirement, series: Series) -> bool:
 
 
 def _measured(requirement: Requirement, run: Run, series: Series) -> float | None:
+    statistic = requirement.statistic
+    if statistic in PERCENTILES:
+        return series.phase.latency_seconds.at(statistic) if series.phase.latency_seconds else None
     if requirement.measure == "seconds":
-        latency = series.phase.latency_seconds
-        return latency.at(requirement.words["percentile"]) if latency else None
-    if requirement.measure == "percent":
-        return series.mean if series.unit == "%" else None
-    total = _bytes_per_second(series) if requirement.measure == "bytes" else _calls_per_second(series)
-    if total is None:
+        return _span_seconds(series, statistic)
+    if statistic == "variation":
+        return series.variation_percent
+    rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
+    if rate is None or factor is None:
         return None
-    return total / {"host": run.hosts, "rank": run.ranks}.get(requirement.words.get("per", ""), 1)
+    shares = {"host": run.hosts, "rank": run.ranks} if requirement.measure != "percent" else {}
+    return rate * factor / shares.get(requirement.words.get("per", ""), 1)
 
 
-def _bytes_per_second(series: Series) -> float | None:
-    return series.aggregate * GIB if series.unit == "GiB/s" else None
+def _span_seconds(series: Series, statistic: str) -> float | None:
+    if not series.durations_seconds:
+        return None
+    if soak := series.soak:
+        return (
+            soak.slowest_seconds if statistic == "slowest" else sum(each.seconds for each in soak.windows) / soak.count
+        )
+    return max(series.durations_seconds) if statistic == "slowest" else fmean(series.durations_seconds)
 
 
-def _calls_per_second(series: Series) -> float | None:
+def _rate(requirement: Requirement, run: Run, series: Series) -> float | None:
+    """In the series' own unit."""
+    if requirement.statistic != "sustained":
+        return {"aggregate": series.aggregate, "mean": series.mean, "slowest": series.slowest}[requirement.statistic]
+    if not (soak := series.soak):
+        return None
+    longest_seconds = soak.duration_seconds * (1 + 1 / soak.count + _PERIOD_MARGIN)  # and the lap's untimed part
+    return soak.sustained if longest_seconds >= requirement.period_seconds else None
+
+
+def _unit_factor(measure: str, series: Series) -> float | None:
+    """What one of the series' units is worth in the requirement's measure. None if it has no such figure."""
+    if measure == "percent":
+        return 1 if series.unit == "%" else None
+    if measure == "bytes":
+        return GIB if series.unit == "GiB/s" else None
     if series.unit in ("ops/s", "samples/s"):
-        return series.aggregate
-    return series.phase.iops if isinstance(series.phase, BandwidthPhase) else None
+        return 1
+    phase = series.phase
+    return phase.iops / series.aggregate if isinstance(phase, BandwidthPhase) and phase.iops else None

@@ -1,0 +1,140 @@
+"""The best settings for a storage system, and the number of ranks at which it saturates."""
+
+import itertools
+import random
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.metrics import COSTS, Choice, Question, matching
+from dlio_benchmark.analysis.scaling import ScalingPoint, scaling_of
+from dlio_benchmark.analysis.sweeps import RANKS
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.experiments.ab import take_turns
+from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, first_free_number
+from dlio_benchmark.experiments.grids import default_grid, fits_in_memory
+from dlio_benchmark.experiments.search import Candidate, race
+from dlio_benchmark.results.schema.summary import Sweep
+from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.workloads.registry import workloads_for
+
+_MOST_CANDIDATES = 1000
+_SEARCH_SHARE, _CONFIRMATION_SHARE = 0.55, 0.5  # each of the time that is left
+_MOST_PAIRS = 30
+_SCALING_ROUNDS = 3
+
+RequestFor = Callable[[list[str]], Request]  # from more overrides
+
+
+@dataclass(frozen=True)
+class Tuned:
+    metric: str
+    candidates: list[Candidate]
+    winner: Candidate | None  # None if every figure is refuted
+    confirmation: Comparison | None  # of the winner against the default
+    best: list[str]  # overrides; empty if the default stands
+    scaling_unit: str
+    scaling: list[ScalingPoint]
+    folder: Path
+
+
+def tune(
+    experiment: Experiment,
+    request_for: RequestFor,
+    grid: dict[str, list[str]],
+    wanted: str | None,
+    budget: Budget,
+    folder: Callable[[], Path],
+) -> Tuned:
+    """With an empty `grid` it chooses its own. `folder` is called once nothing more can be refused."""
+    experiment.check(request_for([]), Question())
+    metric = _metric(request_for([]), wanted)
+    default = _lean(request_for([]), metric)
+    candidates = _candidates(experiment, request_for, grid, metric)
+    top = folder()
+    experiment.say(f"warming up, to tune {metric}")
+    first_run = experiment.run(default, top / "warm-up" / str(first_free_number(top / "warm-up")))
+    if not grid:
+        own_grid = experiment.under_watch(lambda: default_grid(default, first_run))
+        candidates = _candidates(experiment, request_for, own_grid, metric)
+    winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
+    confirmation, best = None, []
+    if winner and winner.values:
+        sides, question = {"a": default, "b": winner.request}, Question(choices=[Choice(metric)])
+        part = budget.part(_CONFIRMATION_SHARE)
+        confirmation = take_turns(
+            experiment, sides, question, part, top / "confirmation", {}, _MOST_PAIRS, warms_up=False
+        )
+        best = winner.overrides if _is_better(confirmation) else []
+    rate = metric.rpartition(".")[0] if metric.endswith(tuple(f".{cost}" for cost in COSTS)) else metric
+    unit, scaling = _scale(experiment, _lean(request_for(best), metric), rate, budget, top / "scaling")
+    return Tuned(metric, candidates, winner, confirmation, best, unit, scaling, top)
+
+
+def _metric(request: Request, wanted: str | None) -> str:
+    rates = [name for workload in workloads_for(request) for name in workload.rate_names()]
+    if wanted:
+        if len(found := matching(wanted, rates)) > 1:
+            raise InputError(f"--metric {wanted} could be {' or '.join(found[:4])}. Name one.")
+        return found[0]
+    if request.workflow.train:
+        return "training.wall_samples"
+    return next((name for name in rates if name.endswith(".write")), rates[0])
+
+
+def _lean(request: Request, metric: str) -> Request:
+    """One sample, and no phase or probe that the metric does not need."""
+    request = briefly(request)
+    settings, probes = request.settings, [probe for probe in request.probes if metric.startswith(f"{probe.name}.")]
+    if metric.startswith(("checkpoint.write", "checkpoint.effective")):
+        settings = replace(settings, checkpoint=replace(settings.checkpoint, num_checkpoints_read=0))
+    return replace(request, settings=settings, probes=probes)
+
+
+def _candidates(
+    experiment: Experiment, request_for: RequestFor, grid: dict[str, list[str]], metric: str
+) -> list[Candidate]:
+    combinations = list(itertools.islice(itertools.product(*grid.values()), _MOST_CANDIDATES + 1))
+    if len(combinations) > _MOST_CANDIDATES:
+        raise InputError(f"--over makes more than {_MOST_CANDIDATES:,} candidates. Give fewer values.")
+    candidates = []
+    for combination in combinations:
+        values = dict(zip(grid, combination, strict=True))
+        request = _lean(request_for([f"workload.{key}={value}" for key, value in values.items()]), metric)
+        if fits_in_memory(request):
+            experiment.check(request, Question())
+            candidates.append(Candidate(values, request))
+    if not candidates:
+        raise InputError("no candidate's buffers fit in streaming.memory_limit. Raise it, or give smaller values.")
+    return candidates
+
+
+def _is_better(confirmation: Comparison) -> bool:
+    """Without a verdict, the side that looks better by the threshold is the better guess."""
+    (metric,) = confirmation.metrics
+    if "refuted" in (metric.base_trust.level, metric.new_trust.level):
+        return metric.new_trust.level != "refuted"
+    return metric.goal.sign * metric.judgement.change_percent >= metric.goal.threshold_percent
+
+
+def _scale(
+    experiment: Experiment, request: Request, rate: str, budget: Budget, folder: Path
+) -> tuple[str, list[ScalingPoint]]:
+    """Every count runs at least once. After that they take turns for as long as the budget allows."""
+    counts = [*(2**power for power in range((experiment.ranks - 1).bit_length())), experiment.ranks]
+    for workload in workloads_for(request):
+        request = replace(request, settings=workload.for_fewer_ranks(experiment.ranks))
+    sweep_id, measured = secrets.token_hex(8), []
+    budget.allows_another()
+    for _ in range(_SCALING_ROUNDS):
+        for ranks in random.sample(counts, len(counts)):
+            own = replace(request, sweep=Sweep(sweep_id, counts.index(ranks), {RANKS: ranks}))
+            run = experiment.run(own, folder / str(first_free_number(folder)), ranks)
+            if series := run.series.get(rate):
+                measured.append((run, series))
+                experiment.say(f"{ranks} of {experiment.ranks} ranks: {series.aggregate:,.4g} {series.unit}")
+        if not budget.allows_another():
+            break
+    return measured[0][1].unit if measured else "", scaling_of(measured)

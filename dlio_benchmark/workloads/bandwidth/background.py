@@ -1,0 +1,83 @@
+"""Writes that go on, untimed, while a probe reads: as when a checkpoint lands during training."""
+
+import math
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+from operator import add
+
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.streaming import Tuning
+from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.units import MIB
+from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles
+from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
+from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
+
+_TRANSFER_BYTES = 8 * MIB
+_MOST_FILE_BYTES = 256 * MIB
+
+
+def background_pattern(ranks: int, read_bytes: int) -> Pattern:
+    transfers = max(1, min(read_bytes, _MOST_FILE_BYTES) // _TRANSFER_BYTES)
+    return Pattern(ranks, transfers * _TRANSFER_BYTES, _TRANSFER_BYTES, 1, True, False)
+
+
+class BackgroundWrites:
+    """Each rank writes and syncs a file of its own, over and over. Every public method is a collective."""
+
+    def __init__(self, context: RunContext, storage: Storage, name: str, read_bytes: int) -> None:
+        self._pattern = background_pattern(context.ranks, read_bytes)
+        self._context, self._storage, self._name = context, storage, f"{name}_writes"
+        self._files = BandwidthFiles(context, storage, self._name, self._pattern)
+        self._files.prepare(changes_files=True)
+        self._files.check_for_writing(self._pattern.rank_bytes)
+        self._must_stop = threading.Event()
+        self._rate: Future[float] = Future()
+
+    def start(self) -> None:
+        context, cluster = self._context, self._context.cluster
+        recipe = replace(context.recipe, seed=f"{context.run_id}/{self._name}")
+        hosts = tuple(host.name for host in cluster.hosts)
+        manifest = BandwidthManifest(self._pattern, recipe, hosts, tuple(cluster.host_index))
+        self._files.announce(manifest, durable=True)
+        context.group.defer(self._must_stop.set)
+        threading.Thread(target=self._work, args=[manifest], daemon=True).start()
+
+    def stop(self) -> float:
+        """It removes the files, and returns the bytes a second that all ranks wrote."""
+        self._context.activity.enter("the last background write")
+        self._must_stop.set()
+        rate = self._context.group.combine(self._context.run(self._rate.result), add)
+        self._files.commit(self._pattern.transfers, durable=True)
+        self._files.remove()
+        return rate
+
+    def _work(self, manifest: BandwidthManifest) -> None:
+        try:
+            self._rate.set_result(self._keep_writing(manifest))
+        except Exception as error:
+            self._context.activity.error = error  # the reads must not go on as if they had company
+            self._rate.set_exception(error)
+
+    def _keep_writing(self, manifest: BandwidthManifest) -> float:
+        pattern, rank, watch = self._pattern, self._context.rank, Stopwatch(1)
+        transfers = RankTransfers(pattern, rank, pattern.transfers, manifest.payload_of(rank))
+        transferrer = Transferrer(Tuning(_TRANSFER_BYTES, 1, _TRANSFER_BYTES), _TRANSFER_BYTES, Activity())
+        key = pattern.key(self._name, rank)
+        while not (self._must_stop.is_set() and watch.settled_bytes()):
+            if watch.settled_bytes():
+                self._storage.remove(key)
+            writer = self._storage.update(key, _TRANSFER_BYTES)
+            try:
+                transferrer.write(writer, transfers, math.inf, watch)
+                writer.commit(True)
+            except BaseException:
+                writer.abort()
+                raise
+            writer.close()
+        watch.stop()
+        transferrer.close()
+        return watch.settled_bytes() / watch.seconds
