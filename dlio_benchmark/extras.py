@@ -10,3 +10,8 @@ def require(extra: str, purpose: str, *modules: str) -> None:
         raise InputError(
             f'{purpose} needs {" and ".join(missing)}. In a clone of dlio_benchmark, run: pip install ".[{extra}]"'
         )
+
+
+def require_engine(engine: str) -> None:
+    modules = {"stream": [], "safetensors": ["torch", "safetensors"]}.get(engine, ["torch"])
+    require("torch", f"run.engine={engine}", *modules)

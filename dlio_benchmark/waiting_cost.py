@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from dlio_benchmark.errors import InputError
 
+_BISECTIONS = 100
+
 
 @dataclass(frozen=True)
 class StallModel:
@@ -35,10 +37,11 @@ class StallModel:
 
 @dataclass(frozen=True)
 class IntervalModel:
-    """First order: restart time is left out, and it stops holding as a write nears the time between failures."""
+    """First order: it stops holding as a write nears the time between failures. Daly's form adds the restart."""
 
     write_seconds: float
     mtbf_seconds: float
+    restart_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.write_seconds, self.mtbf_seconds) <= 0:
@@ -46,12 +49,21 @@ class IntervalModel:
 
     @property
     def best_interval_seconds(self) -> float:
-        return math.sqrt(2 * self.write_seconds * self.mtbf_seconds)
+        return math.sqrt(2 * self.write_seconds * (self.mtbf_seconds + self.restart_seconds))
 
     @property
     def holds(self) -> bool:
         return self.write_seconds < 2 * self.mtbf_seconds
 
     def lost_fraction(self, interval_seconds: float) -> float:
-        """Time spent writing, plus work done again after failures."""
-        return self.write_seconds / interval_seconds + interval_seconds / (2 * self.mtbf_seconds)
+        """Time spent writing, plus the restart and the work done again after failures."""
+        return self.write_seconds / interval_seconds + (interval_seconds / 2 + self.restart_seconds) / self.mtbf_seconds
+
+
+def longest_write_seconds(mtbf_seconds: float, restart_ratio: float, lose: float) -> float:
+    """With which that fraction is lost at the best interval, if a restart takes `restart_ratio` times as long."""
+    short, long = 0.0, mtbf_seconds
+    for _ in range(_BISECTIONS):
+        model = IntervalModel(middle := (short + long) / 2, mtbf_seconds, restart_ratio * middle)
+        short, long = (middle, long) if model.lost_fraction(model.best_interval_seconds) <= lose else (short, middle)
+    return long

@@ -17,6 +17,7 @@ _NOT_CHANGES = (
     "output.log_file",
     "run.stall_timeout",
     "run.repeat",
+    "run.model_from",
     "run.metrics_file",
     "storage.location",
     "storage.io_mode",

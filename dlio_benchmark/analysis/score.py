@@ -167,6 +167,9 @@ def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
     if other := next((half.section for half in halves if not half.section.is_plain), None):
         rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {other.label}."))
         mode = str(other.strategy)  # which keeps the row out of MLPerf's columns
+    elif engine := writer.section.engine:
+        rules.append(Rule("4.6.3", False, f"MLPerf times its own writer; these checkpoints are {engine}'s."))
+        mode = engine
     rules += _own_broken_rules(halves, {rule.id for rule in rules if not rule.ok})
     row = _row([half.run for half in halves], writer.section.model, mode, write, read, rules)
     if not any(rule.id == _MODEL_RULE for rule in rules):

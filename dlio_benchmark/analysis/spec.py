@@ -120,7 +120,7 @@ def _parse(text: str, probes: set[str]) -> Requirement:
     measure, unit = quantity.measure, quantity.unit
     if measure == "calls" and "per" in words and not {"operation", "probe", "calls", "metadata"} & words.keys():
         measure = f"{words['per']}s"
-        unit, statistic = (measure, unit[1]), "count"
+        unit, statistic = (measure if quantity.value > 1 else words["per"], unit[1]), "count"
         if quantity.is_per_second or re.search(r"(?i)per|/", rest):
             raise ValueError("say what is measured: read, write, create, stat, list, remove, samples or au")
     elif measure == "seconds":

@@ -17,6 +17,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import Summary, Sweep
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.workloads.checkpoint.models.loading import with_model_loaded
 
 _PROBE_KINDS = ("bandwidth", "metadata")
 
@@ -93,6 +94,7 @@ def _request(
     has_own_probes: bool = False,
 ) -> Request:
     settings, notices = load_settings(composed.workload)
+    settings = with_model_loaded(settings)
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
     own = [override for override in overrides if not split_override(override)[0].startswith("hydra")]
     records = {

@@ -9,8 +9,8 @@ from dlio_benchmark.config.redact import HIDDEN
 from dlio_benchmark.config.training import DISTRIBUTIONS
 from dlio_benchmark.errors import InputError
 
-# These belong to the one run, and not to its workload.
-_NOT_REPEATED = ("output.folder", "output.log_file", "run.repeat", "run.label", "run.metrics_file")
+# These belong to the one run, and not to its workload. A model's shape is recorded in model.tensors.
+_NOT_REPEATED = ("output.folder", "output.log_file", "run.repeat", "run.label", "run.metrics_file", "run.model_from")
 _ACTING_KEYS = {
     "run.flush_command": "a command",
     "run.replace_unmarked": "leave to replace files that may not be a benchmark's",

@@ -19,6 +19,7 @@ from dlio_benchmark.config.fields import (
 )
 from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
 from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
+from dlio_benchmark.config.tensors import MAX_EXPERTS, MAX_LAYERS, TensorGroup, tensor_group
 from dlio_benchmark.config.training import (
     DatasetSettings,
     EvaluationSettings,
@@ -30,13 +31,14 @@ from dlio_benchmark.config.training import (
 from dlio_benchmark.units import GIB, KIB, MIB
 
 MAX_CHECKPOINTS = 100_000
-MAX_LAYERS = 10_000
 MAX_RANKS = 1_000_000
-DATATYPE_BYTES = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
+DATATYPE_BYTES = {"int8": 1, "uint8": 1, "fp8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 ACCELERATOR_MEMORY_GB = {"a100": 80, "h100": 80, "b200": 180, "mi355": 288}
 
 Ways = Annotated[int, whole(1, MAX_RANKS)]
-Datatype = Annotated[str, choice(*DATATYPE_BYTES, float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")]
+Datatype = Annotated[
+    str, choice(*DATATYPE_BYTES, float8="fp8", float16="fp16", bfloat16="bf16", float32="fp32", float64="fp64")
+]
 TensorSizes = Annotated[tuple[int, ...], list_of(whole(0))]
 Iterations = Annotated[int, whole(1, 10_000)]
 CheckpointCount = Annotated[int, unless(-1, 0, whole(0, MAX_CHECKPOINTS))]
@@ -62,6 +64,7 @@ class Parallelism:
     pipeline: Ways = 1
     data: Annotated[int | None, unless(-1, None, whole(1, MAX_RANKS))] = None
     zero_stage: Annotated[int, whole(0, 3)] = 0
+    expert: Ways = 1
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Transformer:
     ffn_hidden_size: Positive = 8192
     num_attention_heads: Positive = 32
     num_kv_heads: Positive = 8
+    num_experts: Annotated[int, whole(0, MAX_EXPERTS)] = 0
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,12 @@ class Model:
     layer_parameters: TensorSizes = ()
     parallelism: Parallelism = field(default_factory=Parallelism)
     transformer: Transformer = field(default_factory=Transformer)
+    tensors: Annotated[tuple[TensorGroup, ...], list_of(tensor_group)] = ()
+
+    @property
+    def is_beyond_dlio(self) -> bool:
+        """Whether DLIO's formulas cannot size it."""
+        return bool(self.tensors or self.transformer.num_experts)
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,9 @@ class RunSettings:
     flush_command: Annotated[str, command] = ""
     repeat: Annotated[int, whole(1, 1000)] = 1
     label: Text = ""
+    model_from: Text = ""
+    engine: Annotated[str, choice("stream", "torch", "dcp", "safetensors")] = "stream"
+    engine_async: Flag = False
     duration: Annotated[float | None, seconds(0.001)] = None
     metrics_file: Text = ""
     probes: Annotated[tuple[str, ...], list_of(text)] = ()

@@ -46,8 +46,7 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _decimal_or_text)
 
 
-def read_text(path: Path, limit_bytes: int) -> str:
-    """UTF-8 with or without a BOM, or UTF-16 with one."""
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(limit_bytes + 1)
@@ -55,6 +54,12 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise InputError(f"cannot be read: {error.strerror}. Check the path.", str(path)) from None
     if len(content) > limit_bytes:
         raise InputError(f"is larger than the limit of {format_size(limit_bytes)}. Is it the right file?", str(path))
+    return content
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """UTF-8 with or without a BOM, or UTF-16 with one."""
+    content = read_bytes(path, limit_bytes)
     try:
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return content.decode("utf-16" if wide else "utf-8-sig")

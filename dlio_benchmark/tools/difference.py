@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dlio_benchmark.tools.fingerprint import HashedFile, Method
-from dlio_benchmark.tools.tensors import Tensor
+from dlio_benchmark.io.tensorfiles.source import Source
+from dlio_benchmark.io.tensorfiles.tensor import Tensor
+from dlio_benchmark.tools.fingerprint import HashedSource, Method
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import Digests
 
 
@@ -20,19 +21,21 @@ class Difference:
     as_bytes: bool = False  # then its elements are bytes, and it has no error
     differing_elements: int = 0
     first_element: int | None = None
-    first_offset: int | None = None  # in the first file
+    first_offset: int | None = None  # in the file, or the compressed member, that holds it on the first side
     largest_error: float = 0.0  # among the finite ones
     non_finite: int = 0  # a NaN or an infinity against something else
     mismatch: str | None = None  # of type, shape or length
 
     def note_first(self, tensor: Tensor, element: int) -> None:
         if self.first_element is None:
-            self.first_element, self.first_offset = element, tensor.offset + element * tensor.item_bytes
+            end = tensor.extents[-1].offset + tensor.extents[-1].size_bytes
+            places = (extent.offset for extent in tensor.part(element * tensor.item_bytes, 1))
+            self.first_element, self.first_offset = element, next(places, end)
 
 
-def compare_files(first: Path, second: Path, method: Method, kept_in: Path | None) -> tuple[list[Difference], int]:
+def compare_files(first: Source, second: Source, method: Method, kept_in: Path | None) -> tuple[list[Difference], int]:
     """The differences, and the bytes of data that were read to find them."""
-    with closing(HashedFile(first, method)) as ours, closing(HashedFile(second, method)) as theirs:
+    with closing(HashedSource(first, method)) as ours, closing(HashedSource(second, method)) as theirs:
         own_digests, other_digests, differences = ours.digests(kept_in), theirs.digests(kept_in), []
         for name in ours.tensors | theirs.tensors:
             own, other, found = ours.tensors.get(name), theirs.tensors.get(name), Difference(name)
@@ -54,7 +57,7 @@ def compare_files(first: Path, second: Path, method: Method, kept_in: Path | Non
                     found.note_first(own, min(own.size_bytes, other.size_bytes) // own.item_bytes)
             if found.differing_elements or found.mismatch:
                 differences.append(found)
-        return differences, ours.bytes_read + theirs.bytes_read
+        return differences, ours.reader.bytes_read + theirs.reader.bytes_read
 
 
 def _differing_chunks(ours: Digests, theirs: Digests) -> list[int]:

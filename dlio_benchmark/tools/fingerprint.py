@@ -12,11 +12,12 @@ import numpy as np
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.tools.tensors import Tensor, tensors_in
+from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, raw_tensor
+from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of_each
 
 _FORMAT = "dlio_benchmark tree"
-_VERSION = 1
+_VERSION = 2
 _MEMORY_BYTES_PER_CHUNK = 40  # for one side, with working space
 
 
@@ -41,27 +42,18 @@ def bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
     return np.where(np.isfinite(floors), floors, np.where(np.isnan(values), np.nan, values)).tobytes()
 
 
-class HashedFile:
-    def __init__(self, path: Path, method: Method) -> None:
-        self.path, self.bytes_read, self._method = path, 0, method
-        self._file = path.open("rb")
-        self._status = os.fstat(self._file.fileno())
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            self.tensors = tensors_in(self._file, path, self._status.st_size, method.raw_dtype)
-            on_failure.pop_all()
+class HashedSource:
+    def __init__(self, source: Source, method: Method) -> None:
+        self.path, self.reader, self._method = source.paths[0], TensorReader(), method
+        self._statuses = [path.stat() for path in source.paths]
+        tensors = source.tensors()
+        self.tensors = {"": raw_tensor(self.path, method.raw_dtype)} if tensors is None else tensors
 
     def close(self) -> None:
-        self._file.close()
+        self.reader.close()
 
     def chunk(self, tensor: Tensor, number: int) -> bytes:
-        start = number * self._method.chunk_bytes
-        wanted_bytes = min(self._method.chunk_bytes, tensor.size_bytes - start)
-        self._file.seek(tensor.offset + start)
-        if len(data := self._file.read(wanted_bytes)) < wanted_bytes:
-            raise InputError("it shrank while it was being read. Compare it once it is at rest.", str(self.path))
-        self.bytes_read += wanted_bytes
-        return np.frombuffer(data, tensor.dtype).byteswap().tobytes() if tensor.big_endian else data
+        return self.reader.read(tensor, number * self._method.chunk_bytes, self._method.chunk_bytes)
 
     def digests(self, kept_in: Path | None) -> dict[str, Digests]:
         """By tensor."""
@@ -86,10 +78,14 @@ class HashedFile:
         return dict(zip(self.tensors, np.split(leaves, np.cumsum(counts, dtype=int)), strict=False))
 
     def _heading(self, leaves: bytes) -> bytes:
-        """Kept digests count only for the same file, unchanged, hashed in the same way."""
-        status = self._status
-        facts = {"format": _FORMAT, "version": _VERSION, **vars(self._method), "size_bytes": status.st_size}
-        facts |= {"inode": status.st_ino, "mtime_ns": status.st_mtime_ns, "ctime_ns": status.st_ctime_ns}
+        """Kept digests count only for the same files, unchanged, hashed in the same way."""
+        files = repr([(each.st_size, each.st_ino, each.st_mtime_ns, each.st_ctime_ns) for each in self._statuses])
+        facts = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            **vars(self._method),
+            "files": hashlib.sha256(files.encode()).hexdigest(),
+        }
         return json.dumps(facts | {"sha256": hashlib.sha256(leaves).hexdigest()}).encode() + b"\n"
 
     def _load(self, kept: Path, count: int) -> Digests | None:

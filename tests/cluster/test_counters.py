@@ -102,3 +102,20 @@ def test_tune_finds_the_speed_of_the_link():
     found = json.loads(within(MOOSEFS, "bash", "-c", script, LAB_RATE="400mbit"))
     assert found["limit"] == "client_link" and found["saturates_at_ranks"] == 1
     assert found["scaling"][-1]["gib_per_second"] * 2**30 == pytest.approx(400e6 / 8, rel=0.12)  # headers take 5%
+
+
+def test_plan_predicts_a_full_run_from_a_tenth():
+    script = """
+    cd "$(mktemp -d)" && keys="workload=llama3_8b workload.checkpoint.checkpoint_folder=$LAB_SHARED/ck"
+    for scale in 0.0003 0.003; do
+        dlio_benchmark $keys workload.run.scale=$scale hydra.run.dir=$scale \
+            workload.checkpoint.time_between_checkpoints=0 \
+            workload.checkpoint.num_checkpoints_write=2 workload.checkpoint.num_checkpoints_read=1 &>/dev/null
+    done
+    echo "[$(dlio plan $keys workload.run.scale=0.003 --ranks 1 --measured 0.0003 --json), $(cat 0.003/summary.json)]"
+    rm -r "$PWD"
+    """
+    predicted, full = json.loads(within(MOOSEFS, "bash", "-c", script, LAB_RATE="400mbit"))
+    for phase, key in (("save", "write_seconds"), ("load", "read_seconds")):
+        print(phase, predicted[key], full["metric"][f"{phase}_checkpoint_duration_mean_seconds"])
+        assert predicted[key] == pytest.approx(full["metric"][f"{phase}_checkpoint_duration_mean_seconds"], rel=0.1)

@@ -206,11 +206,10 @@ def test_links_and_side_files_in_folders(dlio, tmp_path):
     dlio("diff", "a", "b").error(2, "rng.npy")
 
 
-def test_dedup_warns_when_headers_move_the_data(dlio, tmp_path):
+def test_dedup_is_not_misled_when_headers_move_the_data(dlio, tmp_path):
     for step in ("9", "1" * 20):
         safetensors.numpy.save_file({"w": np.arange(99)}, tmp_path / f"{len(step)}.safetensors", {"step": step})
-    assert "headers differ in length" in dlio("dedup", "1.safetensors", "20.safetensors").err
-    assert not dlio("dedup", "1.safetensors", "1.safetensors").err
+    assert dlio("dedup", "1.safetensors", "20.safetensors", "--json").json["basic"][1]["stored_bytes"] == 0
 
 
 def safetensors_with(fields):

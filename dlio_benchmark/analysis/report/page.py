@@ -14,6 +14,7 @@ from dlio_benchmark.analysis.diagnosis import Finding, diagnose
 from dlio_benchmark.analysis.history import Step
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.canvas import Chart
+from dlio_benchmark.analysis.report.engines import engines_side_by_side
 from dlio_benchmark.analysis.report.strategies import side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import likeness, pair_charts, trends
@@ -86,7 +87,10 @@ def render(
         scaling=list(scaling_charts(runs)),
         trends=trend_charts,
         step_rows=_step_rows(steps) if steps else None,
-        strategies=list(side_by_side(runs)),
+        strategies=[
+            *(("Engines", group) for group in engines_side_by_side(runs)),
+            *(("Strategies", group) for group in side_by_side(runs)),
+        ],
         history=_history(runs) if sum(not (run.summary.sweep or run.summary.pair) for run in runs) > 1 else None,
         details=details,
     )
@@ -95,7 +99,9 @@ def render(
 def title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
     if (section := run.summary.checkpointing) and not run.summary.training:
-        marks = [mark for mark in (section.mode, section.strategy) if mark and mark not in ("full", PLAIN)]
+        marks = [
+            mark for mark in (section.mode, section.strategy, section.engine) if mark and mark not in ("full", PLAIN)
+        ]
         name = f"{section.model} ({', '.join(marks)})" if marks else section.model
         return f"{name}, {format_size(section.size_bytes)} a checkpoint, {size}"
     return f"{run.settings.get('model.name', run.tool)}, {size}"

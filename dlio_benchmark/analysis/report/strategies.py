@@ -37,7 +37,7 @@ class SideBySide:
 def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
     groups: dict[str, list[tuple[Run, CheckpointSection]]] = {}
     for run in runs:
-        if section := run.summary.checkpointing:
+        if (section := run.summary.checkpointing) and not section.engine:
             facts = [section.model, section.size_bytes, run.ranks, *map(run.environment.get, _STORAGE_FACTS)]
             groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append((run, section))
     for alike in groups.values():

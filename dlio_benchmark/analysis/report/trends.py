@@ -21,7 +21,7 @@ _MOST_CHARTS = 24
 
 def likeness(series: Series) -> str:
     """Equal for series that may share a chart."""
-    return json.dumps([series.name, series.workload], sort_keys=True)
+    return json.dumps([series.name, series.workload, getattr(series.section, "engine", None)], sort_keys=True)
 
 
 def trends(runs: list[Run], baseline: list[Run], threshold_percent: float) -> tuple[list[Chart], list[Step]]:
@@ -83,7 +83,15 @@ def _narrowing(metric: Metric, metrics: int) -> Chart:
         low, high = axes.get_ylim()
         if intervals:
             lows, highs = zip(*intervals.values(), strict=True)
-            axes.fill_between(list(intervals), lows, highs, color=BLUE, alpha=0.2, linewidth=0, label="interval")
+            axes.vlines(
+                list(intervals),
+                lows,
+                highs,
+                color=BLUE,
+                alpha=0.25,
+                linewidth=min(8, 250 / len(counts)),
+                label="interval",
+            )
         axes.set_ylim(low - (high - low) / 4, high + (high - low) / 4)  # the first intervals are far wider
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 

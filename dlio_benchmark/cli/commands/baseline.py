@@ -50,7 +50,11 @@ def _what_it_can_detect(runs: list[Run]) -> list[str]:
         return ["To see what drop it can detect, install the compare extra."]
     lines, is_coarse = [], False
     for name, drop in detectable_drops(runs).items():
-        what = f"can detect a drop of about {drop:.{0 if drop >= 10 else 1}f}%" if drop else "has too few samples to detect any drop"
+        what = (
+            f"can detect a drop of about {drop:.{0 if drop >= 10 else 1}f}%"
+            if drop
+            else "has too few samples to detect any drop"
+        )
         lines.append(f"{name}: it {what}.")
         is_coarse |= not drop or drop > _COARSE_PERCENT
     advice = "To see smaller drops, add longer runs or runs that are hours apart, or use dlio ab."

@@ -1,10 +1,13 @@
 """What each incremental method would have stored for a series of real checkpoints, beside zstd."""
 
 import argparse
-import sys
+from array import array
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dlio_benchmark import machine
 from dlio_benchmark.analysis.text import printable
@@ -12,6 +15,9 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
+from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, raw_tensor
+from dlio_benchmark.io.tensorfiles.tensor import Tensor
+from dlio_benchmark.tools.folders import in_order, sources_under
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import digests_of_each
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History
@@ -19,14 +25,12 @@ from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import His
 _METHODS = ("basic", "list", "tree", "zstd")
 _MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space
 _READ_BYTES = 4 * MIB
-_SHIFTED_DATA = (
-    "the files' headers differ in length, so equal tensors fall into other chunks and are stored again. "
-    "Pad the metadata to one length to see what the tensors alone would take."
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="the versions, oldest first")
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="the versions, oldest first; each is a file or a folder"
+    )
     parser.add_argument(
         "--chunk-size", type=flag_type(fields.size(1, 256 * MIB)), default=64 * KIB, metavar="SIZE", help="64KiB"
     )
@@ -37,8 +41,6 @@ def run(arguments: argparse.Namespace) -> int:
     require("dedup", "dlio dedup", "zstandard")
     with reading_files():
         answer = _measure(arguments.files, arguments.chunk_size)
-        if len({_header_length(path) for path in arguments.files if path.suffix == ".safetensors"}) > 1:
-            print(f"warning: {_SHIFTED_DATA}", file=sys.stderr)
     if arguments.json:
         print_json(answer)
         return EXIT_OK
@@ -54,44 +56,62 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_OK
 
 
-def _header_length(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(8)
-
-
 def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
-    import zstandard
-
-    needed_bytes = sum(path.stat().st_size for path in paths) // chunk_bytes * _MEMORY_BYTES_PER_CHUNK
+    versions = [_tensors_of(path) for path in paths]
+    needed_bytes = (
+        sum(-(-each.size_bytes // chunk_bytes) for tensors, _ in versions for each in tensors) * _MEMORY_BYTES_PER_CHUNK
+    )
     if needed_bytes > machine.memory_limit_bytes():
         raise InputError(
             f"the digests could take {format_size(needed_bytes)}, which is more than this host has. Raise --chunk-size."
         )
-
-    def chunks(path: Path, sizes: dict[str, int]) -> Iterator[memoryview]:
-        """One pass serves the hashing and zstd."""
-        compressor = zstandard.ZstdCompressor(level=3).compressobj()
-        with path.open("rb") as file:
-            while data := memoryview(file.read(max(1, _READ_BYTES // chunk_bytes) * chunk_bytes)):
-                sizes["full"] += len(data)
-                sizes["zstd"] += len(compressor.compress(data))
-                yield from (data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
-        sizes["zstd"] += len(compressor.flush())
-
     histories = {method: History(method) for method in _METHODS if method != "zstd"}
     answer = dict[str, Any](chunk_bytes=chunk_bytes, **{key: [] for key in ("files", *_METHODS)})
-    for path in paths:
-        sizes = {"full": 0, "zstd": 0}
-        leaves = digests_of_each(chunks(path, sizes))
+    for path, (tensors, size_bytes) in zip(paths, versions, strict=True):
+        scan = _Scan(chunk_bytes)
+        leaves = digests_of_each(scan.chunks(tensors))
         for method, history in histories.items():
             delta = history.add(leaves)
             answer[method].append(
                 {
                     "stored_chunks": len(delta.stored_chunks),
-                    "stored_bytes": delta.stored_bytes(chunk_bytes, sizes["full"]),
+                    "stored_bytes": int(np.array(scan.lengths)[delta.stored_chunks].sum()),
                     "metadata_bytes": len(delta.entries()[0]),
                 }
             )
-        answer["zstd"].append({"stored_bytes": sizes["zstd"]})
-        answer["files"].append({"path": str(path), "size_bytes": sizes["full"]})
+        answer["zstd"].append({"stored_bytes": scan.compressed_bytes})
+        answer["files"].append({"path": str(path), "size_bytes": size_bytes})
     return answer
+
+
+def _tensors_of(path: Path) -> tuple[list[Tensor], int]:
+    """One version's, and the size of its files. They go by name, so that their place in a file does not matter."""
+    sources = sources_under(path) if path.is_dir() else {"": Source((path,))}
+    tensors = []
+    for name in sorted(sources, key=in_order):
+        first = sources[name].paths[0]
+        found = None if first.suffix == ".npy" else sources[name].tensors()
+        tensors += [raw_tensor(first, None)] if found is None else [found[key] for key in sorted(found, key=in_order)]
+    return tensors, sum(file.stat().st_size for source in sources.values() for file in source.paths)
+
+
+class _Scan:
+    """One pass serves the hashing and zstd. Each tensor starts a new chunk."""
+
+    def __init__(self, chunk_bytes: int) -> None:
+        self.lengths, self.compressed_bytes, self._chunk_bytes = array("q"), 0, chunk_bytes
+
+    def chunks(self, tensors: list[Tensor]) -> Iterator[memoryview]:
+        import zstandard
+
+        compressor, step = zstandard.ZstdCompressor(level=3).compressobj(), self._chunk_bytes
+        read_bytes = max(1, _READ_BYTES // step) * step
+        with closing(TensorReader()) as reader:
+            for tensor in tensors:
+                for start in range(0, tensor.size_bytes, read_bytes):
+                    data = memoryview(reader.read(tensor, start, read_bytes))
+                    self.compressed_bytes += len(compressor.compress(data))
+                    for at in range(0, len(data), step):
+                        self.lengths.append(len(chunk := data[at : at + step]))
+                        yield chunk
+        self.compressed_bytes += len(compressor.flush())

@@ -2,7 +2,6 @@
 
 import argparse
 import codecs
-import os
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,9 +12,11 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
+from dlio_benchmark.io.tensorfiles.source import Source
+from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.tools.difference import Difference, compare_files
 from dlio_benchmark.tools.fingerprint import Method
-from dlio_benchmark.tools.tensors import Tensor
+from dlio_benchmark.tools.folders import in_order, sources_under
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -25,7 +26,12 @@ _MOST_ROWS = 40
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", type=Path, metavar="A", help="a raw, npy or safetensors file, or a folder of them")
+    parser.add_argument(
+        "first",
+        type=Path,
+        metavar="A",
+        help="a pt, safetensors, npz, npy or raw file, a distributed checkpoint, or a folder",
+    )
     parser.add_argument("second", type=Path, metavar="B")
     parser.add_argument(
         "--dtype",
@@ -60,45 +66,20 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_FAILED if answer["differences"] else EXIT_OK
 
 
-def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[Path | None, Path | None]]:
-    """By relative path, with numbers in their order, so that step 2 comes before step 10."""
+def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[Source | None, Source | None]]:
+    """By relative path."""
     if not first.is_dir() and not second.is_dir():
-        return {first.name: (first, second)}
-    own, other = (_files_under(folder, trees) for folder in (first, second))
+        return {first.name: (Source((first,)), Source((second,)))}
+    own, other = (sources_under(folder, trees) for folder in (first, second))
     if not own and not other:
         raise InputError("neither folder holds a file. Check the paths.")
-    names = sorted(own | other, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(30), name))
-    return {name: (own.get(name), other.get(name)) for name in names}
-
-
-def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
-    """Links are followed, but not one such as `latest`, which is only another name for something listed here."""
-    root, found = folder.resolve(), dict[str, Path]()
-    if trees and trees.resolve() == root:
-        raise InputError("--trees is a folder that is being compared. Choose another.", str(trees))
-
-    def is_alias(path: Path, real: Path) -> bool:
-        visible = real.is_relative_to(root) and not any(part[0] == "." for part in real.relative_to(root).parts)
-        return path.is_symlink() and visible and real.exists()
-
-    def walk(parent: Path, entered: frozenset[Path]) -> None:
-        for path in parent.iterdir():
-            real = Path(os.path.realpath(path))
-            if path.name.startswith(".") or real in entered or is_alias(path, real):
-                continue
-            if path.is_dir():
-                walk(path, entered | {real})
-            elif path.is_file() or not path.exists():  # a dangling link is an error, when it is opened
-                found[str(path.relative_to(folder))] = path
-
-    walk(folder, frozenset([root, *root.parents, *([trees.resolve()] if trees else [])]))
-    return found
+    return {name: (own.get(name), other.get(name)) for name in sorted(own | other, key=in_order)}
 
 
 def _method_for(arguments: argparse.Namespace, paths: tuple[Path, Path]) -> Method:
     """In folders, --dtype does not apply to the settings and notes that lie beside the tensors."""
     method = Method(arguments.chunk_size, arguments.tolerance, arguments.dtype)
-    item_bytes = Tensor("", method.raw_dtype, "", 0, 0).item_bytes
+    item_bytes = Tensor("", method.raw_dtype, "").item_bytes
     fits = not any(path.stat().st_size % item_bytes for path in paths)
     is_side_file = arguments.first.is_dir() and (not fits or all(map(_is_text_or_archive, paths)))
     return replace(method, raw_dtype=None) if is_side_file else method
@@ -119,7 +100,9 @@ def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
     for name, (first, second) in pairs.items():
         differences = [Difference("", mismatch=f"only in {arguments.first if first else arguments.second}")]
         if first and second:
-            differences, count = compare_files(first, second, _method_for(arguments, (first, second)), arguments.trees)
+            differences, count = compare_files(
+                first, second, _method_for(arguments, (first.paths[0], second.paths[0])), arguments.trees
+            )
             bytes_read += count
         rows += [{"file": name, **asdict(difference)} for difference in differences]
     return {

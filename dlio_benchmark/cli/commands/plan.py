@@ -1,11 +1,15 @@
 """Size a run and check MLPerf's rules, without MPI or I/O."""
 
 import argparse
+import re
 import textwrap
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from dlio_benchmark.analysis.cost import Speeds, cost_of, measured_speeds
+from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
+from dlio_benchmark.cli.commands._verdicts import percent
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config import fields
@@ -13,11 +17,12 @@ from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Setti
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.request import Request
-from dlio_benchmark.units import GIB, MIB, counted, format_size, format_table
+from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
 from dlio_benchmark.workloads.checkpoint.versions import Versions
 
+_USUAL_LOSS_PERCENT = 2
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
 
 
@@ -28,6 +33,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hosts", type=count, help="ranks are dealt to hosts in turn, as mlpstorage does")
     parser.add_argument("--host-memory", type=flag_type(fields.size(MIB)), metavar="SIZE", help="such as 512GiB")
     parser.add_argument("--accelerator", type=str.lower, choices=ACCELERATOR_MEMORY_GB)
+    speed = parser.add_mutually_exclusive_group()
+    speed.add_argument("--measured", metavar="RUN", help="take the storage's rates from this checkpoint run")
+    speed.add_argument("--bandwidth", type=flag_type(_rate), metavar="RATE", help="or assume this one, such as 40GB/s")
+    parser.add_argument(
+        "--mtbf", type=flag_type(fields.seconds(1, 10**10)), metavar="TIME", help="the job's mean time between failures"
+    )
+    parser.add_argument(
+        "--lose", type=flag_type(percent), metavar="PERCENT", help="the share of the time that may be lost (2%%)"
+    )
+    add_baselines_flag(parser)
     parser.add_argument("--config-dir", metavar="FOLDER", help="also look in FOLDER/workload/")
     parser.add_argument("--json", action="store_true")
 
@@ -45,14 +60,24 @@ def run(arguments: argparse.Namespace) -> int:
         settings, run=replace(settings.run, accelerator=arguments.accelerator or settings.run.accelerator)
     )
     official = official_model(settings.model)
-    ranks = arguments.ranks or (official and official.ranks)
+    ranks = (
+        arguments.ranks
+        or (official and official.ranks)
+        or (settings.model.parallelism.expert > 1 and _least_ranks(settings))
+    )
     if not ranks:
         raise InputError("this model has no usual rank count. Give --ranks.")
     if (arguments.hosts or 1) > ranks:
         raise InputError(f"{arguments.hosts} hosts are more than {ranks} ranks can use. Lower --hosts.")
     plan, plan_notices = plan_benchmark(settings, ranks)
     answer = _answer(settings, plan, arguments.hosts, arguments.host_memory)
-    answer["warnings"] = [notice.as_json() for notice in notices + plan_notices]
+    speeds = _speeds(arguments, plan)
+    if arguments.lose and not arguments.mtbf:
+        raise InputError("--lose needs --mtbf. Give it, as in --mtbf 24h.")
+    if speeds or arguments.mtbf:
+        answer["lose_fraction"] = (arguments.lose or _USUAL_LOSS_PERCENT) / 100
+        answer |= cost_of(plan.size_bytes, plan.ranks, speeds, arguments.mtbf, answer["lose_fraction"])
+    answer["warnings"] = [notice.as_json() for notice in notices + plan_notices + (speeds.notices if speeds else [])]
     if arguments.json:
         print_json(answer)
     else:
@@ -60,9 +85,45 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_OK
 
 
+def _least_ranks(settings: Settings) -> int:
+    ways = settings.model.parallelism
+    return ways.tensor * ways.pipeline * ways.expert
+
+
+def _rate(text: str) -> float:
+    size = re.sub(r"\s*(/\s*s(ec)?|ps)$", "", text.strip())
+    if not size.endswith("B"):
+        raise ValueError("expected bytes a second with their unit, such as 40GB/s (10^9 bytes) or 40GiB/s (2^30)")
+    return fields.size(1)(size)
+
+
+def _speeds(arguments: argparse.Namespace, plan: Plan) -> Speeds | None:
+    if arguments.measured:
+        runs = find_runs([arguments.measured], arguments.baselines).runs
+        return measured_speeds(runs, plan.size_bytes, arguments.hosts, plan.ranks)
+    return Speeds(arguments.bandwidth, arguments.bandwidth, arguments.bandwidth) if arguments.bandwidth else None
+
+
+def _cost_rows(answer: dict[str, Any]) -> list[list[str]]:
+    times = {"write time": "write_seconds", "restore time": "read_seconds", "best interval": "best_interval_seconds"}
+    rows = [[label, format_seconds(answer[key])] for label, key in times.items() if answer.get(key)]
+    if answer.get("durable_seconds") != answer.get("write_seconds"):
+        rows[0][1] += f" blocked, and {format_seconds(answer['durable_seconds'])} until durable"
+    if lost := answer.get("lost_fraction"):
+        rows.append(
+            ["time lost", f"{lost:.1%}, or {answer['lost_accelerator_hours_per_day']:,.1f} accelerator-hours a day"]
+        )
+    if needed := answer.get("needed_gib_per_second"):
+        rates = f"{needed:,.4g} GiB/s ({needed * GIB / 1e9:,.4g} GB/s)"
+        rows.append(["bandwidth needed", f"{rates}, to lose at most {100 * answer['lose_fraction']:g}%"])
+    return rows
+
+
 def _plan_other(request: Request, arguments: argparse.Namespace) -> int:
     from dlio_benchmark.cli.commands._plan_others import as_text, plan_of  # it brings in numpy
 
+    if arguments.measured or arguments.bandwidth or arguments.mtbf or arguments.lose:
+        raise InputError("--measured, --bandwidth, --mtbf and --lose are for a checkpoint workload. Leave them out.")
     if not arguments.ranks:
         raise InputError("this workload has no usual rank count. Give --ranks.")
     answer = plan_of(request, arguments.ranks, arguments.hosts or 1, arguments.host_memory)
@@ -94,6 +155,7 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
     return {
         "model": plan.model.name,
         "mode": plan.mode,
+        "parameters": plan.parameters,
         "ranks": plan.ranks,
         "hosts": count,
         "size_bytes": plan.size_bytes,
@@ -103,7 +165,7 @@ def _answer(settings: Settings, plan: Plan, hosts: int | None, memory_bytes: int
             "most_bytes": max(plan.bytes_by_rank),
             "most_files": max(files_by_rank),
             "memory_bytes": rank_memory_bytes,
-            "digest_bytes": digests,
+            "digest_bytes": digests if plan.engine == "stream" else 0,
         },
         "per_host": {
             "ranks": len(shares[0]),
@@ -126,11 +188,14 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         f", with {format_size(rank['digest_bytes'])} of digests a rank"
         if rank["digest_bytes"]
         else ", whatever the model"
+        if plan.engine == "stream"
+        else f", as {plan.engine} holds each rank's state"
     )
     flush = {True: "required", False: "not required", None: "give --hosts and --host-memory to tell"}
     rank_sizes = f"{format_size(rank['least_bytes'])} to {format_size(rank['most_bytes'])}"
     host_files = f"up to {counted(host['most_files'], 'file')}"
     facts = [
+        *([["parameters", f"{plan.parameters:,}"]] if plan.parameters else []),
         ["checkpoint", f"{plan.size_bytes:,} bytes ({plan.size_bytes / GIB:,.2f} GiB)"],
         ["per rank", f"{rank_sizes}, {counted(rank['most_files'], 'file')}"],
         ["per host", f"{counted(host['ranks'], 'rank')}, {format_size(host['most_bytes'])}, {host_files}"],
@@ -141,9 +206,12 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
     facts += [
         ["RAM per host", f"{format_size(host['memory_bytes'])} at most{digests}{fit}"],
         ["cache flush", flush[answer["cache_flush_required"]]],
+        *_cost_rows(answer),
     ]
-    lines = [plan.describe(with_files=not rank["digest_bytes"]), format_table(facts), "", "MLPerf Storage rules"]
-    for rule in answer["rules"]:
+    lines = [plan.describe(with_files=not rank["digest_bytes"]), format_table(facts)]
+    is_for_mlperf = not plan.model.is_beyond_dlio
+    lines += ["", "MLPerf Storage rules"] * is_for_mlperf
+    for rule in answer["rules"] * is_for_mlperf:
         lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
         lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))
     return "\n".join(_warning_lines(answer) + lines)

@@ -32,8 +32,11 @@ class Format(Generic[T]):
     version: int
     decode: Callable[[dict[str, Any]], T]
 
-    def store(self, storage: Storage, key: str, content: dict[str, Any], durable: bool) -> None:
-        document = {"format": self.name, "version": self.version, **content}
+    def store(
+        self, storage: Storage, key: str, content: dict[str, Any], durable: bool, version: int | None = None
+    ) -> None:
+        """Give an older `version` if the content needs no more, so that older releases can read it."""
+        document = {"format": self.name, "version": version or self.version, **content}
         storage.put(key, json.dumps(document, separators=(",", ":")).encode() + b"\n", durable)
 
     def load(self, storage: Storage, key: str) -> T | None:

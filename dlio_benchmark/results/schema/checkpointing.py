@@ -131,6 +131,7 @@ class CheckpointSection(Section, kw_only=True):
     files: Count | None = None
     payload: PayloadRecipe | UnsetType | None = UNSET  # null for checkpoints with no manifest
     strategy: str | None = None
+    engine: str | None = None  # unless it is the streaming writer
     totals: Totals | None = None
     incremental: IncrementalFigures | None = None
     tiering: TieringFigures | None = None

@@ -40,7 +40,8 @@ class EarlierCheckpoints:
 
     def own_files(self, name: str, rank: int) -> dict[str, int]:
         """The size of each file that has one of the rank's names."""
-        storage, planned = self._storage, dict(self._layout.plan.files_of(rank))
+        storage, plan = self._storage, self._layout.plan
+        planned = {} if plan.engine != "stream" else dict(plan.files_of(rank))
         storage.refresh(name)
         self._activity.advance()
         found = {

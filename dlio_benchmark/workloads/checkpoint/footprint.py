@@ -1,9 +1,13 @@
 """What a run's checkpoints take in space, files and memory. `dlio plan` uses this, so it does not import numpy."""
 
 from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.units import MIB, counted, format_size
 from dlio_benchmark.workloads.checkpoint.encoding.incremental import memory
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 
+_LIBRARY_BYTES = 400 * MIB
+_MOST_MEMORY_SHARE = 0.8  # the page cache needs room too
 _MOST_ENTRY_BYTES = 8
 _MOST_OTHER_BYTES = 4096  # the header, and a line for each version referred to
 
@@ -81,5 +85,28 @@ class IncrementalFootprint(Footprint):
         memory.require_memory(self._settings, count, states, host_bytes)
 
 
-def footprint_of(settings: IncrementalSettings) -> Footprint:
+class EngineFootprint(Footprint):
+    """A real writer holds the rank's whole state in memory, and an asynchronous one a copy of it too."""
+
+    def __init__(self, is_asynchronous: bool) -> None:
+        self._copies = 2 if is_asynchronous else 1
+
+    def memory_bytes(self, count: int, state_bytes: int) -> int:
+        return _LIBRARY_BYTES + (self._copies if count else 1) * state_bytes
+
+    def describe_memory(self, count: int, state_bytes: int) -> str:
+        return f"{format_size(self.memory_bytes(count, state_bytes))} of tensors and PyTorch"
+
+    def require_memory(self, count: int, states: list[int], host_bytes: int) -> None:
+        needed_bytes = sum(self.memory_bytes(count, state_bytes) for state_bytes in states)
+        if needed_bytes > _MOST_MEMORY_SHARE * host_bytes:
+            raise InputError(
+                f"the tensors of {counted(len(states), 'rank')} would take {format_size(needed_bytes)} on a host with "
+                f"{format_size(host_bytes)}. Lower run.scale, use more hosts, or set run.engine=stream."
+            )
+
+
+def footprint_of(settings: IncrementalSettings, engine: str = "stream", is_asynchronous: bool = False) -> Footprint:
+    if engine != "stream":
+        return EngineFootprint(is_asynchronous)
     return IncrementalFootprint(settings) if settings.method in memory.METHODS else Footprint()

@@ -11,7 +11,7 @@ from typing import Any
 
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import MAX_RANKS, Model
+from dlio_benchmark.config.schema import MAX_RANKS, Model, RunSettings
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Payload, Recipe
@@ -70,7 +70,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "name": manifest.name,
         "size_bytes": manifest.plan.size_bytes,
         "files": manifest.plan.file_count,
-        "layout": dataclasses.asdict(manifest.plan),
+        "layout": _layout_of(manifest.plan),
         "payload": dataclasses.asdict(manifest.recipe),
         "hosts": manifest.hosts,
         "host_of_rank": manifest.host_of_rank,
@@ -79,7 +79,16 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "drains_to": manifest.drains_to,
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
     }
-    _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable)
+    _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable, version=2 if manifest.plan.is_by_tensor else 1)
+
+
+def _layout_of(plan: Plan) -> dict[str, Any]:
+    """Version 2 adds the engine, the experts and the list of tensors."""
+    layout = dataclasses.asdict(plan)
+    if not plan.is_by_tensor:
+        model = layout["model"]
+        del layout["engine"], model["tensors"], model["parallelism"]["expert"], model["transformer"]["num_experts"]
+    return layout
 
 
 def load(storage: Storage, name: str) -> Manifest | None:
@@ -96,7 +105,8 @@ def _decode(document: dict[str, Any]) -> Manifest:
     layout, count = document["layout"], fields.whole(1, MAX_RANKS)
     model, recipe = load_section(Model, layout["model"], "model.", []), recipe_from(document["payload"])
     scale, subset = fields.real(1e-12, 1)(layout["scale"]), fields.flag(layout["subset"])
-    plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset))
+    engine = load_section(RunSettings, {"engine": layout.get("engine")}, "run.", []).engine
+    plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset, engine))
     hosts = fields.list_of(fields.text)(document["hosts"])
     host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
     local = document["local_ranks"] and fields.list_of(fields.whole(0, plan.ranks - 1))(document["local_ranks"])
@@ -121,4 +131,4 @@ def _link(document: dict[str, Any]) -> ChainLink:
     return ChainLink(settings, number, earlier)
 
 
-_FORMAT = Format("dlio_benchmark checkpoint", 1, _decode)
+_FORMAT = Format("dlio_benchmark checkpoint", 2, _decode)

@@ -15,6 +15,8 @@ from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import counted, format_size, marked_as_scaled
+from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
+from dlio_benchmark.workloads.checkpoint.models.shares import OPTIMIZER, WEIGHTS, Piece, Shares
 
 MAX_FILES = 2_000_000
 
@@ -43,9 +45,11 @@ class Plan:
     data_parallel: int
     scale: float = 1.0
     subset: bool = False
+    engine: str = "stream"
 
     def describe(self, with_files: bool) -> str:
         name = f"{self.model.name} (subset)" if self.mode == "subset" else marked_as_scaled(self.model.name, self.scale)
+        name += "" if self.engine == "stream" else f", by {self.engine}"
         form = f"in {counted(self.file_count, 'file')}" if with_files else "of state"
         return f"{name}: {format_size(self.size_bytes)} {form} a checkpoint, on {counted(self.ranks, 'rank')}"
 
@@ -73,15 +77,39 @@ class Plan:
     def file_count(self) -> int:
         return sum(self.files_by_rank)
 
-    @property
+    @cached_property
     def largest_file_bytes(self) -> int:
         """The first and the last pipeline stage hold the largest files."""
-        return max(
-            file.size_bytes for rank in (0, min(self.ranks, self.model_parallel) - 1) for file in self.files_of(rank)
-        )
+        ranks = range(self.ranks) if self.is_by_tensor else (0, min(self.ranks, self.model_parallel) - 1)
+        return max(file.size_bytes for rank in ranks for file in self.files_of(rank))
+
+    @property
+    def is_by_tensor(self) -> bool:
+        """Whether its sizes come from a list of tensors, and not from DLIO's formulas."""
+        return self.model.is_beyond_dlio or self.engine != "stream"
+
+    @property
+    def parameters(self) -> int | None:
+        """None for a model that is given only by its sizes."""
+        model = self.model
+        if not model.tensors and (not model.num_layers or model.layer_parameters):
+            return None
+        return sum(group.parameters for group in tensors_of(model))
+
+    def pieces_of(self, rank: int) -> dict[str, list[Piece]]:
+        """By the name of the file. Only an engine needs them."""
+        return {
+            name: [piece for part in parts for piece in self._shares.pieces(rank, part)]
+            for name, parts in self._parts_by_file(rank).items()
+        }
 
     def files_of(self, rank: int) -> list[File]:
         """Weights first, then the optimizer's state."""
+        if self.is_by_tensor:
+            return [
+                File(name, sum(self._part_bytes(rank, part) for part in parts))
+                for name, parts in self._parts_by_file(rank).items()
+            ]
         replica, shard = divmod(rank, self.model_parallel)
         stage = self.model.parallelism.zero_stage
         if stage == 0 and replica > 0:
@@ -109,15 +137,32 @@ class Plan:
         )
 
     @cached_property
+    def _shares(self) -> Shares:
+        """An engine's tensors are scaled one by one. The streaming writer's files are scaled whole."""
+        return Shares.of(self.model, self.data_parallel, 1 if self.engine == "stream" else self.scale)
+
+    def _part_bytes(self, rank: int, part: str) -> int:
+        size_bytes = self._shares.size_bytes(rank, part)
+        return max(1, int(size_bytes * self._exact_scale)) if self.engine == "stream" else size_bytes
+
+    def _parts_by_file(self, rank: int) -> dict[str, list[str]]:
+        if self.engine == "dcp":
+            return {f"__{rank}_0.distcp": [WEIGHTS, OPTIMIZER]}
+        own = "zero_pp_rank_{}_mp_rank_{}".format(*divmod(rank, self.model_parallel))
+        ending = "safetensors" if self.engine == "safetensors" else "pt"
+        names = {WEIGHTS: f"{own}_model_states.{ending}", OPTIMIZER: f"{own}_optim_states.{ending}"}
+        return {name: [part] for part, name in names.items() if self._shares.size_bytes(rank, part)}
+
+    @cached_property
     def _exact_scale(self) -> Fraction:
         return Fraction(self.scale).limit_denominator(10**12)
 
     def _by_rank(self, column: int) -> list[int]:
-        """Sizes depend only on the pipeline stage, and on whether a rank is in the first replica."""
+        """DLIO's sizes depend only on the pipeline stage, and on whether a rank is in the first replica."""
         tensor, known = self.model.parallelism.tensor, {}
         values = []
         for rank in range(self.ranks):
-            kind = rank % self.model_parallel // tensor, rank < self.model_parallel
+            kind = rank if self.is_by_tensor else (rank % self.model_parallel // tensor, rank < self.model_parallel)
             if kind not in known:
                 files = self.files_of(rank)
                 known[kind] = sum(file.size_bytes for file in files), len(files)
@@ -241,7 +286,39 @@ def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
         notices.append(Notice("ignored_key", "The tiering keys have no effect without tiering.scratch_folder."))
     if settings.run.scale != 1:
         notices.append(Notice("scaled", f"Every file was scaled to {settings.run.scale:.6g} of its size."))
-    return check_limits(Plan(model, ranks, data_parallel, settings.run.scale, subset)), notices
+    _check_experts(model, data_parallel)
+    _check_engine(settings)
+    return check_limits(Plan(model, ranks, data_parallel, settings.run.scale, subset, settings.run.engine)), notices
+
+
+def _check_experts(model: Model, data_parallel: int) -> None:
+    if model.transformer.num_experts and not model.num_layers:
+        raise InputError("a model with experts needs model.num_layers. Give it.")
+    ways, experts = (
+        model.parallelism.expert,
+        max(group.experts for group in tensors_of(model)) if model.is_beyond_dlio else 0,
+    )
+    if ways > max(1, experts):
+        raise InputError(
+            f"model.parallelism.expert ({ways}) exceeds the model's {counted(experts, 'expert')}. Lower it."
+        )
+    if data_parallel % ways:
+        width = ways * model.parallelism.tensor * model.parallelism.pipeline
+        raise InputError(f"model.parallelism.expert={ways} needs a multiple of {width} ranks. Change one of the two.")
+
+
+def _check_engine(settings: Settings) -> None:
+    engine, model = settings.run.engine, settings.model
+    if settings.run.engine_async and engine != "dcp":
+        raise InputError("run.engine_async goes only with run.engine=dcp. For the streaming writer, see tiering.mode.")
+    if engine == "stream":
+        return
+    if not settings.checkpoints_are_plain or not settings.storage.is_buffered:
+        raise InputError(
+            f"run.engine={engine} writes whole, buffered files. Leave out increments, tiers and storage.storage_type."
+        )
+    if not model.tensors and (not model.num_layers or model.layer_parameters):
+        raise InputError(f"run.engine={engine} needs a model's tensors. Give run.model_from, or a transformer's shape.")
 
 
 def as_subset(settings: Settings, ranks: int) -> Settings:

@@ -45,6 +45,8 @@ def report_checkpoints(
     outcome.tables.append(trust_table(phases, placement.is_durable))
     if not section.is_plain:
         outcome.tables.append(_strategy_text(section))
+    elif blocked := [save.blocked_seconds for save in section.saves if save.blocked_seconds]:
+        outcome.tables.append(f"Training is blocked for {format_seconds(fmean(blocked))} of each write.")
     return section
 
 
@@ -62,6 +64,7 @@ def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:
         size_bytes=plan.size_bytes,
         files=sum(encoding.footprint.files_by_rank(plan)),
         strategy=", ".join(filter(None, [encoding.name, placement.name])) or PLAIN,
+        engine=placement.engine_name,
     )
 
 

@@ -21,7 +21,15 @@ RULE_COUNT = 10
 
 # Keys that say where data and results go, or that other rules judge.
 _FREE_KEYS = ("model.", "storage.", "output.", "checkpoint.checkpoint_folder", "checkpoint.num_", "checkpoint.mode")
-_FREE_KEYS_OF_OURS = ("run.stall_timeout", "run.accelerator", "run.flush_command", "run.replace_unmarked")
+_FREE_KEYS_OF_OURS = (
+    "run.stall_timeout",
+    "run.accelerator",
+    "run.flush_command",
+    "run.replace_unmarked",
+    "run.label",
+    "run.metrics_file",
+    "run.repeat",
+)
 
 
 @dataclass(frozen=True)

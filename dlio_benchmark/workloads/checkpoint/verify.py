@@ -53,7 +53,8 @@ def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Verific
         yield Verification("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
     encoding, ranks, sound = encoding_of(found), found.ranks_here, True
-    encoding.footprint.require_memory(1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
+    if found.link:
+        encoding.footprint.require_memory(1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
     for rank in ranks:
         for key in encoding.needed_keys(found, rank):
             with contextlib.suppress(StorageError):  # the read will say what is wrong

@@ -14,7 +14,7 @@ class Versions:
         # A soak holds as much as the same run would without a duration.
         soak_keep = settings.run.duration and (settings.checkpoint.num_checkpoints_write or _TRAINING_SOAK_KEEP)
         self.keep = min(settings.run.keep_checkpoints or int(soak_keep or count), count)
-        self.footprint = footprint_of(settings.incremental)
+        self.footprint = footprint_of(settings.incremental, settings.run.engine, settings.run.engine_async)
         # A plain run removes the oldest before it writes the next, so that a big model runs on a small disk.
         # Otherwise an old one goes only once a new one is whole, so that a crash always leaves one to restart from.
         self.removes_before_writing = settings.checkpoints_are_plain

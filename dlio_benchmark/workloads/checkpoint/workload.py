@@ -3,6 +3,7 @@
 import time
 
 from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.extras import require_engine
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
@@ -26,6 +27,7 @@ class Checkpointing(Workload):
 
     def check(self, ranks: int) -> None:
         plan_benchmark(self.settings, ranks)
+        require_engine(self.settings.run.engine)
 
     def rate_names(self) -> list[str]:
         options = self.settings.checkpoint

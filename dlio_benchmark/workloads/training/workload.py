@@ -6,6 +6,7 @@ from functools import partial
 
 from dlio_benchmark.config.schema import MAX_CHECKPOINTS, Settings
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.extras import require_engine
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.streaming import Tuning, tune
 from dlio_benchmark.results.outcome import Outcome
@@ -40,6 +41,8 @@ class Training(Workload):
     def check(self, ranks: int) -> None:
         schedules_of(self.settings, ranks)
         refuse_scale(self.settings)
+        if self.settings.workflow.checkpoint:
+            require_engine(self.settings.run.engine)
 
     def rate_names(self) -> list[str]:
         saves = ["checkpoint.write", "checkpoint.effective"] if self.settings.workflow.checkpoint else []

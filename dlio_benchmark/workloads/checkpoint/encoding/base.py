@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.ownership.proof import CoveredFile
-from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
+from dlio_benchmark.workloads.checkpoint.footprint import Footprint
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 from dlio_benchmark.workloads.checkpoint.tier import Tier
@@ -17,12 +20,20 @@ from dlio_benchmark.workloads.checkpoint.tier import Tier
 RankWriter = Callable[[Manifest], TimedStep]
 
 
+class Restore(NamedTuple):
+    steps: list[TimedStep]
+    afterwards: Callable[[], None] = lambda: None  # not timed
+
+
 class Encoding(ABC):
     needs_spare_buffers = False
 
-    def __init__(self, settings: IncrementalSettings) -> None:
-        self.settings = settings
-        self.footprint = footprint_of(settings)
+    def __init__(self, settings: IncrementalSettings, footprint: Footprint) -> None:
+        self.settings, self.footprint = settings, footprint
+
+    def start(self, context: RunContext, plan: Plan, storage: Storage, is_shared: bool) -> None:
+        """A collective, before a run's first save or restore."""
+        return
 
     @property
     @abstractmethod
@@ -47,6 +58,10 @@ class Encoding(ABC):
     @abstractmethod
     def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
         """A rank's files, each with what shows that it is the benchmark's."""
+
+    def restore(self, tier: Tier, folder: str, manifest: Manifest, writers: list[int], verify: str) -> Restore:
+        """How a rank of a run reads those ranks' parts."""
+        return Restore([step for rank in writers for step in self.reading_steps(tier, folder, manifest, rank, verify)])
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
         """Add its own figures to the result, and return its warnings."""

@@ -37,7 +37,7 @@ class Placement(ABC):
 
     def __init__(self, context: RunContext, plan: Plan, names: Names) -> None:
         self.plan, self.names = plan, names
-        self.encoding = encoding_for(context.settings.incremental)
+        self.encoding = encoding_for(context.settings.incremental, plan.engine, context.settings.run.engine_async)
         self.versions = Versions(context.settings, len(names))
         self.is_durable = context.settings.checkpoint.fsync
         self._context = context
@@ -86,6 +86,12 @@ class Placement(ABC):
         return [self.persistent, self.scratch] if self.scratch else [self.persistent]
 
     @property
+    def engine_name(self) -> str | None:
+        """None for the streaming writer."""
+        is_asynchronous = self._context.settings.run.engine_async
+        return None if self.plan.engine == "stream" else self.plan.engine + " async" * is_asynchronous
+
+    @property
     def location(self) -> str:
         return ", through ".join(tier.storage.locate() for tier in self.tiers)
 
@@ -111,12 +117,13 @@ class Placement(ABC):
     def _open_persistent(self, storage: Storage, memory_share: float = 1.0) -> Claim | None:
         self.persistent, claim = self._open_tier(storage, memory_share)
         self.record = PhaseRecord(self._context, "save", self.persistent.streamer.tuning)
+        require_encoding_memory(self._context, self.plan, self.encoding, len(self.names))
+        self.encoding.start(self._context, self.plan, storage, is_shared=not claim or claim.is_shared)
         return claim
 
     def _prepare_saves(self, claim: Claim, first_tier: Tier) -> None:
         """`claim` is on the persistent tier, and `first_tier` is the one that training waits for."""
         context, storage = self._context, self.persistent.storage
-        require_encoding_memory(context, self.plan, self.encoding, len(self.names))
         self.folder = CheckpointFolder(context, storage, claim, self.plan, self.names)
         self.folder.prepare(
             self.versions.space_bytes(self.plan.bytes_by_rank[context.rank]),
@@ -156,4 +163,6 @@ class Placement(ABC):
         span = self.record.new_span(self.names[number], durable)
         if not self._context.settings.checkpoints_are_plain:
             add_save_cost(span, written, self.plan.size_bytes, self.versions.chain_start(number) == number)
+        elif blocked_seconds := written.peaks.get("blocked_seconds"):  # by an asynchronous engine
+            span.blocked_seconds = blocked_seconds
         return span

@@ -38,6 +38,10 @@ def _choose(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePo
     for name in names:
         if name in found:
             require_alike(context.settings, found[name], name, plan, storage.locate(name))
+        elif plan.engine != "stream":
+            raise InputError(
+                "it has no manifest, and an engine reads only what it wrote. Write it first.", storage.locate(name)
+            )
         elif not plan.subset:
             _require_no_other_files(storage, name, plan)
     return [RestorePoint(name, found.get(name)) for name in names]

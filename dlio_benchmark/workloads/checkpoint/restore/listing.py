@@ -1,7 +1,7 @@
 """What a folder holds, and whether a job can read it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from dlio_benchmark.activity import Activity
@@ -75,11 +75,20 @@ def require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, wh
         raise CorruptError(f"it holds {found.name}. It was copied or renamed; write it again.", where)
     if found.method != settings.incremental.method:
         raise InputError(f"it was written with incremental.method={found.method}. Read it as it was written.", where)
-    if not found.plan.has_same_files(plan):
+    if found.plan.engine != plan.engine:
+        raise InputError(f"it was written with run.engine={found.plan.engine}. Read it as it was written.", where)
+    if not found.plan.has_same_files(plan) and not _can_be_resharded(found.plan, plan):
         written, asked = flatten(asdict(found.plan)), flatten(asdict(plan))
         changes = "; ".join(
-            f"{key} was {written[key]}, and is now {asked[key]}" for key in asked if written[key] != asked[key]
+            f"{key} was {written[key]!s:.60}, and is now {asked[key]!s:.60}"
+            for key in asked
+            if written[key] != asked[key]
         )
         raise InputError(
             f"it was written with another model or rank count ({changes}). Read it as it was written.", where
         )
+
+
+def _can_be_resharded(written: Plan, asked: Plan) -> bool:
+    same_ways = replace(written.model, parallelism=asked.model.parallelism)
+    return asked.engine == "dcp" and not written.subset and (same_ways, written.scale) == (asked.model, asked.scale)

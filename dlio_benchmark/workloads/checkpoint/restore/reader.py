@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import or_
 
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
@@ -15,6 +15,7 @@ from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.runtime.witness.observer import observer_of
+from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.figures import add_restart_source
@@ -47,9 +48,7 @@ class CheckpointReader:
         context, placement, point = self._context, self._placement, self._points[number % len(self._points)]
         tier = placement.scratch if placement.scratch and point.from_scratch else placement.persistent
         context.activity.enter(f"eviction before load {number + 1}")
-        steps = context.run(
-            lambda: [step for rank in self._writers[point.name] for step in self._steps(tier, point, rank)]
-        )
+        steps, afterwards = context.run(lambda: self._restore(tier, point))
         context.run(lambda: self._refresh(tier.storage, point))
         counts = make_cold(context, tier.storage, self._present_keys(tier.storage, point))
         if steps:
@@ -64,6 +63,7 @@ class CheckpointReader:
 
         observer, threads = self._observers[placement.tiers.index(tier)], tier.streamer.tuning.threads
         watch, tally = time_span(context, label, self._plan.size_bytes, threads, read, observer=observer)
+        context.run(afterwards)
         span = self.record.new_span(point.name, tally)
         if point.manifest and not context.settings.checkpoints_are_plain:
             add_restart_source(span, tally, self._plan.size_bytes, len(point.manifest.chain))
@@ -88,15 +88,24 @@ class CheckpointReader:
         )
         return Notice("unverified", f"The content that was read was not checked: {why}.")
 
-    def _steps(self, tier: Tier, point: RestorePoint, rank: int) -> list[TimedStep]:
+    def _restore(self, tier: Tier, point: RestorePoint) -> Restore:
+        writers = self._writers[point.name]
         if not point.manifest:
-            return unchecked_reading_steps(tier, point.name, self._plan, rank)
-        return encoding_of(point.manifest).reading_steps(tier, point.name, point.manifest, rank, self._verify)
+            return Restore(
+                [step for rank in writers for step in unchecked_reading_steps(tier, point.name, self._plan, rank)]
+            )
+        encoding = encoding_of(point.manifest) if self._plan.engine == "stream" else self._placement.encoding
+        return encoding.restore(tier, point.name, point.manifest, writers, self._verify)
+
+    def _is_resharded(self, point: RestorePoint) -> bool:
+        return self._plan.engine == "dcp" and point.manifest is not None and point.manifest.plan != self._plan
 
     def _keys(self, point: RestorePoint, writers: list[int]) -> list[str]:
         if not point.manifest:
             return [f"{point.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
         encoding = encoding_of(point.manifest)
+        if self._is_resharded(point):  # any rank may read from any file
+            writers = list(range(point.manifest.plan.ranks))
         return [key for rank in writers for key in encoding.needed_keys(point.manifest, rank)]
 
     def _refresh(self, storage: Storage, point: RestorePoint) -> None:
@@ -109,7 +118,10 @@ class CheckpointReader:
 
     def _choose_writers(self, point: RestorePoint) -> list[int]:
         context, manifest = self._context, point.manifest
-        if not context.settings.checkpoint.recovery_rank_shift:
+        if self._is_shifted and self._is_resharded(point):
+            context.warn("rank_shift_impossible", "The reads were not shifted: the ranks that wrote were others.")
+            self._is_shifted = False
+        if not context.settings.checkpoint.recovery_rank_shift or self._is_resharded(point):
             return [context.rank]
         written = (manifest.hosts, manifest.host_of_rank) if manifest else None
         reader_of, notices = readers_for(context.cluster, written)

@@ -1,0 +1,158 @@
+"""Zip archives: those of torch.save, and npz."""
+
+import hashlib
+import io
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from dlio_benchmark.io.tensorfiles.pickles import StandIn, read_pickle
+from dlio_benchmark.io.tensorfiles.plain import npy_tensor
+from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, element_count
+from dlio_benchmark.units import MIB
+
+ZIP_MARK = b"PK\x03\x04"
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the padding
+_MOST_PICKLE_BYTES = 256 * MIB
+_MOST_LEAVES = 2_000_000
+_SHOWN_CHARACTERS = 60
+_STORAGE_TYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": BFLOAT16,
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+_ITEM_BYTES = {"bool": 1, "complex64": 8, "complex128": 16}  # for the others, the bits are in the name
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file of its own."""
+
+    def __init__(self, file: IO[bytes], extent: Extent) -> None:
+        self._file, self._extent, self._position = file, extent, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._extent.size_bytes)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._extent.offset + self._position)
+        data = self._file.read(max(0, min(len(buffer), self._extent.size_bytes - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def archive_tensors(file: IO[bytes], whole: Extent) -> list[Tensor] | None:
+    """None for an archive of another kind."""
+    with zipfile.ZipFile(_Window(file, whole)) as archive:
+        members = archive.infolist()
+        if pickles := [member for member in members if member.filename.partition("/")[2] == "data.pkl"]:
+            if pickles[0].file_size > _MOST_PICKLE_BYTES:
+                raise ValueError("its pickle is absurdly large")
+            storages = {
+                member.filename.rpartition("/")[2]: _extent_of(member, file, whole)
+                for member in members
+                if member.filename.partition("/")[2].startswith("data/")
+            }
+            return _torch_tensors(read_pickle(archive.read(pickles[0])), storages)
+        if not members or not all(member.filename.endswith(".npy") for member in members):
+            return None
+        return [
+            npy_tensor(archive.open(member), member.filename.removesuffix(".npy"), _extent_of(member, file, whole))
+            for member in members
+        ]
+
+
+def _extent_of(member: zipfile.ZipInfo, file: IO[bytes], whole: Extent) -> Extent:
+    if member.compress_type != zipfile.ZIP_STORED:
+        return Extent(whole.path, 0, member.file_size, member.filename)
+    file.seek(whole.offset + max(0, member.header_offset))
+    start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+    if member.header_offset < 0 or start + member.file_size > whole.size_bytes:
+        raise ValueError("it is shorter than its header says")
+    return Extent(whole.path, whole.offset + start, member.file_size)
+
+
+def _torch_tensors(saved: Any, storages: dict[str, Extent]) -> list[Tensor]:
+    """Values that are no tensors, such as a step's number, are kept too."""
+    tensors: list[Tensor] = []
+    for name, leaf in _leaves(saved, "", ()):
+        if len(tensors) == _MOST_LEAVES:
+            raise ValueError("it holds absurdly many values")
+        tensors.append(_tensor(name, leaf, storages) if _is_tensor(leaf) else Tensor(name, None, _as_text(leaf)))
+    return tensors
+
+
+def _leaves(node: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """By their dotted names."""
+    while isinstance(node, StandIn) and "_rebuild_parameter" in node.made_by and id(node) not in above:
+        node, above = node.arguments[0], (*above, id(node))
+    if id(node) in above:
+        yield name, "(itself)"
+    elif children := None if _is_tensor(node) else _children(node):
+        for key, child in children:
+            yield from _leaves(child, f"{name}.{key}" if name else str(key), (*above, id(node)))
+    else:
+        yield name, node
+
+
+def _children(node: Any) -> list[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return [
+            (key if isinstance(key, str | int) else place, child) for place, (key, child) in enumerate(node.items())
+        ]
+    if isinstance(node, list | tuple):
+        return list(enumerate(node))
+    if not isinstance(node, StandIn):
+        return []
+    if node.made_by == "collections.OrderedDict":  # its state is the modules' versions, which a plain dict lacks
+        return _children(node.items) + _children(node.arguments)
+    state = node.state if isinstance(node.state, dict) else {} if node.state is None else {"state": node.state}
+    return _children(node.items) + _children(node.arguments) + _children(state)
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, StandIn) and node.made_by.startswith("torch._utils._rebuild_tensor")
+
+
+def _as_text(leaf: Any) -> str:
+    if isinstance(leaf, set | frozenset):
+        leaf = sorted(repr(each) if isinstance(each, str | int | float) else "?" for each in leaf)
+    text = getattr(leaf, "made_by", None) or repr(leaf)
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[:_SHOWN_CHARACTERS]}... ({hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]})"
+
+
+def _tensor(name: str, made: StandIn, storages: dict[str, Extent]) -> Tensor:
+    (_, storage_type, key, *_), first_element, shape, strides = made.arguments[:4]
+    if made.made_by.endswith("_v3"):  # newer types have no class of storage
+        kind = made.arguments[6].made_by.rpartition(".")[2]
+    else:
+        kind = _STORAGE_TYPES[storage_type.made_by.rpartition(".")[2].removesuffix("Storage")]
+    bits = "".join(filter(str.isdigit, kind.partition("_")[0]))
+    item_bytes, count = _ITEM_BYTES.get(kind) or max(1, int(bits) // 8), element_count(shape)
+    element_count([first_element, *strides])
+    is_dense = all(step == element_count(shape[axis + 1 :]) for axis, step in enumerate(strides) if shape[axis] > 1)
+    reach = count and 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+    storage = storages[key]
+    if (first_element + reach) * item_bytes > storage.size_bytes:
+        raise ValueError(f"{name} reaches past its storage")
+    extent = storage._replace(offset=storage.offset + first_element * item_bytes, size_bytes=reach * item_bytes)
+    layout = f"{kind} {list(shape)}" + ("" if is_dense else f" with strides {list(strides)}")
+    is_number = "_" not in kind and not kind.startswith(("complex", "q", "bits"))
+    return Tensor(name, kind if is_number else None, layout, (extent,), tuple(shape))

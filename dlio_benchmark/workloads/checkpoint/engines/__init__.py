@@ -1,0 +1,1 @@
+"""Private: checkpoints of real tensors, written and read by PyTorch or safetensors."""

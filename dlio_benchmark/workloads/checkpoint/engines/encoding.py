@@ -1,0 +1,129 @@
+"""Checkpoints that a real library writes. A tensor's bytes are a payload of its own, however it is split."""
+
+import hashlib
+import importlib
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.io.buffers import Buffer
+from dlio_benchmark.io.storage.base import FileStatus, Storage
+from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.io.tensorfiles.distributed import INDEX
+from dlio_benchmark.io.tensorfiles.source import Source, TensorReader
+from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.ownership.proof import CoveredFile
+from dlio_benchmark.units import KIB, MIB
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, key_in
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.models.shares import Piece
+from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.tier import Tier
+
+_MARK_WITHIN_BYTES = 16 * KIB
+_CHECKED_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class _Marked:
+    """A library's file is ours if it begins with this checkpoint's random mark."""
+
+    mark: str
+    cut_off: bool
+
+    def fill(self, out: Buffer, offset: int) -> None:
+        out[:] = 0  # only uploads are made again, and an engine makes none
+
+    def is_in(self, storage: Storage, key: str, status: FileStatus, thorough: bool) -> bool:
+        if not status.size_bytes:
+            return self.cut_off
+        (head,) = storage.read_pieces(key, [range(min(status.size_bytes, _MARK_WITHIN_BYTES))])
+        return self.mark.encode() in head
+
+
+def mark_of(manifest: Manifest) -> str:
+    return hashlib.sha256(f"{manifest.recipe.seed}/{manifest.name}".encode()).hexdigest()[:32]
+
+
+class RealTensors(Encoding):
+    """What concerns stored files needs no library. `start` loads one, for a run."""
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    def start(self, context: RunContext, plan: Plan, storage: Storage, is_shared: bool) -> None:
+        if plan.engine == "dcp" and not is_shared:
+            raise InputError("run.engine=dcp needs a folder that every host sees. Use another folder or engine.")
+        context.activity.enter("loading PyTorch")
+        context.run(lambda: importlib.import_module("torch"))  # it takes seconds, so not on the main thread
+        from dlio_benchmark.workloads.checkpoint.engines.state import RankState
+
+        self._state = RankState(context, plan, storage)
+
+    def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
+        ranks = list(ranks)
+        return plan.file_names(ranks) | ({INDEX, f"{INDEX}.tmp"} if plan.engine == "dcp" and 0 in ranks else set())
+
+    def own_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        return [key for key in super().own_keys(manifest, rank) if not key.endswith(".tmp")]
+
+    def needed_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        return self.own_keys(manifest, rank)
+
+    def writer(self, tier: Tier, rank: int, durable: bool) -> RankWriter:
+        return lambda manifest: self._state.saving_step(manifest, mark_of(manifest), durable)
+
+    def file_sizes(self, plan: Plan, rank: int, written_bytes: int) -> dict[str, int]:
+        return dict(plan.files_of(rank))
+
+    def restore(self, tier: Tier, folder: str, manifest: Manifest, writers: list[int], verify: str) -> Restore:
+        return self._state.restore(manifest, writers, verify)
+
+    def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
+        """For `dlio verify`. The first rank's step checks a whole distributed checkpoint, which has one index."""
+        where, plan = Path(tier.storage.locate(folder)), manifest.plan
+        if plan.engine != "dcp":
+            return [
+                partial(_check_file, where / name, pieces, manifest) for name, pieces in plan.pieces_of(rank).items()
+            ]
+        pieces = (
+            [piece for each in range(plan.ranks) for own in plan.pieces_of(each).values() for piece in own]
+            if rank == 0
+            else []
+        )
+        return [partial(_check_file, where / INDEX, pieces, manifest)] if pieces else []
+
+    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
+        content, sizes = _Marked(mark_of(manifest), cut_off=not manifest.complete), dict(manifest.plan.files_of(rank))
+        names = sorted(self.file_names(manifest.plan, [rank]))
+        return [CoveredFile(key_in(folder, name), sizes.get(name, 0), lambda: content) for name in names]
+
+    def add_figures(self, section: CheckpointSection) -> list[Notice]:
+        return [Notice("engine", f"These figures are what {section.engine} gets, and the storage may be faster.")]
+
+
+def _check_file(path: Path, pieces: list[Piece], manifest: Manifest, watch: Stopwatch) -> None:
+    with explained("read", str(path)), closing(TensorReader()) as reader:
+        try:
+            stored = Source((path,)).tensors() or {}
+        except InputError as error:
+            raise CorruptError(error.message, error.file) from None
+        first_rows: dict[str, int] = {}  # a stored tensor begins with the first of its pieces
+        for piece in sorted(pieces, key=lambda piece: piece.rows.start):
+            start, stop = piece.rows.start * piece.row_bytes, piece.rows.stop * piece.row_bytes
+            origin, payload = first_rows.setdefault(piece.name, start), manifest.payload_of(piece.name)
+            if piece.name not in stored or stored[piece.name].size_bytes < stop - origin:
+                raise CorruptError(f"{piece.name} is missing or cut short. Write the checkpoint again.", str(path))
+            for offset in range(start, stop, _CHECKED_BYTES):
+                found = reader.read(stored[piece.name], offset - origin, min(_CHECKED_BYTES, stop - offset))
+                if (wrong := payload.first_difference(np.frombuffer(found, np.uint8), offset)) is not None:
+                    raise CorruptError(f"wrong data at byte {wrong} of {piece.name}. Check the storage.", str(path))

@@ -1,0 +1,102 @@
+"""One rank's tensors, held in memory as a training job holds them. Making and checking them is not timed."""
+
+from pathlib import Path
+
+from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.io.streaming import checker
+from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.ownership.proof import require_absent
+from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
+from dlio_benchmark.workloads.checkpoint.engines import libraries
+from dlio_benchmark.workloads.checkpoint.engines.calls import library_call
+from dlio_benchmark.workloads.checkpoint.engines.libraries import Library, Tensors
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.plan import Plan
+
+
+class RankState:
+    def __init__(self, context: RunContext, plan: Plan, storage: Storage) -> None:
+        """A collective."""
+        self._activity, self._rank, self._plan, self._storage = context.activity, context.rank, plan, storage
+        self._library = _library_for(context, plan.engine)
+        self._files: dict[str, Tensors] = {}  # by the name of the file
+
+    def saving_step(self, manifest: Manifest, mark: str, durable: bool) -> TimedStep:
+        self._files = self._files or {
+            name: {piece: libraries.new_tensor(piece) for piece in pieces}
+            for name, pieces in self._plan.pieces_of(self._rank).items()
+        }
+        for tensors in self._files.values():
+            for piece, tensor in tensors.items():
+                manifest.payload_of(piece.name).fill(libraries.bytes_of(tensor), piece.rows.start * piece.row_bytes)
+                self._activity.advance()
+        # A library would write over whatever has turned up since the run began.
+        keys = [f"{manifest.name}/{name}" for name in self._files]
+        require_absent(self._storage, keys, self._activity, "Give each job a folder of its own.")
+        folder = Path(self._storage.locate(manifest.name))
+
+        def save(watch: Stopwatch) -> None:
+            for name, tensors in self._files.items():
+                began, self._activity.file = clock(), str(folder / name)
+                with library_call("write", folder / name, self._activity):
+                    self._library.save(folder / name, tensors, mark, durable, watch)
+                self._note(watch, began, tensors)
+            if durable:
+                with explained("fsync", str(folder)):
+                    libraries.sync(folder, watch)
+
+        return save
+
+    def restore(self, manifest: Manifest, writers: list[int], verify: str) -> Restore:
+        """A writer's pieces are those of this job's plan, which for dcp need not be the one that was saved."""
+        self._files = {}  # first, so that the state is never in memory twice
+        wanted = {name: pieces for writer in writers for name, pieces in self._plan.pieces_of(writer).items()}
+        if in_place := self._library.loads_in_place:  # one collective call, even with nothing to read
+            wanted = {next(iter(wanted), "none"): [piece for pieces in wanted.values() for piece in pieces]}
+        files = {
+            name: {piece: libraries.new_tensor(piece) if in_place else None for piece in pieces}
+            for name, pieces in wanted.items()
+        }
+        folder = Path(self._storage.locate(manifest.name))
+
+        def load(watch: Stopwatch) -> None:
+            for name, tensors in files.items():
+                began, self._activity.file = clock(), str(folder / name)
+                with library_call("read", folder / name, self._activity):
+                    files[name] = self._library.load(folder / name, tensors)
+                self._note(watch, began, tensors)
+
+        def check() -> None:
+            while files:
+                name, tensors = files.popitem()
+                self._check(tensors, manifest, "none" if verify == "none" else "full", folder / name)
+
+        return Restore([load], check)
+
+    def _note(self, watch: Stopwatch, began: float, tensors: Tensors) -> None:
+        size_bytes = sum(len(piece.rows) * piece.row_bytes for piece in tensors)
+        watch.meters[0].record(began, clock(), size_bytes)
+        self._activity.advance(size_bytes)
+
+    def _check(self, tensors: Tensors, manifest: Manifest, verify: str, path: Path) -> None:
+        for piece, tensor in tensors.items():
+            if not libraries.is_like(tensor, piece):
+                raise CorruptError(
+                    f"{piece.name} is missing, or has another shape. Write the checkpoint again.", str(path)
+                )
+            check = checker(manifest.payload_of(piece.name), verify)
+            if check and (wrong := check(libraries.bytes_of(tensor), piece.rows.start * piece.row_bytes)) is not None:
+                raise CorruptError(f"wrong data at byte {wrong} of {piece.name}. Check the storage.", str(path))
+            self._activity.advance()
+
+
+def _library_for(context: RunContext, engine: str) -> Library:
+    if engine != "dcp":
+        return libraries.TorchSave() if engine == "torch" else libraries.Safetensors()
+    from dlio_benchmark.workloads.checkpoint.engines.dcp import DistributedCheckpoint
+
+    return DistributedCheckpoint(context)

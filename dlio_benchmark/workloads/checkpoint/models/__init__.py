@@ -1,0 +1,1 @@
+"""Private: a model as a list of tensors, and each rank's share of them."""
