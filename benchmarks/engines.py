@@ -35,6 +35,7 @@ def load(state, path):
     if engine == "dcp": return dcp.load(state, checkpoint_id=path)
     return torch.load(path) if engine == "torch" else {{k: v.clone() for k, v in st.load_file(path).items()}}
 for phase, call in (("write", save), ("read", load)):
+    if phase == "read" and engine != "dcp": states = [None] * len(states)  # as in a job that restarts
     for number in range({_COUNT}):
         began, kept = time.perf_counter(), None
         kept = [call(state, f"{{number}}.{{place}}") for place, state in enumerate(states)]

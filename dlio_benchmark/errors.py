@@ -1,5 +1,7 @@
 """The exception tree. A message names the cause and the remedy; the class gives the exit status."""
 
+import errno
+
 EXIT_OK = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -48,3 +50,21 @@ class CorruptError(BenchmarkError):
 
 class Cancelled(Exception):
     """Raised in a working thread once the job is known to be failing elsewhere."""
+
+
+def host_trouble(error: BaseException) -> str | None:
+    """The cause and the remedy, if the error comes from a limit of this host's and not from a fault in the program."""
+    limits = "Raise this process's limits (ulimit -a), or use fewer threads and smaller buffers."
+    if isinstance(error, MemoryError):
+        return f"out of memory. {limits}"
+    if isinstance(error, RuntimeError) and str(error).startswith(("can't start new thread", "can't allocate")):
+        return f"a thread cannot be started. {limits}"
+    if isinstance(error, ImportError | OSError) and "failed to map segment" in str(error):
+        return f"a library cannot be loaded, for lack of memory. {limits}"
+    if not isinstance(error, OSError):
+        return None
+    if error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN):
+        return f"{error.strerror}. {limits}"
+    if error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path, its permissions and its free space."
+    return f"{error.strerror or error}. Check where the output goes, and that there is room."

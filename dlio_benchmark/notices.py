@@ -5,6 +5,10 @@ from dataclasses import dataclass
 REMEDIES = {
     "unknown_key": "Remove it, or correct its name.",
     "ignored_key": "Remove it to silence this warning.",
+    "empty_folder": "Give a folder, or a dot if the working directory is meant.",
+    "endpoints_disagree": "Unset the one that is not meant.",
+    "generated_otherwise": "Give the same settings to silence this warning.",
+    "same_data": "Leave out -E, or bandwidth.overwrite, to write new files with new data.",
     "scaled": "Leave run.scale at 1 for a figure that can be compared with full-size runs.",
     "subset": "Compare it only with other subset runs of the same shape.",
     "data_parallelism_raised": "Run on the model's full rank count for MLPerf's layout.",
@@ -58,10 +62,11 @@ REMEDIES = {
 class Notice:
     code: str
     finding: str
+    remedy: str = ""  # where the code's usual one does not fit
 
     @property
     def message(self) -> str:
-        return f"{self.finding} {REMEDIES[self.code]}"
+        return f"{self.finding} {self.remedy or REMEDIES[self.code]}"
 
     def as_json(self) -> dict[str, str]:
         return {"code": self.code, "message": self.message}

@@ -7,12 +7,14 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -49,9 +51,15 @@ class Bucket:
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, tls=False):
+        """With `tls`, MinIO finds its certificate in the folder's .minio/certs."""
+        self._connection = (
+            partial(http.client.HTTPSConnection, context=ssl._create_unverified_context())
+            if tls
+            else http.client.HTTPConnection
+        )
         self.folder, self.port, self._names = folder, free_port(), itertools.count()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"http{'s' * tls}://127.0.0.1:{self.port}"
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ACCESS_KEY_ID": KEY,
@@ -78,7 +86,7 @@ class Server:
         for _ in range(600):
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as probe,
+                contextlib.closing(self._connection("127.0.0.1", self.port)) as probe,
             ):
                 probe.request("GET", "/minio/health/cluster")
                 if probe.getresponse().status == 200:
@@ -140,6 +148,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if effect == "503":
             return self.answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
+        if effect == "500":
+            return self.answer(500, [], b"<Error><Code>InternalError</Code></Error>")
         if effect == "hold":
             self.server.stopping.wait(100)
         if effect in ("reset", "hold"):
@@ -155,8 +165,11 @@ class _Handler(BaseHTTPRequestHandler):
             content = response.read()
         if effect == "lose the answer":
             return self.reset()
+        odd_tag = [("ETag", '"opaque-77"')] if effect == "odd tag" else []
         self.answer(
-            response.status, response.getheaders(), content[: len(content) // 2] if effect == "short body" else content
+            response.status,
+            [pair for pair in response.getheaders() if not odd_tag or pair[0].lower() != "etag"] + odd_tag,
+            content[: len(content) // 2] if effect == "short body" else content,
         )
         self.close_connection |= effect == "short body"
 

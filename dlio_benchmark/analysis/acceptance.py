@@ -65,6 +65,8 @@ class Acceptance:
     def headline(self) -> str:
         passed = sum(line.outcome == "pass" for line in self.lines)
         text = f"{self.verdict.upper()}: {passed} of {len(self.lines)} checks passed"
+        if self.failed_runs:
+            text += f", but {counted(len(self.failed_runs), 'run')} did not finish"
         if reasons := sorted({reason for line in self.lines if line.check.is_met for reason in line.objections}):
             flags = " ".join(f"--allow {printable(reason)}" for reason in reasons)
             text += (

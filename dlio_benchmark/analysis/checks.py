@@ -7,6 +7,7 @@ from statistics import fmean
 from dlio_benchmark.analysis.spec import PERCENTILES, Requirement
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.results.run import Run
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.results.schema.section import Series
@@ -44,7 +45,14 @@ class Check:
         needs_proof = strict and self.series.phase.moved_data
         if self.trust.level == "refuted" or (self.trust.level == "unproved" and needs_proof):
             return [reason for reason in self.trust.reasons if reason not in allowed]
-        return []
+        return ["scaled"] if strict and self._scale_of_time != 1 and "scaled" not in allowed else []
+
+    @property
+    def _scale_of_time(self) -> float:
+        """A rate may hold for the whole model, but the time of a scaled checkpoint cannot."""
+        section = self.series and self.series.section
+        is_of_span = self.requirement.measure == "seconds" and self.requirement.statistic not in PERCENTILES
+        return section.scale if is_of_span and isinstance(section, CheckpointSection) else 1
 
     @property
     def shown(self) -> str:
@@ -64,9 +72,11 @@ class Check:
         text = requirement.read_as(
             self.series.sample_name if self.series else "checkpoint" if is_of_checkpoint else "iteration"
         )
+        if self._scale_of_time != 1:
+            return f"{text}; but it was scaled to {self._scale_of_time:.6g} of its size"
         if requirement.statistic == "max" and is_of_checkpoint:
             return f"{text}; for a whole checkpoint, write `checkpoint time`"
-        if requirement.statistic == "sustained" and not self.series:
+        if requirement.statistic == "sustained" and self.measured is None:
             return f"{text}; it needs a run with a long enough run.duration"
         return text
 
@@ -90,7 +100,7 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
             for run in runs
             for series in run.series.values()
             if series.is_plain and _speaks_of(requirement, series)
-            if (value := _measured(requirement, run, series)) is not None
+            if (value := _measured(requirement, run, series)) is not None or _is_too_brief(requirement, series)
         ]
         by_name: dict[str, list[Check]] = {}
         for check in _most_fitting(requirement, found):
@@ -99,7 +109,14 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
     return checks
 
 
+def _is_too_brief(requirement: Requirement, series: Series) -> bool:
+    """A soak that the line speaks of gets a row, even if it was too short to count."""
+    is_of_rate = _unit_factor(requirement.measure, series) is not None
+    return requirement.statistic == "sustained" and bool(series.soak) and is_of_rate
+
+
 def _worst_of(checks: list[Check]) -> Check:
+    checks = [check for check in checks if check.measured is not None] or checks
     trust = worst(check.series.trust for check in checks if check.series)
     return replace(min(checks, key=lambda check: check.margin_percent or 0), trust=trust)
 
@@ -144,7 +161,8 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
     if statistic == "variation":
         return series.variation_percent
     rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
-    if rate is None or factor is None:
+    has_hosts = all(code != "hosts_unknown" for code, _ in run.warnings)
+    if rate is None or factor is None or (requirement.words.get("per") == "host" and not has_hosts):
         return None
     shares = {"host": run.hosts, "rank": run.ranks} if requirement.measure != "percent" else {}
     return rate * factor / shares.get(requirement.words.get("per", ""), 1)

@@ -72,6 +72,11 @@ def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
     if not (shared := [name for name in thresholds if name in before and name in after]):
         raise InputError(f"the two sides did not both record {', '.join(thresholds)}. Choose another --metric.")
     metrics = [_metric(before[name], after[name], thresholds[name], len(shared), bool(pairs)) for name in shared]
+    obstacles += [
+        f"The change made {metric.name} {metric.new_trust}, so that figure cannot pass."
+        for metric in metrics
+        if metric.new_trust.level == "refuted" and metric.base_trust.level != "refuted"
+    ]
     missing = [name for name in thresholds if name not in shared and (name in before or question.choices)]
     changes = changes_between(base, new)
     warnings += [f"{name} is in the base, but the new side did not measure it." for name in missing if name in before]
@@ -146,6 +151,9 @@ def _rates_to_judge(base: list[Run], new: list[Run], question: Question, warning
             f"the workloads are unlike: one side measured {', '.join(before)}, and the other {', '.join(after)}. "
             "Compare runs of the same workload."
         )
+    writes = [run.series["checkpoint.write"] for run in base + new if "checkpoint.write" in run.series]
+    if not question.choices and len({series.is_plain for series in writes}) > 1:
+        warnings.append("The sides checkpoint in unlike ways. To judge the wait, add --metric checkpoint_time.")
     takes_checkpoints = any(run.summary.training and run.summary.checkpointing for run in base + new)
     if not (takes_checkpoints and WALL_SAMPLES in before and WALL_SAMPLES in after):
         return before

@@ -31,6 +31,16 @@ def measured_speeds(runs: list[Run], size_bytes: int, hosts: int | None, ranks: 
     durable = section.size_bytes / section.save.mean_seconds
     restore = next((each.size_bytes / each.load.mean_seconds for _, each in sections if each.load), None)
     notices = []
+    writers = [run for run, each in sections if each.save]
+    engine = writer.settings.get("run.engine") or "stream"
+    way = (
+        f"run.engine={engine}"
+        if writer.series["checkpoint.write"].is_plain or engine != "stream"
+        else "increments or tiers"
+    )
+    if len(writers) > 1 or way != "run.engine=stream":
+        finding = f"The rates are those of {writer.path}, the newest run that wrote checkpoints. It used {way}."
+        notices.append(Notice("extrapolated", finding, "Give --measured another run's folder to use that one."))
     if section.size_bytes < 0.95 * size_bytes:
         sizes = f"{format_size(section.size_bytes)}, and this model's are {format_size(size_bytes)}"
         notices.append(Notice("extrapolated", f"The measured checkpoints were {sizes}. The same rate is assumed."))

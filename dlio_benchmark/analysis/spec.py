@@ -137,6 +137,10 @@ def _parse(text: str, probes: set[str]) -> Requirement:
 def _statistic_of_time(words: dict[str, str], says_max: bool) -> str:
     statistic = words.get("statistic")
     is_of_checkpoint = words.get("probe") == "checkpoint" and "operation" not in words and not (statistic or says_max)
+    if statistic in PERCENTILES and "time" in words and words.get("probe") == "checkpoint" and "operation" not in words:
+        raise ValueError("a percentile is of single I/O calls. For whole checkpoints, say slowest checkpoint")
+    if statistic == "sustained":
+        raise ValueError("only a rate can be sustained. For the times in a soak, say slowest checkpoint")
     if statistic in PERCENTILES:
         return statistic
     if ("time" in words or statistic == "slowest" or is_of_checkpoint) and statistic in (None, "mean", "slowest"):

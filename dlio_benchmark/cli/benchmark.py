@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from dlio_benchmark import __version__
 from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
-from dlio_benchmark.errors import EXIT_OK
+from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK
+from dlio_benchmark.terminal import tell
 
 if TYPE_CHECKING:
     from dlio_benchmark.runtime.request import Request
@@ -84,8 +85,10 @@ def _describe(arguments: argparse.Namespace) -> str:
         return _HELP.format(workloads=textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "))
     from dlio_benchmark.cli.compose import compose_workload
     from dlio_benchmark.cli.requests import as_yaml
+    from dlio_benchmark.config.harmless import harmless_settings
 
-    return as_yaml({"workload": compose_workload(arguments.overrides, arguments.config_dir).workload}).rstrip()
+    workload = compose_workload(arguments.overrides, arguments.config_dir).workload
+    return as_yaml({"workload": harmless_settings(workload)}).rstrip()
 
 
 def _run(argv: list[str]) -> int:
@@ -123,9 +126,9 @@ def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -
     if runs:
         from dlio_benchmark.cli.multirun import closing_table
 
-        print(f"\n{closing_table(runs)}", flush=True)
+        tell(f"\n{closing_table(runs)}", sys.stdout)
     return EXIT_OK
 
 
 def main() -> int:
-    return exit_status_of(PROGRAM, lambda: _run(sys.argv[1:]))
+    return exit_status_of(PROGRAM, lambda: _run(sys.argv[1:]), EXIT_FAILED)

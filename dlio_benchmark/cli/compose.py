@@ -17,9 +17,10 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dlio_benchmark.cli.workload_files import read_workloads, workload_files
-from dlio_benchmark.config.load import is_text_key, known_keys
-from dlio_benchmark.config.redact import redact
+from dlio_benchmark.cli.workload_files import packaged_values, read_workloads, workload_files
+from dlio_benchmark.config.harmless import harmless_arguments, is_harmless
+from dlio_benchmark.config.legacy import modern_key
+from dlio_benchmark.config.load import flatten, is_text_key, known_keys
 from dlio_benchmark.errors import InputError
 
 MAX_SWEEP_RUNS = 1000
@@ -44,6 +45,7 @@ class Composed:
     run_dir: str
     sweep_dir: str
     output_subdir: str | None
+    given: dict[str, Any]  # by dotted keys: what the user set, and not what came with a packaged workload
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -54,6 +56,7 @@ def split_override(override: str) -> tuple[str, str]:
 
 def expand_sweeps(overrides: list[str]) -> list[list[str]]:
     """The override lists of a --multirun, by Hydra's rules."""
+    _require_values(overrides)
     with _explained():
         parsed = OverridesParser.create().parse_overrides(
             [_for_hydra(override, sweeping=True) for override in overrides]
@@ -77,9 +80,9 @@ def _choices(override: Override) -> list[str]:
 
 def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
     names = [value for key, value in map(split_override, overrides) if key == "workload"]
-    if not names:
+    if not overrides:
         raise InputError("no workload was named. Try workload=llama3_8b, or see --help.")
-    name = names[-1].strip("'\"").removesuffix(".yaml")
+    name = names[-1].strip("'\"").removesuffix(".yaml") if names else "default"
     with _explained():
         workloads = read_workloads(name, workload_files(config_dir))
     return _compose(name, workloads, overrides)
@@ -94,6 +97,7 @@ def compose_overrides(overrides: list[str]) -> Composed:
 
 def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> Composed:
     store = ConfigStore.instance()
+    _require_values(overrides)
     with _explained():
         store.store(_ROOT, _ROOT_CONFIG)
         for included, content in workloads.items():
@@ -106,7 +110,25 @@ def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> C
         if not isinstance(workload, dict):
             raise InputError("the workload must hold keys and values.")
         subdir = config.hydra.output_subdir
-        return Composed(workload, str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir))
+        folders = str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir)
+    typed = tuple(f"{split_override(override)[0].removeprefix('workload.')}." for override in others)
+    packaged = packaged_values(workloads)
+    given = {
+        key: value
+        for key, value in flatten(workload).items()
+        if value is not None and (f"{key}.".startswith(typed) or (key, value) not in packaged)
+    }
+    return Composed(workload, *folders, given)
+
+
+def _require_values(overrides: list[str]) -> None:
+    """A stray word after a key that may be secret is probably its value, and so is not repeated."""
+    for before, override in zip(["workload=", *overrides], overrides, strict=False):
+        if "=" not in override and not override.startswith("~"):
+            key = split_override(before)[0]
+            may_be_secret = key.startswith("workload.") and not is_harmless(key.removeprefix("workload."))
+            shown = f"the word after {key}" if may_be_secret else repr(override)
+            raise InputError(f"{shown} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
 
 
 def _check_interpolations(unresolved: object) -> None:
@@ -124,13 +146,15 @@ def _for_hydra(override: str, sweeping: bool = False) -> str:
     key, value = split_override(override)
     if override.startswith("~") or key == "workload":
         return override
-    if "=" not in override:
-        raise InputError(f"{redact(override)!r} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
     if not key.startswith(("workload.", "hydra.", "hydra/")):
         hint = f"workload.{key}" if key.partition(".")[0] in known_keys() else "workload=NAME or workload.KEY=VALUE"
         raise InputError(f"{key} is not a key. Did you mean {hint}?")
     if key.startswith("hydra/"):
         return override
+    if key == "workload.model" and not value.startswith("{"):
+        key = "workload.model.name"
+    elif key.startswith("workload."):
+        key = f"workload.{modern_key(key.removeprefix('workload.'))}"
     is_text = key in _PATH_KEYS or is_text_key(key.removeprefix("workload."))
     is_literal = not re.fullmatch(r"""'.*'|".*"|null|.*\$\{.*""", value) and not (sweeping and "," in value)
     return f"++{key}={_quoted(value) if (is_text or not value.isascii()) and is_literal else value}"
@@ -148,7 +172,14 @@ def _explained() -> Iterator[None]:
             override, reason = str(error).split("'")[1], "A comma makes a sweep: add --multirun, or quote the value."
         elif override:
             reason = "Hydra cannot parse it; put the value in quotes."
+        elif (key := _key_at_fault(error)) and not is_harmless(key):
+            reason = f"the value of {key} holds a ${{...}} that cannot be resolved. Correct it, or write it as \\${{."
         else:
             lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line.strip()]
             reason = f"the configuration cannot be composed: {'; '.join(lines[:2])}. Correct that key or override."
-        raise InputError(f"{redact(override)}: {reason}" if override else redact(reason)) from None
+        raise InputError(f"{harmless_arguments([override])[0]}: {reason}" if override else reason) from None
+
+
+def _key_at_fault(error: BaseException) -> str:
+    found = re.search(r"full_key: (?:workload\.)?(\S+)", f"{error}\n{error.__cause__ or ''}")
+    return found[1] if found else ""

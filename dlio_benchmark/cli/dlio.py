@@ -6,7 +6,7 @@ import sys
 from dlio_benchmark import __version__
 from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
 from dlio_benchmark.config.load import closest
-from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_OK, InputError
 from dlio_benchmark.units import format_table
 
 COMMANDS = {
@@ -46,9 +46,11 @@ def _run(argv: list[str]) -> int:
     parser = Parser(prog=f"dlio {name}", description=command.__doc__, allow_abbrev=False, add_help=False)
     parser.add_argument("--help", "-h", action="help", help="show this help")
     command.configure(parser)
-    status: int = command.run(parser.parse_intermixed_args(argv[1:]))
+    words = getattr(command, "words_for_argparse", list)(argv[1:])
+    status: int = command.run(parser.parse_intermixed_args(words))
     return status
 
 
 def main() -> int:
-    return exit_status_of("dlio", lambda: _run(sys.argv[1:]))
+    """A command's 1 is a verdict, such as "regressed". So trouble on this host gives 2, as it does for diff(1)."""
+    return exit_status_of("dlio", lambda: _run(sys.argv[1:]), EXIT_BAD_INPUT)

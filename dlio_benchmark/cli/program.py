@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from dlio_benchmark.config.redact import redact, redact_text
-from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError, InputError
+from dlio_benchmark.config.redact import redact_text
+from dlio_benchmark.errors import BenchmarkError, InputError, host_trouble
 from dlio_benchmark.mpi.launcher import launcher_rank
+from dlio_benchmark.terminal import silence, tell
 
 T = TypeVar("T")
 
@@ -21,7 +22,10 @@ _HOLD_BACK_SECONDS = 8
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{redact(message)}. See {self.prog} --help.")
+        if message.startswith("unrecognized arguments:"):  # their values may be secrets
+            names = [word.partition("=")[0] for word in message.split()[2:] if word.startswith("-") or "=" in word]
+            message = f"unrecognized arguments: {' '.join(names)}" if names else message
+        raise InputError(f"{message}. See {self.prog} --help.")
 
     def _print_message(self, message: str, file: object = None) -> None:
         if speaks():
@@ -33,30 +37,43 @@ def speaks() -> bool:
     return not launcher_rank()
 
 
-def exit_status_of(program: str, body: Callable[[], int]) -> int:
+def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -> int:
+    """`trouble_status` is for what the host denies us: memory, threads, a path, or a place for the output."""
     # numpy would otherwise start a BLAS thread for each core in every rank; nothing here uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        return body()
+        _require_working_directory()
+        status = body()
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
     except BenchmarkError as error:
         # A launcher ends the job at the first non-zero status. The other ranks hold back, so that a fault which
         # all share is told once, by rank 0; if the job is still alive after that, the fault is their own.
         time.sleep(0 if speaks() else _HOLD_BACK_SECONDS)
         where = "" if speaks() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
-        print(f"{program}: error: {where}{redact_text(str(error))}", file=sys.stderr)
+        tell(f"{program}: error: {where}{redact_text(str(error))}")
         return error.exit_status
-    except MemoryError:
-        print(f"{program}: error: out of memory. Use a host with more, or larger chunks.", file=sys.stderr)
-        return EXIT_FAILED
     except KeyboardInterrupt:
-        print(f"{program}: interrupted", file=sys.stderr)
-        return EXIT_FAILED
+        tell(f"{program}: interrupted")
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_FAILED
+        silence(sys.stdout)
+    except Exception as error:
+        if not (trouble := host_trouble(error)):
+            raise
+        tell("", sys.stdout, end="")
+        tell(f"{program}: error: {redact_text(trouble)}")
+    return trouble_status
+
+
+def _require_working_directory() -> None:
+    try:
+        os.getcwd()
+    except OSError:
+        raise InputError("the working directory no longer exists. Change to another one.") from None
 
 
 def flag_type(parser: Callable[[str], T]) -> Callable[[str], T]:

@@ -9,10 +9,11 @@ from typing import Any
 import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
+from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
-from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
+from dlio_benchmark.config.usage import empty_folder_notices, storage_option_notices, unused_key_notices
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import Summary, Sweep
@@ -20,10 +21,11 @@ from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.checkpoint.models.loading import with_model_loaded
 
 _PROBE_KINDS = ("bandwidth", "metadata")
+_UNSYNCED_AT_FIRST = ("small_files", "shared_directory")  # as the first release ran them
 
 
 def read_requests(argv: list[str], overrides: list[str], config_dir: str | None, multirun: bool) -> list[Request]:
-    command = shlex.join(["dlio_benchmark", *redact(argv)])
+    command = shlex.join(["dlio_benchmark", *harmless_arguments(argv)])
     if not multirun:
         return _repeated(read_request(command, overrides, config_dir))
     runs = [(run, compose_workload(run, config_dir)) for run in expand_sweeps(overrides)]
@@ -36,7 +38,7 @@ def read_requests(argv: list[str], overrides: list[str], config_dir: str | None,
     requests = []
     for number, (run, composed) in enumerate(runs):
         request = _request(command, run, replace(composed, run_dir=sweep_dir), config_dir, str(number))
-        own = redact({key.removeprefix("workload."): values[number][key] for key in swept})
+        own = harmless_settings({key.removeprefix("workload."): values[number][key] for key in swept})
         requests += _repeated(replace(request, sweep=Sweep(sweep_id, number, own)))
     return requests
 
@@ -58,7 +60,8 @@ def request_again(
             kind = "bandwidth" if isinstance(section, BandwidthSection) else "metadata"
             keys = _probe_keys(summary, kind, section.name, config_dir) | (given.workload.get(kind) or {})
             probes.append(getattr(load_settings({kind: keys})[0], kind))
-    return replace(request, probes=probes)
+    notices = request.notices + unused_key_notices(given.given, request.settings, probes)
+    return replace(request, probes=probes, notices=notices)
 
 
 def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) -> dict[str, Any]:
@@ -70,6 +73,8 @@ def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) 
         return own
     defaults = asdict(getattr(Settings(), kind))
     preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
+    if name in _UNSYNCED_AT_FIRST:
+        preset["fsync"] = False
     return preset | {key: value for key, value in own.items() if value != defaults.get(key)}
 
 
@@ -82,7 +87,7 @@ def _repeated(request: Request) -> list[Request]:
 
 
 def as_yaml(content: object) -> str:
-    return yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def _request(
@@ -98,8 +103,8 @@ def _request(
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
     own = [override for override in overrides if not split_override(override)[0].startswith("hydra")]
     records = {
-        "config.yaml": {"workload": composed.workload},
-        "overrides.yaml": own,
+        "config.yaml": {"workload": harmless_settings(composed.workload)},
+        "overrides.yaml": harmless_arguments(own),
         "hydra.yaml": {"hydra": {"run": {"dir": folder}, "output_subdir": composed.output_subdir}},
     }
     subdir = composed.output_subdir
@@ -108,6 +113,9 @@ def _request(
     files = {f"{subdir}/{name}": as_yaml(content) for name, content in records.items()} if subdir else {}
     chosen = settings.output.folder or any(split_override(override)[0].endswith(".dir") for override in overrides)
     probes = [] if has_own_probes else _probes(settings, composed.workload, config_dir)
+    notices += storage_option_notices(composed.workload, settings) + empty_folder_notices(composed.given, settings)
+    if not has_own_probes:
+        notices += unused_key_notices(composed.given, settings, probes)
     return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
 
 

@@ -1,9 +1,11 @@
 """Finds workload files, and hands them to Hydra once they have passed our own YAML reader."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dlio_benchmark.config.load import closest
+from dlio_benchmark.config.legacy import modernised, with_modern_keys
+from dlio_benchmark.config.load import closest, flatten
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 
@@ -38,6 +40,7 @@ def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = 
         content = content["workload"]
     if not isinstance(content, dict):
         raise InputError("must hold keys and values, such as `model:` and `checkpoint:`.", str(files[name]))
+    content = _in_modern_keys(content)
     found = {name: content}
     bases = content.get("defaults", [])
     if not isinstance(bases, list) or len(bases) > _MAX_INCLUDED or not all(isinstance(base, str) for base in bases):
@@ -46,6 +49,19 @@ def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = 
         if base != "_self_":
             found |= read_workloads(base.removesuffix(".yaml"), files, (*within, name))
     return found
+
+
+def packaged_values(names: Iterable[str]) -> list[tuple[str, Any]]:
+    """The dotted keys and the values of the packaged workloads among those names, and of those that they build on."""
+    files = workload_files()
+    contents = [content for name in names if name in files for content in read_workloads(name, files).values()]
+    return [entry for content in contents for entry in flatten(content).items()]
+
+
+def _in_modern_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """So that Hydra lets an override beat a file's value, whichever name each uses. References need their names."""
+    modern, conflicts = modernised(content)
+    return content if conflicts or "${workload" in repr(content) else with_modern_keys(modern)
 
 
 def _without_blanks(node: Any) -> Any:

@@ -1,5 +1,11 @@
 """DLIO's keys that are not in the schema: other names for ours, and keys with nothing to do here."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.notices import Notice
+
 ALIASES = {
     "model.model_size": "model.model_size_bytes",
     "dataset.record_length": "dataset.record_length_bytes",
@@ -7,8 +13,21 @@ ALIASES = {
     "data_reader": "reader",
 }
 
+# Up to DLIO 2.0, the model was described under `checkpoint`.
+MOVED_KEYS = {
+    "model_size": "model_size_bytes",
+    "num_layers": "num_layers",
+    "layer_parameters": "layer_parameters",
+    "optimization_groups": "optimization_groups",
+    "tensor_parallelism": "parallelism.tensor",
+    "pipeline_parallelism": "parallelism.pipeline",
+}
+
+_TYPES_BY_SCHEME = {"s3": "s3", "file": "local_fs", "direct": "direct_fs"}
+
 # Sent by mlpstorage, and with nothing to do here.
 SILENT_KEYS = (
+    "dataset.num_files_generated",
     "dataset.skip_listing",
     "dataset.listing_validation_interval",
     "dataset.record_length_bytes_resize",
@@ -33,6 +52,11 @@ IGNORED_KEYS = {
         ("storage.load_balance_strategy", "storage.use_mpi_endpoint_distribution"),
         "endpoints are dealt to ranks in turn",
     ),
+    **dict.fromkeys(("workflow.debug", "logging"), "the log has one level"),
+    **dict.fromkeys(("reader.data_loader_root", "reader.storage_library"), "the data is in dataset.data_folder"),
+    "reader.checkpoint_folder": "checkpoints go to checkpoint.checkpoint_folder",
+    "reader.shuffle": "reader.file_shuffle and reader.sample_shuffle decide the order",
+    "reader.seed": "the seed is train.seed",
     "workflow.profiling": "no profiler is started",
     "profiling": "no profiler is started",
     **dict.fromkeys(
@@ -66,3 +90,58 @@ IGNORED_KEYS = {
         "plug-ins are not loaded",
     ),
 }
+
+
+def modernised(workload: Mapping[str, Any]) -> tuple[dict[str, Any], list[Notice]]:
+    """A copy in today's layout: the model is a section, and holds what older files had under `checkpoint`."""
+    modern, notices = dict(workload), list[Notice]()
+    if isinstance(modern.get("model"), str | int | float):
+        modern["model"] = {"name": modern["model"]}
+    checkpoint, model = modern.get("checkpoint"), modern.get("model") or {}
+    if not (isinstance(checkpoint, Mapping) and isinstance(model, Mapping) and MOVED_KEYS.keys() & checkpoint.keys()):
+        return modern, notices
+    modern["checkpoint"] = {name: value for name, value in checkpoint.items() if name not in MOVED_KEYS}
+    modern["model"] = model = dict(model)
+    for old in (name for name in MOVED_KEYS if name in checkpoint):
+        section, _, name = MOVED_KEYS[old].rpartition(".")
+        place = model
+        if section and isinstance(model.setdefault(section, {}), Mapping):
+            place = model[section] = dict(model[section])
+        if name in place or old in place:
+            notices.append(Notice("ignored_key", f"checkpoint.{old} has no effect: model.{MOVED_KEYS[old]} is given."))
+        else:
+            place[name] = checkpoint[old]
+    return modern, notices
+
+
+def with_plain_storage_type(workload: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`storage_type: s3dlio` leaves the kind of storage to the scheme of its root."""
+    storage = workload.get("storage")
+    if not isinstance(storage, Mapping) or str(storage.get("storage_type")).strip().lower() != "s3dlio":
+        return workload
+    root = str(storage.get("storage_root") or "./")
+    scheme, is_url, path = root.partition("://")
+    if not is_url:
+        scheme, path = "s3" if "'s3://" in repr(workload) else "file" if root.startswith(("/", ".", "~")) else "", root
+    if scheme not in _TYPES_BY_SCHEME:
+        raise InputError("with storage_type s3dlio, storage.storage_root must start with s3://, file:// or direct://.")
+    own = {"storage_type": _TYPES_BY_SCHEME[scheme], "storage_root": root if scheme == "s3" else path}
+    return {**workload, "storage": {**storage, **own}}
+
+
+def modern_key(key: str) -> str:
+    """Today's name for a dotted key."""
+    section, _, name = key.partition(".")
+    if section == "checkpoint" and name in MOVED_KEYS:
+        return f"model.{MOVED_KEYS[name]}"
+    return ALIASES.get(key) or (f"{ALIASES[section]}.{name}" if section in ALIASES else key)
+
+
+def with_modern_keys(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """So that a file's old name and an override's new one are the same key. Where a file has both, both stay."""
+    renamed = {}
+    for name, value in tree.items():
+        modern = ALIASES.get(f"{prefix}{name}", f"{prefix}{name}").removeprefix(prefix)
+        own = name if modern in tree else modern
+        renamed[own] = with_modern_keys(value, f"{prefix}{own}.") if isinstance(value, Mapping) else value
+    return renamed

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, TypeVar, cast, get_type_hints
 
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.legacy import ALIASES, IGNORED_KEYS, SILENT_KEYS
+from dlio_benchmark.config.legacy import ALIASES, IGNORED_KEYS, SILENT_KEYS, modernised, with_plain_storage_type
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import InputError
@@ -39,8 +39,8 @@ def is_text_key(key: str) -> bool:
 
 
 def load_settings(raw: Mapping[str, Any]) -> tuple[Settings, list[Notice]]:
-    notices: list[Notice] = []
-    return load_section(Settings, raw, "", notices), notices
+    modern, notices = modernised(with_plain_storage_type(raw))
+    return load_section(Settings, modern, "", notices), notices
 
 
 def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice]) -> T:
@@ -67,7 +67,9 @@ def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice])
 
 
 def _shown(key: str, value: Any) -> str:
-    shown = repr(redact({key: value})[key])
+    if key.rstrip(".") in ("storage", "storage.storage_options", "run.flush_command"):  # they may hold secrets
+        return "of the wrong form"
+    shown = repr(redact(value))
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 

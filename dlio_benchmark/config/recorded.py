@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dlio_benchmark.config.legacy import ALIASES
+from dlio_benchmark.config.legacy import modern_key
 from dlio_benchmark.config.load import flatten, nested
 from dlio_benchmark.config.redact import HIDDEN
 from dlio_benchmark.config.training import DISTRIBUTIONS
@@ -13,31 +13,33 @@ from dlio_benchmark.errors import InputError
 _NOT_REPEATED = ("output.folder", "output.log_file", "run.repeat", "run.label", "run.metrics_file", "run.model_from")
 _ACTING_KEYS = {
     "run.flush_command": "a command",
-    "run.replace_unmarked": "leave to replace files that may not be a benchmark's",
+    "run.replace_unmarked": "consent to replacing files",
     "storage.endpoint_uris": "an endpoint",
 }
 
 
 def workload_again(recorded: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A result may come from anywhere, so whatever would run a program or reach a server must be given again."""
-    given = {ALIASES.get(key, key): value for key, value in flatten(overrides).items()}
+    given = {modern_key(key): value for key, value in flatten(overrides).items()}
     kept = {
         key: value
         for key, value in _with_plain_durations(recorded).items()
         if key not in _NOT_REPEATED and not any(f"{key}.".startswith(f"{other}.") for other in given)
     }
     if risks := {key: risk for key, value in kept.items() if (risk := _risk(key, value))}:
-        held = " and ".join(f"{risk} in {key}" for key, risk in risks.items())
+        held = " and ".join(f"{key} ({risk})" for key, risk in risks.items())
         remedy = " ".join(f"workload.{key}=VALUE" for key in risks)
-        raise InputError(f"the baseline holds {held}, which is not taken from a file. Give it again: {remedy}")
+        raise InputError(
+            f"the baseline sets {held}, and such a value is never taken from a file. Give it again: {remedy}"
+        )
     return nested(kept | given)
 
 
 def _risk(key: str, value: object) -> str | None:
-    if HIDDEN in str(value):
-        return "a redacted value"
     if key in _ACTING_KEYS and value:
         return _ACTING_KEYS[key]
+    if HIDDEN in str(value):
+        return "a redacted value"
     if key.startswith("storage.storage_options.") and ("endpoint" in key.lower() or "://" in str(value)):
         return "an endpoint"
     return None

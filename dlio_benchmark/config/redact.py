@@ -1,4 +1,4 @@
-"""Keeps secrets out of logs and results. Whatever a user typed passes through here before it is stored."""
+"""Hides the secrets that can be recognised in any text. What users give is also sifted by `harmless`."""
 
 import os
 import re
@@ -7,30 +7,30 @@ from typing import Any
 
 HIDDEN = "REDACTED"
 
-_NAME = r"(?:secret|passw(?:or)?d|token(?![a-z])|credential|access_?key|api_?key|account_?key|signature)"
-_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"""({_NAME}[\w.-]*['"]?\s*(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,&}}]+)""", re.IGNORECASE)
-_URL_USER = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_NAME = re.compile(
+    r"(?i)secret|passw(?:or)?d|passphrase|token(?![a-z])|credential|(?:access|api|account|private)_?key|signature"
+)
+_URL_USER = re.compile(r"(?<=://)(?:[^/\s:@]{0,200}:\S{0,500}|[^/\s]{1,500})@")  # a password may hold a slash
+_URL_QUERY = re.compile(r"(?i)(https?://[^\s?]{1,2000}\?)[^\s'\"]+")
 _SHORTEST_SECRET = 8  # replacing a shorter value everywhere would garble ordinary words
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def redact_text(text: str) -> str:
-    """Hide the password in a URL, and any secret that the environment holds."""
+    """Hide a URL's password and query, and any secret that the environment holds."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name) and value[0] != "/":
+        if len(value) >= _SHORTEST_SECRET and value in text and is_secret_name(name) and value[0] != "/":
             text = text.replace(value, HIDDEN)
-    return _URL_USER.sub(f"{HIDDEN}@", text)
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(f"{HIDDEN}@", text))
 
 
 def redact(value: Any) -> Any:
-    """A copy with secrets hidden, whether under a telling key or as `key=value` within text."""
+    """A copy with `redact_text` applied to all its text, and with whatever is under a telling key hidden."""
     if isinstance(value, Mapping):
-        return {key: HIDDEN if _SECRET_NAME.search(str(key)) else redact(item) for key, item in value.items()}
+        return {key: HIDDEN if is_secret_name(str(key)) else redact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact(item) for item in value]
-    if isinstance(value, str):
-        key, equals, _ = value.partition("=")
-        if equals and re.fullmatch(r"[\w.+~@-]+", key) and _SECRET_NAME.search(key):
-            return f"{key}={HIDDEN}"
-        return redact_text(_ASSIGNMENT.sub(rf"\1{HIDDEN}", value))
-    return value
+    return redact_text(value) if isinstance(value, str) else value

@@ -180,7 +180,15 @@ class BandwidthSettings:
     direct: Flag = False
     iterations: Iterations = 1
     rank_shift: Flag = False
+    hosts_away: Ways = 1
+    shuffle_readers: Flag = False
     deadline: Annotated[float, seconds()] = 0.0
+    wear_out: Flag = False
+    status_file: Text = ""
+    rank_file: Text = ""
+    delay: Annotated[float, seconds()] = 0.0
+    time_limit: Annotated[float, seconds()] = 0.0
+    overwrite: Flag = False
     barriers: Flag = False
     background_writes: Flag = False
     check_write: Flag = False
@@ -206,6 +214,14 @@ class MetadataSettings:
     fsync: Flag = False
     rank_shift: Flag = False
     stride: Annotated[int, whole(0, MAX_RANKS)] = 0
+    stride_by_host: Flag = False
+    leaves_only: Flag = False
+    random_stat: Flag = False
+    sync: Flag = False
+    deadline: Annotated[float, seconds()] = 0.0
+    status_file: Text = ""
+    rank_file: Text = ""
+    delay: Annotated[float, seconds()] = 0.0
     iterations: Iterations = 1
 
 

@@ -9,7 +9,8 @@ from dlio_benchmark.config.fields import choice, list_of, real, seconds, unless,
 from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
 from dlio_benchmark.units import GIB, KIB, size_unit, split_quantity
 
-FORMATS = ("npz", "npy", "jpeg", "png", "tfrecord", "parquet", "hdf5", "csv", "synthetic")
+INDEXED_FORMATS = ("indexed_binary", "mmap_indexed_binary")
+FORMATS = ("npz", "npy", "jpeg", "png", "tfrecord", "parquet", "hdf5", "csv", "synthetic", *INDEXED_FORMATS)
 ELEMENT_TYPES = tuple(
     f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64) if (kind, bits) != ("float", 8)
 )
@@ -143,7 +144,7 @@ class EvaluationSettings:
     eval_time: Time = field(default_factory=Duration)
     eval_time_stdev: Seconds = 0.0
     eval_after_epoch: Positive = 1
-    epochs_between_evals: Positive = 1
+    epochs_between_evals: Annotated[int, unless(0, 1, whole(1, 2**31))] = 1
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def read_yaml(path: Path) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         odd_space = re.search("[\t\xa0]", "".join(source.splitlines()[max(0, line - 1) : line + 1]))
         remedy = "Use plain spaces, not tabs or no-break spaces." if odd_space else "Correct the YAML there."
-        raise InputError(f"line {line + 1}: {error.problem}. {remedy}", str(path)) from None
+        problem = re.sub(r" '[^' ]{4,}'", "", str(error.problem))  # what it quotes may be a secret
+        raise InputError(f"line {line + 1}: {problem}. {remedy}", str(path)) from None
     except (yaml.YAMLError, ValueError, KeyError):
         raise InputError("is not YAML text. Save it as plain UTF-8.", str(path)) from None
     if len(documents) != 1:

@@ -59,6 +59,6 @@ def take_turns(
         is_settled = all(is_decided(metric.judgement, metric.goal) for metric in comparison.metrics)
         if is_settled or comparison.verdict == "regressed" or number == most_pairs or not budget.allows_another():
             break
-    if comparison.verdict == "inconclusive":
+    if comparison.verdict == "inconclusive" and not is_settled:
         comparison.warnings.append("The budget is spent. Raise --budget or --threshold, or choose fewer metrics.")
     return comparison

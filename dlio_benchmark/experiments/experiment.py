@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.results.folder import SUMMARY, make_numbered
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.registry import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
 
@@ -61,6 +61,7 @@ class Experiment:
         """On the first so many ranks, or on all."""
         request = replace(request, result_folder=str(folder), folder_is_default=False, is_quiet=True)
         document = self._on_every_rank("_run", request, ranks or self.ranks)
+        self._group.activity.enter(START_UP)  # what is refused from here on is no fault of that run's
         return Run(folder, document, folder / SUMMARY)
 
     def under_watch(self, step: Callable[[], T]) -> T:
@@ -68,7 +69,7 @@ class Experiment:
         return self._group.run(step)
 
     def say(self, text: str) -> None:
-        print(redact_text(text), file=sys.stderr, flush=True)
+        tell(redact_text(text))
 
     def prepare_switch(self, commands: SwitchCommands) -> None:
         self._on_every_rank("_prepare_switch", commands)
@@ -139,6 +140,7 @@ def briefly(request: Request) -> Request:
     """As short a run as gives one sample."""
     settings, checkpoint = request.settings, request.settings.checkpoint
     writes = 2 if settings.incremental.is_on else 1  # the first is never an increment
+    is_due = checkpoint.checkpoint_after_epoch <= settings.train.epochs  # then the one epoch must take a checkpoint
     return replace(
         request,
         settings=replace(
@@ -148,6 +150,7 @@ def briefly(request: Request) -> Request:
                 num_checkpoints_write=min(writes, checkpoint.num_checkpoints_write),
                 num_checkpoints_read=min(1, checkpoint.num_checkpoints_read),
                 time_between_checkpoints=0.0,
+                checkpoint_after_epoch=1 if is_due else checkpoint.checkpoint_after_epoch,
             ),
             train=replace(settings.train, epochs=1),
             bandwidth=replace(settings.bandwidth, iterations=1),

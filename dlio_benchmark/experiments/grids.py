@@ -25,6 +25,8 @@ def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
     if request.workflow.train:
         grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
         return grid | ({"reader.odirect": ["false", "true"]} if can_be_direct else {})
+    if settings.run.engine != "stream":  # a library chooses its own calls
+        return {}
     grid = {"streaming.threads": _THREADS, "streaming.chunk_size": _PART_SIZES if is_s3 else _CALL_SIZES}
     return grid | ({"storage.storage_type": [settings.storage.storage_type, "direct_fs"]} if can_be_direct else {})
 

@@ -61,7 +61,7 @@ def tune(
         candidates = _candidates(experiment, request_for, own_grid, metric)
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
-    if winner and winner.values:
+    if winner and (winner.request.settings, winner.request.probes) != (default.settings, default.probes):
         sides, question = {"a": default, "b": winner.request}, Question(choices=[Choice(metric)])
         part = budget.part(_CONFIRMATION_SHARE)
         confirmation = take_turns(

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from dlio_benchmark.activity import START_UP, Activity
 from dlio_benchmark.config.redact import redact_text
-from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED, BenchmarkError
+from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED, BenchmarkError, host_trouble
 from dlio_benchmark.mpi.tree import DEPUTY, Tree
 
 # Most telling first. A launcher answers one rank's death by signalling the rest, so signals come last.
@@ -61,8 +61,8 @@ class Stop(Exception):
 def fault_from(error: BaseException, rank: int, host: str, activity: Activity) -> Fault:
     if isinstance(error, BenchmarkError):
         message, file, status = error.message, error.file or activity.file, error.exit_status
-    elif isinstance(error, MemoryError):
-        message, file, status = "out of memory. Use smaller buffers or fewer ranks.", activity.file, EXIT_FAILED
+    elif trouble := host_trouble(error):
+        message, file, status = trouble, activity.file, EXIT_FAILED
     else:
         details = "".join(traceback.format_exception(error))
         message, file, status = f"internal error; please report it.\n{details}", activity.file, EXIT_FAILED

@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlio_benchmark.config.yamlfile import read_text
+from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio, ior, mdtest
+from dlio_benchmark.results.foreign import dlio, logs
 from dlio_benchmark.results.foreign.peer import parsing
 from dlio_benchmark.results.jsonfile import MAX_BYTES, parse_as, read_json
 from dlio_benchmark.results.partial import partial_summary
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
-from dlio_benchmark.results.schema.summary import Summary, to_json
+from dlio_benchmark.results.schema.summary import to_json
 
-_PEER_SUFFIXES = ("", ".txt", ".out", ".log", ".json", ".stdout")
-_OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$")
-_HEAD_BYTES = 16384
+_LOG_SUFFIX = re.compile(r"(?i)|\.(txt|out|log|json|csv|stdout|o\d+)")
+_OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$|^\._")  # or a Mac's twin of a file
 
 
 class _Error(Record):
@@ -53,7 +52,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
         if not path.exists():
             raise InputError("there is no such file or folder. Give a result folder.", str(path))
         if not path.is_dir():
-            found.runs += _read_file(path)
+            _read_named_file(path, found)
             continue
         trouble: list[OSError] = []
         for folder, subfolders, names in os.walk(path, onerror=trouble.append, followlinks=True):
@@ -65,32 +64,34 @@ def discover(paths: Iterable[str | Path]) -> Found:
             found.attempt(_read_folder, Path(folder), set(names))
             found.partial += _read_partial(Path(folder), set(names))
             for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
-                if file.suffix.lower() in _PEER_SUFFIXES and file.is_file() and _peer_translator(file):
-                    found.attempt(_read_file, file)
+                for read in logs.readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
+                    found.attempt(read)
         found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
     found.runs.sort(key=lambda run: run.started)
     return found
 
 
-def _read_file(path: Path) -> list[Run]:
-    if translate := _peer_translator(path):
-        text = "\n".join(read_text(path, MAX_BYTES).splitlines())
-        with parsing(path):
-            documents = [to_json(summary) for summary in translate(text)]
-        return [Run(path, document, path) for document in documents]
+def _read_named_file(path: Path, found: Found) -> None:
+    if not (readers := logs.readers_of(path)):
+        if path.suffix.lower() != ".json" and not read_bytes(path, MAX_BYTES).lstrip().startswith(b"{"):
+            raise InputError("is neither a summary.json nor IOR's or mdtest's output. Check the path.", str(path))
+        found.runs += _read_summary(path)
+        return
+    own = Found()
+    for read in readers:
+        own.attempt(read)
+    if not own.runs:
+        raise InputError(own.skipped[0])
+    found.runs += own.runs
+    found.skipped += own.skipped
+
+
+def _read_summary(path: Path) -> list[Run]:
     document = read_json(path)
     if "schema_version" not in document:
         with parsing(path):
             document = to_json(dlio.translate(path.parent, document))
     return [Run(path.parent, document, path)]
-
-
-def _peer_translator(path: Path) -> Callable[[str], list[Summary]] | None:
-    """IOR and mdtest write wherever their output is sent, so their files are known by their first lines."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        head = file.read(_HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n").decode(errors="ignore")
-        return next((peer.translate for peer in (ior, mdtest) if peer.MARK.search(head)), None)
-    return None
 
 
 def _read_folder(folder: Path, names: set[str]) -> list[Run]:
@@ -99,7 +100,7 @@ def _read_folder(folder: Path, names: set[str]) -> list[Run]:
         reason = failure.error.message.partition("\n")[0]
         raise InputError(f"the run failed: {reason}", str(folder))
     if SUMMARY in names:
-        return _read_file(folder / SUMMARY)
+        return _read_summary(folder / SUMMARY)
     if UNFINISHED in names or (("dlio.log" in names) and not _only_generated_data(folder)):
         raise InputError("the run was cut off, or is still going: it has no summary.json.", str(folder))
     return []

@@ -7,8 +7,9 @@ from typing import TypeVar
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.io.payload import Recipe
-from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.io.storage import is_in_object_store, open_storage
 from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.s3_endpoints import Endpoints, find_endpoints
 from dlio_benchmark.io.storage.worker_only import worker_only
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
@@ -43,7 +44,10 @@ class RunContext:
         if direct and settings.is_buffered:
             settings = replace(settings, storage_type="direct_fs")
         self.activity.enter(CHECKS)
-        storage = self.run(lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind))
+        endpoints = self._agree_on_endpoints() if is_in_object_store(settings, folder) else None
+        storage = self.run(
+            lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind, endpoints)
+        )
         self.group.barrier()
         if is_measured:
             self.recorder.note_storage(storage)
@@ -66,3 +70,8 @@ class RunContext:
 
     def warn_of(self, notices: list[Notice]) -> None:
         self.recorder.notices += notices
+
+    def _agree_on_endpoints(self) -> Endpoints:
+        own = self.run(lambda: find_endpoints(self.settings.storage))
+        self.warn_of(own.notices)
+        return own.or_stronger(self.group.broadcast(own))

@@ -2,14 +2,24 @@
 
 import os
 import shlex
+import shutil
 import signal
 import time
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.errors import BenchmarkError
+from dlio_benchmark.errors import BenchmarkError, InputError
 from dlio_benchmark.runtime.context import RunContext
 
 _POLL_SECONDS = 0.01
+
+
+def require_flush_command(context: RunContext) -> None:
+    """Before the run, on each host."""
+    words = shlex.split(context.settings.run.flush_command)
+    if words and context.leads_host and not context.run(lambda: shutil.which(words[0])):
+        raise InputError(
+            f"run.flush_command cannot start: {context.group.host} has no such program. Correct it.", words[0]
+        )
 
 
 def flush_caches(context: RunContext) -> None:

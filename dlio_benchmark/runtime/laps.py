@@ -14,14 +14,15 @@ class Laps:
     group: Group
     count: int
     soak_seconds: float | None  # it takes the place of the count
+    limit_seconds: float = 0  # after which no lap starts, whatever the count
 
     def __iter__(self) -> Iterator[int]:
-        """Numbers from 0. In a soak each step is a collective, and the lap in hand is always finished."""
-        if not self.soak_seconds:
+        """Numbers from 0. Against the clock each step is a collective, and the lap in hand is always finished."""
+        if not (seconds := self.soak_seconds or self.limit_seconds):
             yield from range(self.count)
             return
-        end = clock() + self.soak_seconds
-        for number in itertools.count():
+        end = clock() + seconds
+        for number in itertools.count() if self.soak_seconds else range(self.count):
             yield number
             if self.group.broadcast(clock() >= end):
                 return

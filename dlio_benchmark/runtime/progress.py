@@ -1,10 +1,10 @@
 """Live progress on stderr: a bar on a terminal, and sparse plain lines in a log."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import format_seconds, format_size
 
 _BAR_WIDTH = 20
@@ -57,6 +57,5 @@ class Progress:
         self._write(f"{text}\n")
 
     def _write(self, text: str) -> None:
-        sys.stderr.write(f"\r\x1b[K{text}" if self._bar_is_drawn else text)
-        sys.stderr.flush()
+        tell(f"\r\x1b[K{text}" if self._bar_is_drawn else text, end="")
         self._bar_is_drawn = False

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from operator import or_
@@ -18,21 +19,26 @@ _SHARED_CACHE = Notice(
 
 
 def shifted_readers(
-    writer_hosts: Sequence[Hashable], reader_hosts: Sequence[Hashable]
+    writer_hosts: Sequence[Hashable], reader_hosts: Sequence[Hashable], hosts_away: int = 1, seed: str | None = None
 ) -> tuple[list[int], list[Notice]]:
     """Both arguments give the host of each rank. The result gives the reader of each writer's files.
 
     Ranks are lined up host by host, and rotated by the size of the largest host. That pairs them one to one
-    unless a host has more than half of the ranks; then the ranks elsewhere read for several writers.
+    unless a host has more than half of the ranks; then the ranks elsewhere read for several writers. With a
+    `seed`, the hosts and the ranks within each are lined up in a random order.
     """
     count = len(writer_hosts)
     if len(set(reader_hosts)) == 1 and reader_hosts[0] in writer_hosts:
         finding = "The reads were not shifted: every rank runs on a host that wrote the data."
         return list(range(count)), [Notice("rank_shift_impossible", finding)]
-    order = {host: index for index, host in enumerate(dict.fromkeys([*writer_hosts, *reader_hosts]))}
+    hosts, ranks = list(dict.fromkeys([*writer_hosts, *reader_hosts])), list(range(count))
+    if seed:
+        random.Random(seed).shuffle(hosts)
+        random.Random(seed).shuffle(ranks)
+    order = {host: index for index, host in enumerate(hosts)}
     writers = sorted(range(count), key=lambda rank: order[writer_hosts[rank]])
-    readers = sorted(range(count), key=lambda rank: order[reader_hosts[rank]])
-    distance = max(Counter(writer_hosts).values())
+    readers = sorted(ranks, key=lambda rank: order[reader_hosts[rank]])
+    distance = max(Counter(writer_hosts).values()) * (hosts_away % len(set(writer_hosts)) or 1)
     reader_of = [0] * count
     stand_ins: dict[Hashable, itertools.cycle[int]] = {}
     for position, writer in enumerate(writers):
@@ -49,11 +55,11 @@ def shifted_readers(
 
 
 def readers_for(
-    cluster: Cluster, written: tuple[Sequence[str], Sequence[int]] | None
+    cluster: Cluster, written: tuple[Sequence[str], Sequence[int]] | None, hosts_away: int = 1, seed: str | None = None
 ) -> tuple[list[int], list[Notice]]:
     """`written` gives the writers' host names, and each rank's host. Without it they are taken to be as now."""
     now = [host.name for host in cluster.hosts], cluster.host_index
-    return shifted_readers(_hosts_by_rank(*written or now), _hosts_by_rank(*now))
+    return shifted_readers(_hosts_by_rank(*written or now), _hosts_by_rank(*now), hosts_away, seed)
 
 
 def caches_of_hosts(context: RunContext, storage: Storage) -> list[Hashable]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
 
@@ -28,6 +29,7 @@ from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
 from dlio_benchmark.runtime.notes import Notes
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.terminal import tell
 
 _SOAK_LINES = 100
 _SOAK_LINE_SECONDS = 10
@@ -43,6 +45,7 @@ class Recorder:
         self.started_utc = utc_stamp(started)
         self._group, self._cluster, self._request = group, cluster, request
         self._program, self._started = program, started
+        self.results_option = "--results" if program == "dlio" else "hydra.run.dir"
         self._log_name = request.settings.output.log_file
         self._folder = ResultFolder(
             request.result_folder, self._log_name, request.config_files, request.folder_is_default
@@ -150,7 +153,7 @@ class Recorder:
         )
         self._has_finished = True
         if not self._request.is_quiet:
-            print(f"\n{text}", flush=True)
+            tell(f"\n{text}", sys.stdout)
         return document
 
     def close(self) -> None:
@@ -190,7 +193,7 @@ class Recorder:
             self._write(self._folder.open)
             self._write(lambda: self._folder.note_progress(self._unfinished()))
         except BenchmarkError as error:
-            raise InputError(f"{error.message} The results go where hydra.run.dir says.", error.file) from None
+            raise InputError(f"{error.message} The results go where {self.results_option} says.", error.file) from None
 
     def _unfinished(self) -> Json:
         return {

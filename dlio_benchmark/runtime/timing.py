@@ -20,11 +20,13 @@ def time_span(
     *steps: TimedStep,
     show: Callable[[float], str] = format_size,
     observer: Observer | None = None,
+    between: Callable[[], None] | None = None,
 ) -> tuple[Stopwatch, Tally]:
     """Time steps from a common start, with a barrier between each two.
 
     `total` is the bytes or items that all ranks will get through, and `show` puts such an amount into words. The
-    `observer` reads the hosts' counters, without which a figure cannot be proved.
+    `observer` reads the hosts' counters, without which a figure cannot be proved. `between` is a collective that comes
+    before each of those barriers.
     """
     group = context.group
 
@@ -41,6 +43,8 @@ def time_span(
     watch = Stopwatch(threads)
     for number, step in enumerate(steps):
         if number > 0:
+            if between:
+                between()
             group.start_together()
         context.run(partial(step_and_stop, step))
     context.activity.file = None
@@ -65,3 +69,10 @@ def start_progress(context: RunContext, label: str, total: int, show: Callable[[
 def pause(context: RunContext, seconds: float) -> None:
     context.activity.enter(PAUSE)
     context.group.sleep(seconds)
+
+
+def wait_for(context: RunContext, seconds: float) -> None:
+    """A probe's delay."""
+    if seconds:
+        context.activity.enter("the delay")
+        context.group.sleep(seconds)

@@ -1,37 +1,25 @@
 """Runs requests on every rank, from the first check to the result or the one error message."""
 
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from operator import add
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.errors import EXIT_OK
 from dlio_benchmark.io.payload import new_seed
 from dlio_benchmark.mpi.cluster import Cluster, survey
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.runtime.checks import warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.flush import require_flush_command
 from dlio_benchmark.runtime.recorder import Recorder
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.registry import workloads_for
-
-
-def run_requests(program: str, read_requests: Callable[[], list[Request]]) -> None:
-    """`read_requests` runs on rank 0 alone. On failure this does not return: every process exits."""
-
-    def run_all(runner: Runner) -> int:
-        requests = runner.group.from_root(read_requests)
-        runner.check(requests)
-        for request in requests:
-            runner.run(request)
-        return EXIT_OK
-
-    run_job(program, run_all)
 
 
 def run_job(program: str, job: Callable[["Runner"], int]) -> int:
@@ -66,6 +54,7 @@ class Runner:
         """A collective. Rank 0 gets the summary."""
         context = self._new_context(request)
         warn_if_reducible(context, context.recipe)
+        require_flush_command(context)
         workloads = workloads_for(request)
         for workload in workloads:
             workload.prepare(context)
@@ -77,9 +66,9 @@ class Runner:
     def report_fault(self, fault: Fault) -> None:
         if self._recorder:
             self._recorder.progress.stop()
-        print(f"{self._program}: error: {fault}", file=sys.stderr, flush=True)
+        tell(f"{self._program}: error: {fault}")
         if self._recorder and (path := self._recorder.record_failure(fault)):
-            print(f"What was timed so far is in {path}", file=sys.stderr)
+            tell(f"What was timed so far is in {path}")
 
     def _new_context(self, request: Request) -> RunContext:
         group = self.group
@@ -104,7 +93,10 @@ class Runner:
                 finding = f"{retries:,} requests failed and were made again; the figures include that time."
                 context.warn("retries", finding)
             if outcome.shares_file_system and outcome.summary.sections:
-                context.warn("shared_file_system", "The results are on the file system under test.")
+                remedy = f"Put the results on another file system, with {context.recorder.results_option}."
+                context.warn_of(
+                    [Notice("shared_file_system", "The results are on the file system under test.", remedy)]
+                )
             document = context.recorder.publish(outcome)
         context.recorder.close()
         return document

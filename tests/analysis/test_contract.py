@@ -114,3 +114,16 @@ def test_training_is_sized_too(dlio):
     planned = dlio("plan", "workload=unet3d_b200", "workload.dataset.num_files_train=700", "--ranks", 4, "--json").json
     assert planned["files"] == planned["parts"][0]["files"] + sum(part["files"] for part in planned["parts"][1:])
     assert planned["parts"][0]["size_bytes"] == 700 * 146600628 and "25 steps a pass" in planned["parts"][0]["note"]
+
+
+@pytest.mark.parametrize("spec", ["checkpoint time p99: under 5 s", "checkpoint time: 5 s sustained for 1 h"])
+def test_a_time_that_could_be_misread_is_refused(checks, spec):
+    checks(spec).error(2, "say slowest checkpoint")
+
+
+def test_a_scaled_time_and_a_short_soak_say_so(runner, dlio, disk):
+    results = runner.checkpoints(settings={"run.scale": 0.5, "run.duration": 0.2}).results
+    (disk / "spec.yaml").write_text("checkpoint time: under 1 h\nwrite: 1 KiB/s sustained for 1 h")
+    timed, sustained = dlio("accept", results, "--spec", "spec.yaml", "--json", "--strict").json["checks"]
+    assert "scaled to 0.5" in timed["read_as"] and timed["met"] and not timed["passed"]
+    assert (sustained["metric"], sustained["met"]) == ("checkpoint.write", False)

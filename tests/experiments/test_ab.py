@@ -102,3 +102,22 @@ def test_what_cannot_work(runner, ab, flags, status, words):
 def test_any_workload_gives_one_sample_a_run(runner, disk, words):
     done = runner.dlio("ab", *words.split(), "--budget", "0.1s", "--json")
     assert (done.status, done.json["pairs"]) == (3, 1) and len(done.json["metrics"]) >= 4
+
+
+def test_sides_that_one_sample_cannot_tell_apart_are_refused(ab):
+    ab("--b", "workload.checkpoint.time_between_checkpoints=9").finish().error(2, "time_between_checkpoints")
+
+
+def test_a_change_that_makes_a_figure_false_does_not_pass(ab, disk):
+    done = ab(
+        "--b", "workload.checkpoint.fsync=false", "--metric", "write", "--threshold", "99%", "--budget", "1"
+    ).finish()
+    assert done.status == 3 and "so that figure cannot pass" in done.out
+
+
+def test_the_one_epoch_takes_the_checkpoint_that_a_later_one_would():
+    from dlio_benchmark.cli.requests import read_request
+    from dlio_benchmark.experiments.experiment import briefly
+    from dlio_benchmark.workloads.training.workload import checkpoint_names
+
+    assert checkpoint_names(briefly(read_request("", ["workload=unet3d_v100"], None)).settings, steps=3)

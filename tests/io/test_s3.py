@@ -117,7 +117,7 @@ def test_passing_faults_are_retried_and_counted(runner, bucket, s3_server):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ((PART, "503", 99), "failed 8 times: the store answered 503"),
+        ((PART, "500", 99), "failed 8 times: the store answered 500"),
         ((r"POST .*optim.*\?uploads", "lose the answer", 99), "broke off"),
         ((COMPLETE, "drop a part", 1), "the store kept"),
     ],
@@ -163,7 +163,7 @@ def test_listings_are_paged_and_an_error_is_never_an_empty_list(bucket, s3_serve
     monkeypatch.setattr("dlio_benchmark.io.storage.s3_client._FIRST_PAUSE_SECONDS", 0)
     with (
         Proxy(s3_server, ("list-type", "503", 99)) as proxy,
-        pytest.raises(StorageError, match="listing failed 8 times"),
+        pytest.raises(StorageError, match="listing failed 32 times"),
     ):
         list(open_storage(StorageSettings("s3", endpoint_uris=(proxy.endpoint,)), bucket.url, Activity()).list())
 

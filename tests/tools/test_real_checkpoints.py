@@ -96,3 +96,14 @@ def test_a_files_pickled_code_is_never_run(dlio, tmp_path):
         archive.writestr("archive/data.pkl", pickle.dumps({"payload": Hostile()}))
     assert dlio("diff", "hostile.pt", "hostile.pt").status == dlio("dedup", "hostile.pt").status == 0
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_equal_tensors_are_equal_in_any_format_and_a_conjugate_is_not(dlio, tmp_path):
+    torch = pytest.importorskip("torch")
+    save_file(WEIGHTS, tmp_path / "w.safetensors")
+    torch.save({name: torch.from_numpy(array) for name, array in WEIGHTS.items()}, tmp_path / "w.pt")
+    assert dlio("diff", "w.pt", "w.safetensors").status == 0
+    torch.save(torch.tensor([1 + 2j]), tmp_path / "z.pt")
+    torch.save(torch.tensor([1 + 2j]).conj(), tmp_path / "conjugate.pt")
+    assert dlio("diff", "z.pt", "conjugate.pt").status == 1

@@ -1,13 +1,15 @@
 """What `compare`, `ab` and `gate` share: the flags that put the question, and the answer."""
 
 import argparse
+import sys
 
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.compare_output import as_json, as_junit, as_markdown, as_table
 from dlio_benchmark.analysis.metrics import Choice, Question
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
-from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
+from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK, InputError
+from dlio_benchmark.terminal import silence
 
 
 def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +43,14 @@ def question_of(arguments: argparse.Namespace) -> Question:
 
 def answer(comparison: Comparison, arguments: argparse.Namespace, **more_fields: object) -> int:
     """Print it, and return the exit status."""
-    if arguments.format == "json":
-        print_json(as_json(comparison) | more_fields)
-    else:
-        print({"markdown": as_markdown, "junit": as_junit}.get(arguments.format, as_table)(comparison), flush=True)
+    try:
+        if arguments.format == "json":
+            print_json(as_json(comparison) | more_fields)
+        else:
+            print({"markdown": as_markdown, "junit": as_junit}.get(arguments.format, as_table)(comparison), flush=True)
+    except OSError as error:  # its status must not be taken for a verdict
+        silence(sys.stdout)
+        raise InputError(f"the verdict cannot be printed: {error.strerror}. Check where the output goes.") from None
     return {"regressed": EXIT_FAILED, "inconclusive": EXIT_INCONCLUSIVE}.get(comparison.verdict, EXIT_OK)
 
 

@@ -5,16 +5,19 @@ It exits 1 if a metric regressed, and 3 if the budget was spent first.
 
 import argparse
 import shlex
+from dataclasses import asdict
 
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.harmless import harmless_command
+from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.ab import take_turns
 from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, conduct
 from dlio_benchmark.experiments.switch import SwitchCommands
+from dlio_benchmark.runtime.request import Request
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,21 +54,30 @@ def _lead(experiment: Experiment, arguments: argparse.Namespace, switches: dict[
     from dlio_benchmark.cli.requests import read_request
 
     budget, question = Budget(arguments.budget), question_of(arguments)
-    sides = {
-        side: briefly(read_request(command_line(), [*arguments.overrides, *own], arguments.config_dir))
+    in_full = {
+        side: read_request(command_line(), [*arguments.overrides, *own], arguments.config_dir)
         for side, own in (("a", arguments.a), ("b", arguments.b))
     }
+    sides = {side: briefly(request) for side, request in in_full.items()}
+    if lost := sorted(_differing_keys(in_full) - _differing_keys(sides)):
+        raise InputError(f"each side runs once, for one sample, so the sides cannot differ in {lost[0]}. Leave it out.")
     for request in sides.values():
         experiment.check(request, question)
     if switches:
         timeout_seconds = sides["a"].settings.run.stall_timeout
         experiment.prepare_switch(SwitchCommands(switches, arguments.switch_on_each_host, timeout_seconds))
     folder = folder_for("ab", arguments)
-    comparison = take_turns(experiment, sides, question, budget, folder, redact(switches))
+    recorded = {side: harmless_command(line) for side, line in switches.items()}
+    comparison = take_turns(experiment, sides, question, budget, folder, recorded)
     experiment.say(f"Results: {folder}")
     status = answer(comparison, arguments)
     experiment.switch_to("a")
     return status
+
+
+def _differing_keys(sides: dict[str, Request]) -> set[str]:
+    a, b = (flatten(asdict(request.settings)) for request in sides.values())
+    return {key for key in a if a[key] != b.get(key)}
 
 
 def _command(line: str) -> str:

@@ -13,6 +13,7 @@ from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import counted, format_table
 
+_HOPELESS_PERCENT = 95
 _COARSE_PERCENT = 10
 
 
@@ -52,6 +53,8 @@ def _what_it_can_detect(runs: list[Run]) -> list[str]:
     for name, drop in detectable_drops(runs).items():
         what = (
             f"can detect a drop of about {drop:.{0 if drop >= 10 else 1}f}%"
+            if drop and drop < _HOPELESS_PERCENT
+            else "is too noisy to detect any drop"
             if drop
             else "has too few samples to detect any drop"
         )

@@ -1,44 +1,101 @@
 """Measure metadata rates. The flags mean what they mean in mdtest 4; start it with mpirun."""
 
 import argparse
+from collections.abc import Callable
 
-from dlio_benchmark.cli.commands._peer_flags import configure_shared, launch
+from dlio_benchmark.cli.commands._peer_flags import (
+    FRESH_DATA,
+    add_printing_flags,
+    add_without_effect,
+    configure_shared,
+    launch,
+    note_no_effect,
+    size,
+    spelt_out,
+)
+from dlio_benchmark.cli.program import flag_type
+from dlio_benchmark.config import fields
+from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS
 from dlio_benchmark.errors import InputError
 
 _PHASES = {"-C": "create", "-T": "stat", "-E": "read", "-r": "remove"}
-_VALUES = {
-    "-w": ("write_size", "bytes to write to each file"),
-    "-e": ("read_size", "bytes to read from each file"),
-    "-z": ("depth", "depth of the tree"),
-    "-b": ("branching", "branching of the tree"),
-    "-N": ("stride", "stride between the ranks that make, stat, read and remove an item"),
+_SWITCHES = {
+    "-u": ("directory_per_rank", "a directory for each rank"),
+    "-L": ("leaves_only", "items only in the tree's deepest level"),
+    "-y": ("fsync", "fsync each file"),
+    "-Y": ("sync", "sync the file system at the end of each phase, within its time"),
+    "-R": ("random_stat", "stat the items in a random order"),
 }
+_count = flag_type(fields.whole(0))
+_VALUES: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "-w": ("write_size", size, "bytes to write to each file"),
+    "-e": ("read_size", size, "bytes to read from each file"),
+    "-z": ("depth", flag_type(fields.whole(0, 100)), "depth of the tree"),
+    "-b": ("branching", flag_type(fields.whole(1, 10**6)), "branching of the tree"),
+    "-N": ("stride", _count, "stride between the hosts that make, stat, read and remove an item"),
+    "-W": ("deadline", str, "stop creating after this many seconds, once all ranks have made equally many items"),
+    "-p": ("delay", str, "seconds to wait before each iteration"),
+    "-x": ("status_file", str, "the file that carries the count of items from a job with -W to later ones"),
+    "--saveRankPerformanceDetails": ("rank_file", str, "write each rank's figures to this CSV file"),
+}
+
+
+def words_for_argparse(words: list[str]) -> list[str]:
+    return spelt_out(words, MDTEST_VALUE_LETTERS)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-d", dest="folder", default="out", metavar="DIR", help="where to work")
-    parser.add_argument("-n", dest="items", metavar="N", help="files and directories for each rank")
+    parser.add_argument("-n", dest="items", type=size, metavar="N", help="files and directories for each rank")
+    parser.add_argument("-I", dest="items_per_folder", type=size, metavar="N", help="or so many in each folder")
     for flag, phase in _PHASES.items():
         parser.add_argument(
             flag, dest=phase, action="store_true", help=f"{phase}; with no such flag, all four are done"
         )
     parser.add_argument("-F", dest="files", action="store_true", help="files only")
     parser.add_argument("-D", dest="directories", action="store_true", help="directories only")
-    parser.add_argument("-u", dest="directory_per_rank", action="store_true", help="a directory for each rank")
-    parser.add_argument("-y", dest="fsync", action="store_true", help="fsync each file")
-    for flag, (name, meaning) in _VALUES.items():
-        parser.add_argument(flag, dest=name, metavar="N", help=meaning)
+    for flag, (key, meaning) in _SWITCHES.items():
+        parser.add_argument(flag, dest=key, action="store_true", help=meaning)
+    for flag, (key, kind, meaning) in _VALUES.items():
+        parser.add_argument(flag, dest=key, type=kind, help=meaning)
+    ranks = flag_type(fields.whole(1))
+    parser.add_argument("-f", dest="first", type=ranks, metavar="N", help="with -l, the fewest ranks to run on (1)")
+    parser.add_argument("-l", dest="last", type=_count, metavar="N", help="run on each count of ranks up to this")
+    parser.add_argument("-s", dest="step", type=ranks, metavar="N", help="the step between those counts (1)")
+    parser.add_argument("-t", action="store_true", help="time the opening of a rank's directory, as is always done")
+    parser.add_argument("-X", "--verify-read", action="store_true", help="check what is read, as is always done")
+    add_without_effect(parser, ["--dataPacketType"], FRESH_DATA)
+    add_without_effect(parser, ["--random-seed"], "the order is drawn by the benchmark")
+    add_printing_flags(parser, ["-v", "-P", "-Z", "--print-all-procs", "--showRankStatistics"], ["-V"])
     configure_shared(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.items is None:
-        raise InputError("give the number of items for each rank, with -n.")
     if "@" in arguments.folder:
         raise InputError(f"-d {arguments.folder} must name one directory. Lists with @ are not supported.")
-    names = ["items", "directory_per_rank", "fsync", *(name for name, _ in _VALUES.values())]
-    metadata = {name: getattr(arguments, name) for name in names} | {"list": False}
+    keys = [key for key, _ in _SWITCHES.values()] + [key for key, _, _ in _VALUES.values()]
+    metadata = {key: getattr(arguments, key) for key in keys}
+    metadata |= {"items": _items(arguments), "list": False, "stride_by_host": True}
     for choices in (list(_PHASES.values()), ["files", "directories"]):
         chosen = {name: getattr(arguments, name) for name in choices}
         metadata |= chosen if any(chosen.values()) else dict.fromkeys(choices, True)
-    return launch("mdtest", "metadata", {"metadata": metadata, "run": {"folder": arguments.folder}}, arguments)
+    rank_counts = range(arguments.first or 1, arguments.last + 1, arguments.step or 1) if arguments.last else None
+    if rank_counts is None and (arguments.first or arguments.step):
+        note_no_effect(arguments, "-f" if arguments.first else "-s", "it goes with -l")
+    elif rank_counts is not None and not rank_counts:
+        raise InputError(f"-f {arguments.first} is more than -l {arguments.last}. Change one.")
+    workload = {"metadata": metadata, "run": {"folder": arguments.folder}}
+    return launch("mdtest", "metadata", workload, arguments, rank_counts)
+
+
+def _items(arguments: argparse.Namespace) -> int:
+    items: int | None = arguments.items
+    if not arguments.items_per_folder:
+        if items is None:
+            raise InputError("give the number of items for each rank, with -n or -I.")
+        return items
+    levels = [(arguments.branching or 1) ** level for level in range((arguments.depth or 0) + 1)]
+    in_tree: int = arguments.items_per_folder * (levels[-1] if arguments.leaves_only else sum(levels))
+    if items and items != in_tree:
+        raise InputError("-n together with -I, for several trees in turn, is not supported. Give one of them.")
+    return in_tree

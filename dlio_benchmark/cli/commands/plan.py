@@ -113,6 +113,8 @@ def _cost_rows(answer: dict[str, Any]) -> list[list[str]]:
         rows.append(
             ["time lost", f"{lost:.1%}, or {answer['lost_accelerator_hours_per_day']:,.1f} accelerator-hours a day"]
         )
+    if lost == 1:
+        rows[-1][1] += "; at this rate, training would never get ahead of its failures"
     if needed := answer.get("needed_gib_per_second"):
         rates = f"{needed:,.4g} GiB/s ({needed * GIB / 1e9:,.4g} GB/s)"
         rows.append(["bandwidth needed", f"{rates}, to lose at most {100 * answer['lose_fraction']:g}%"])

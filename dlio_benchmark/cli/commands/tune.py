@@ -12,7 +12,7 @@ from dlio_benchmark.analysis.scaling import saturation
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.program import flag_type, print_json
-from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK
 from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
 from dlio_benchmark.experiments.search import Candidate
@@ -57,7 +57,7 @@ def _lead(arguments: argparse.Namespace, experiment: Experiment) -> int:
     )
     experiment.say(f"Results: {tuned.folder}")
     if arguments.json:
-        print_json(redact(_as_json(tuned)))
+        print_json(_as_json(tuned))
     else:
         print("\n\n".join([_points_table(tuned), _scaling_text(tuned), _best_text(tuned)]), flush=True)
     return EXIT_OK if tuned.winner else EXIT_INCONCLUSIVE
@@ -74,7 +74,7 @@ def _as_json(tuned: Tuned) -> Json:
     def point(candidate: Candidate) -> Json:
         measured = candidate.measured
         return {
-            "overrides": candidate.overrides,
+            "overrides": harmless_arguments(candidate.overrides),
             "runs": len(measured),
             "value": candidate.level if measured else None,
             "trust": to_json(worst(series.trust for series in measured)) if measured else None,
@@ -83,7 +83,7 @@ def _as_json(tuned: Tuned) -> Json:
     full = saturation(tuned.scaling)
     return {
         "metric": tuned.metric,
-        "best": tuned.best,
+        "best": harmless_arguments(tuned.best),
         "confirmation": tuned.confirmation and tuned.confirmation.verdict,
         "points": list(map(point, tuned.candidates)),
         "scaling": [
@@ -111,7 +111,7 @@ def _points_table(tuned: Tuned) -> str:
             amount(candidate.level, candidate.measured[0].unit),
             worst(each.trust for each in candidate.measured),
         )
-        rows.append([*redact(candidate.values).values(), figure, str(len(candidate.measured)), str(trust)])
+        rows.append([*harmless_settings(candidate.values).values(), figure, str(len(candidate.measured)), str(trust)])
     lines = [format_table([list(map(printable, row)) for row in rows])]
     if len(tried) > _SHOWN_POINTS:
         lines.append(f"{counted(len(tried) - _SHOWN_POINTS, 'other candidate')} did worse.")
@@ -140,4 +140,5 @@ def _best_text(tuned: Tuned) -> str:
     if not tuned.best:
         return f"{evidence}.\nKeep the default settings: no candidate was clearly better."
     is_sure = confirmation.verdict == "improved"
-    return f"{evidence}{'' if is_sure else ', which is not confirmed'}.\nBest: {shlex.join(redact(tuned.best))}"
+    best = shlex.join(harmless_arguments(tuned.best))
+    return f"{evidence}{'' if is_sure else ', which is not confirmed'}.\nBest: {best}"

@@ -1,6 +1,7 @@
 """Check stored checkpoints, every byte. Exits 1 if one is corrupt, and 3 if one has no manifest."""
 
 import argparse
+import os
 from dataclasses import asdict
 from functools import partial
 
@@ -8,7 +9,7 @@ from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
-from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
+from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK, InputError
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.streaming import Streamer, tune
 from dlio_benchmark.workloads.checkpoint.verify import verify_folder
@@ -20,6 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if os.path.isfile(arguments.folder):
+        raise InputError("this is a file. Give the folder of its checkpoint.", arguments.folder)
     activity = Activity()
     settings = StorageSettings("s3" if arguments.folder.startswith("s3://") else "local_fs")
     open_folder = partial(open_storage, settings, activity=activity)

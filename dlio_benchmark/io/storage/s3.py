@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,7 +14,8 @@ from dlio_benchmark.errors import InputError, MissingError, StorageError
 from dlio_benchmark.io.storage.base import FileStatus, Part, Reader, Storage, Traits, Upload, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
 from dlio_benchmark.io.storage.s3_client import Client
-from dlio_benchmark.io.storage.s3_location import endpoint_for, resolve
+from dlio_benchmark.io.storage.s3_endpoints import Endpoints, find_endpoints
+from dlio_benchmark.io.storage.s3_location import resolve
 from dlio_benchmark.io.storage.s3_objects import (
     MOST_PARTS,
     ObjectReader,
@@ -23,10 +24,16 @@ from dlio_benchmark.io.storage.s3_objects import (
     open_uploads,
     parts_of,
 )
+from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import MIB
 
 _FIRST_CONTACT_ATTEMPTS = 4
 _FIRST_CONTACT_SECONDS = 3
+
+
+@cache
+def _tell_once(line: str) -> None:
+    tell(line)
 
 
 def _nanoseconds(moment: datetime) -> int:
@@ -44,11 +51,20 @@ class S3Storage(Storage):
         is_remote=True,
     )
 
-    def __init__(self, settings: StorageSettings, folder: str, activity: Activity, rank: int) -> None:
+    def __init__(
+        self, settings: StorageSettings, folder: str, activity: Activity, rank: int, endpoints: Endpoints | None = None
+    ) -> None:
+        """A job gives the `endpoints` that its ranks agreed on."""
         self._location, self._activity = resolve(settings.storage_root, folder), activity
-        self._client = Client(settings, endpoint_for(settings, rank), activity)
+        if not endpoints:
+            endpoints = find_endpoints(settings)
+            for notice in endpoints.notices:
+                _tell_once(f"warning [{notice.code}]: {notice.message}")
+        self._client = Client(settings, endpoints.of_rank(rank), activity)
+        if rank == 0:
+            _tell_once(endpoints.describe(self._client.endpoint))
         self._api, self._call = self._client.api, self._client.call
-        self._check_access(Client(settings, endpoint_for(settings, rank), activity, _FIRST_CONTACT_SECONDS))
+        self._check_access(Client(settings, endpoints.of_rank(rank), activity, _FIRST_CONTACT_SECONDS))
 
     def locate(self, key: str = "") -> str:
         return self._location.url(key)

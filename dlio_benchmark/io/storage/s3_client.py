@@ -1,6 +1,7 @@
 """botocore, set up for bulk data, with our own retries: bounded, counted, and covering a body's download too."""
 
 import http.client
+import math
 import os
 import random
 import re
@@ -15,17 +16,22 @@ import urllib3.exceptions
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.config.storage_options import OBEYED_OPTIONS
 from dlio_benchmark.errors import InputError, MissingError, StorageError
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
+_SLOW_DOWN_ATTEMPTS = 32  # over a minute, even if every pause is at its shortest
 _FIRST_PAUSE_SECONDS = 0.05
+_MOST_DOUBLINGS = 6
+_NAP_SECONDS = 0.1
 _CONNECT_SECONDS = 3
 _READ_SECONDS = 120
 
 _MISSING = ("NoSuchKey", "NoSuchUpload")
-_SLOW_DOWN = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError", "429")
+_SLOW_DOWN = ("SlowDown", "SlowDownRead", "SlowDownWrite", "Throttling", "ThrottlingException")
+_PASSING = ("RequestTimeout", "InternalError")
 _BROKEN = (
     failures.ConnectionError,
     failures.HTTPClientError,
@@ -49,6 +55,14 @@ class ShortBody(OSError):
     """A response ended early, which is worth another try."""
 
 
+def asks_to_slow_down(error: BaseException) -> bool:
+    """Such a request was turned away, so it changed nothing. The answer to a HEAD has no code."""
+    if not isinstance(error, failures.ClientError):
+        return False
+    code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+    return status in (429, 503) or code in _SLOW_DOWN
+
+
 def _check_settings(given: dict[str, Any]) -> None:
     """Mistakes that would otherwise look like a broken connection."""
     for name in ("access_key_id", "secret_access_key", "session_token"):
@@ -66,6 +80,8 @@ class Client:
     ) -> None:
         self._activity, options = activity, settings.storage_options
         style = {True: "path", False: "virtual", None: "auto"}[settings.s3_force_path_style]
+        if style == "auto" and str(options.get("s3_force_path_style")).lower() == "true":
+            style = "path"
         config = botocore.config.Config(
             retries={"total_max_attempts": 1},
             connect_timeout=_CONNECT_SECONDS,
@@ -76,19 +92,17 @@ class Client:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        given = {
-            name: options.get(name) and str(options[name])
-            for name in ("access_key_id", "secret_access_key", "region", "ca_bundle")
-        }
+        given = {name: options.get(name) and str(options[name]) for name in OBEYED_OPTIONS}
         _check_settings(given)
         try:
             self.api: Any = botocore.session.get_session().create_client(
                 "s3",
-                region_name=given["region"] or os.environ.get("AWS_REGION"),
+                region_name=given["region"] or given["s3_region"] or os.environ.get("AWS_REGION"),
                 endpoint_url=endpoint,
                 verify=given["ca_bundle"],
                 aws_access_key_id=given["access_key_id"],
                 aws_secret_access_key=given["secret_access_key"],
+                aws_session_token=given["session_token"],
                 config=config,
             )
         except (ValueError, failures.BotoCoreError) as error:
@@ -105,18 +119,19 @@ class Client:
         self, verb: str, url: str, request: Callable[[], T], attempts: int = ATTEMPTS, cancellable: bool = True
     ) -> T:
         """The store's own message is never passed on, as it may quote a key or a signature."""
-        for attempt in range(attempts):
-            if attempt:
-                self._activity.retries += 1
-                time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))
-                if cancellable:
-                    self._activity.advance()
+        tries = slow_downs = 0
+        while tries - slow_downs < attempts and slow_downs < _SLOW_DOWN_ATTEMPTS:
+            if tries:
+                self._pause(tries, cancellable)
+            tries += 1
             try:
                 return request()
             except failures.ClientError as error:
                 code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
                 reason = f"the store answered {status} {code}"
-                if status < 500 and status != 429 and code not in _SLOW_DOWN:
+                if asks_to_slow_down(error):
+                    slow_downs += cancellable  # a job that is ending cannot wait that long
+                elif status < 500 and code not in _PASSING:
                     # The answer to a HEAD has no body, and so no code of its own.
                     kind = MissingError if code in _MISSING or (status == 404 and verb == "HEAD") else StorageError
                     advice = (
@@ -136,4 +151,13 @@ class Client:
                 reason = f"the endpoint {self.endpoint} cannot be reached, or broke off ({type(error).__name__})"
             except failures.BotoCoreError as error:
                 raise StorageError(f"{verb} failed: {error}. Check the S3 settings.", url) from None
-        raise StorageError(f"{verb} failed {attempts} times: {reason}. Check the endpoint and the store.", url)
+        raise StorageError(f"{verb} failed {tries} times: {reason}. Check the endpoint and the store.", url)
+
+    def _pause(self, tries: int, cancellable: bool) -> None:
+        self._activity.retries += 1
+        seconds = _FIRST_PAUSE_SECONDS * 2 ** min(tries - 1, _MOST_DOUBLINGS) * random.uniform(0.8, 1.2)
+        naps = math.ceil(seconds / _NAP_SECONDS) or 1
+        for _ in range(naps):
+            time.sleep(seconds / naps)
+            if cancellable:
+                self._activity.advance()

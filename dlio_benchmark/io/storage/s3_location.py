@@ -1,10 +1,8 @@
-"""The one resolver from settings, as users and mlpstorage give them, to a bucket, a prefix and an endpoint."""
+"""The one resolver from settings, as users and mlpstorage give them, to a bucket and a prefix."""
 
-import os
 import re
 from dataclasses import dataclass
 
-from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import InputError
 
 SCHEME = "s3://"
@@ -28,6 +26,9 @@ def _parts(path: str) -> list[str]:
 
 def resolve(root: str, folder: str) -> Location:
     """The folder may be `s3://bucket/prefix`, `prefix` or `bucket/prefix`. The root is a bucket, or empty."""
+    for path in (folder,) if folder.startswith(SCHEME) else (folder, root):
+        if re.match(r"\w[\w+]+:/", path) and not path.startswith(SCHEME):
+            raise InputError(f"{path} is not in a store that speaks S3. Write s3://BUCKET/PREFIX, or file:///PATH.")
     base, parts = _parts(root), _parts(folder)
     if not folder.startswith(SCHEME) and parts[:1] != base[:1]:
         parts = base + parts
@@ -38,11 +39,3 @@ def resolve(root: str, folder: str) -> Location:
     if not "".join(parts).isprintable():
         raise InputError(f"{folder!r} is not plain UTF-8 text, as an object's key must be. Choose another prefix.")
     return Location(parts[0], "/".join(parts[1:]))
-
-
-def endpoint_for(settings: StorageSettings, rank: int) -> str | None:
-    """Several endpoints are dealt to the ranks in turn. None leaves it to the AWS variables and files."""
-    single = settings.storage_options.get("endpoint_url")
-    listed = settings.endpoint_uris or ([single] if single else os.environ.get("S3_ENDPOINT_URIS", "").split(","))
-    endpoints = [str(endpoint).strip() for endpoint in listed if str(endpoint).strip()]
-    return endpoints[rank % len(endpoints)] if endpoints else None

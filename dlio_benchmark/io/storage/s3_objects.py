@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import io
-import itertools
 import threading
 import time
 from email.utils import parsedate_to_datetime
@@ -14,7 +13,7 @@ from dlio_benchmark.errors import CorruptError, MissingError, StorageError
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Part, Reader, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.io.storage.s3_client import Client, ShortBody
+from dlio_benchmark.io.storage.s3_client import Client, ShortBody, asks_to_slow_down
 from dlio_benchmark.units import MIB
 
 MOST_PARTS = 10_000
@@ -56,6 +55,7 @@ class ObjectWriter(Writer):
         self._upload_id: str | None = None
         self._parts: dict[int, str] = {}
         self._written_bytes = 0
+        self._may_have_orphans = False
         self._created_at = time.monotonic()
 
     def write_at(self, offset: int, data: Buffer) -> None:
@@ -86,13 +86,10 @@ class ObjectWriter(Writer):
         elif not self._written_bytes:
             call("PUT", self._url, lambda: api.put_object(**self._place, Body=b""))
         head = call("HEAD", self._url, lambda: api.head_object(**self._place))
-        part_count = head.get("ETag", "").strip('"').partition("-")[2]
-        if head["ContentLength"] != self._written_bytes or (
-            self._parts and part_count.isdigit() and int(part_count) != len(self._parts)
-        ):
+        if head["ContentLength"] != self._written_bytes:
             if own_tag and own_tag == head.get("ETag"):  # or else another client may have put it there since
                 call("DELETE", self._url, lambda: api.delete_object(**self._place))
-            found = f"{head['ContentLength']} bytes in {part_count or 1} parts"
+            found = f"{head['ContentLength']} bytes"
             raise CorruptError(
                 f"the store kept {found}, not the {self._written_bytes} that were sent. Check the store.", self._url
             )
@@ -106,7 +103,7 @@ class ObjectWriter(Writer):
         with self._lock, contextlib.suppress(StorageError):
             if self._upload_id:
                 abort_upload(self._client, self._place, self._upload_id, self._url)
-            elif self.abort in self._activity.on_cancel:
+            elif self._may_have_orphans and self.abort in self._activity.on_cancel:
                 self._abort_orphans()
             self._forget()
 
@@ -119,12 +116,16 @@ class ObjectWriter(Writer):
             return self._upload_id
 
     def _create_upload(self) -> str:
-        tries = itertools.count()
-
         def create() -> str:
-            if next(tries):
-                self._abort_orphans()
-            upload_id: str = self._client.api.create_multipart_upload(**self._place)["UploadId"]
+            if self._may_have_orphans:
+                with contextlib.suppress(StorageError):  # a job need not have the right to list uploads
+                    self._abort_orphans()
+            had_orphans, self._may_have_orphans = self._may_have_orphans, True
+            try:
+                upload_id: str = self._client.api.create_multipart_upload(**self._place)["UploadId"]
+            except Exception as error:
+                self._may_have_orphans = had_orphans or not asks_to_slow_down(error)
+                raise
             return upload_id
 
         return self._client.call("starting the upload", self._url, create)

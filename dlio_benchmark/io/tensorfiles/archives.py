@@ -154,5 +154,7 @@ def _tensor(name: str, made: StandIn, storages: dict[str, Extent]) -> Tensor:
         raise ValueError(f"{name} reaches past its storage")
     extent = storage._replace(offset=storage.offset + first_element * item_bytes, size_bytes=reach * item_bytes)
     layout = f"{kind} {list(shape)}" + ("" if is_dense else f" with strides {list(strides)}")
+    if isinstance(lazy := made.arguments[-1], dict):  # torch stores a conjugate or a negative as a flag
+        layout += "".join(f" {flag}" for flag in ("conj", "neg") if lazy.get(flag))
     is_number = "_" not in kind and not kind.startswith(("complex", "q", "bits"))
     return Tensor(name, kind if is_number else None, layout, (extent,), tuple(shape))

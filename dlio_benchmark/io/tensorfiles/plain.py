@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, element_count
@@ -52,7 +53,8 @@ def safetensors_in(file: IO[bytes], path: Path) -> list[Tensor]:
             start, end = map(int, map(str, entry["data_offsets"]))
             count, dtype = element_count(entry["shape"]), _SAFETENSORS_TYPES.get(entry["dtype"])
             extent = Extent(path, 8 + header_bytes + start, end - start)
-            tensor = Tensor(name, dtype, f"{entry['dtype']} {entry['shape']}", (extent,), tuple(entry["shape"]))
+            kind = entry["dtype"] if not dtype else dtype if dtype == BFLOAT16 else np.dtype(dtype).name  # as in torch
+            tensor = Tensor(name, dtype, f"{kind} {entry['shape']}", (extent,), tuple(entry["shape"]))
             if end < start or (dtype and tensor.size_bytes != count * tensor.item_bytes):
                 raise ValueError(f"the shape and offsets of {name} disagree")
             tensors.append(tensor)

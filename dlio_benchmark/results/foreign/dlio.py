@@ -1,4 +1,4 @@
-"""Results of DLIO 2.0 and 3.0, whose clock is rank 0's."""
+"""Results of DLIO 1 to 3, whose clock is rank 0's."""
 
 import itertools
 import re
@@ -7,8 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 
+from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
+from dlio_benchmark.config.legacy import modernised
 from dlio_benchmark.config.load import flatten
-from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.foreign.peer import parsing, positive
@@ -18,7 +19,7 @@ from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, R
 from dlio_benchmark.results.schema.training import Epoch, Passes, TrainingSection
 from dlio_benchmark.units import GIB
 
-_CONFIG_FOLDERS = ("dlio_config", ".hydra")
+_CONFIG_FOLDERS = ("dlio_config", ".hydra", "configs")
 _RANK0_TIMING = ResultWarning(
     "rank0_timing",
     "DLIO timed rank 0 alone, so slower ranks are not counted. Keep every rank's files for the true figure.",
@@ -32,9 +33,9 @@ def recorded_settings(folder: Path) -> tuple[Json, str] | None:
     for name in _CONFIG_FOLDERS:
         if (path := folder / name / "config.yaml").is_file():
             with parsing(path):
-                settings = redact(flatten(read_yaml(path)["workload"]))
+                settings = flatten(harmless_settings(modernised(read_yaml(path)["workload"])[0]))
             with parsing(path := path.with_name("overrides.yaml")):
-                overrides = redact(read_yaml(path)) if path.is_file() else []
+                overrides = harmless_arguments(read_yaml(path)) if path.is_file() else []
                 return settings, shlex.join(["dlio_benchmark", *overrides])
     return None
 
@@ -45,6 +46,9 @@ def translate(folder: Path, document: Json) -> Summary:
     settings, command = recorded
     checkpointing = _checkpointing(folder, document, settings)
     phases = (checkpointing.save, checkpointing.load) if checkpointing else ()
+    warnings = [_RANK0_TIMING] if any(phase and phase.timing == "rank0" for phase in phases) else []
+    if "num_hosts" not in document:
+        warnings.append(ResultWarning("hosts_unknown", "DLIO 1 does not count its hosts. Run it again to get that."))
     return Summary(
         schema_version=SCHEMA_VERSION,
         tool=Tool("DLIO", ""),
@@ -52,10 +56,10 @@ def translate(folder: Path, document: Json) -> Summary:
         start=document["start"],
         end=document["end"],
         num_accelerators=document["num_accelerators"],
-        num_hosts=document["num_hosts"],
+        num_hosts=document.get("num_hosts", 1),
         metric=document["metric"],
         settings=settings,
-        warnings=[_RANK0_TIMING] if any(phase and phase.timing == "rank0" for phase in phases) else [],
+        warnings=warnings,
         environment=_environment(document),
         training=_training(folder, document["metric"], settings),
         checkpointing=checkpointing,
@@ -64,7 +68,7 @@ def translate(folder: Path, document: Json) -> Summary:
 
 def _environment(document: Json) -> Environment:
     """DLIO's lists may pile several hosts into one slot and leave zeros, but their sums are right."""
-    hosts = positive(document["num_hosts"])
+    hosts = positive(document.get("num_hosts", 1))
     return Environment(
         cpu_model=document.get("host_cpuinfo", {}).get("model name"),
         host_memory_gib=round(sum(filter(None, document.get("host_memory_GB", []))) / hosts),
@@ -87,9 +91,10 @@ def _checkpointing(folder: Path, document: Json, settings: Json) -> CheckpointSe
     names = [name for name in ("save", "load") if metric.get(f"{name}_checkpoint_io_mean_GB_per_second")]
     if not names or not metric.get("checkpoint_size_GB"):
         return None
-    paths = [folder / f"{rank}_per_epoch_stats.json" for rank in range(min(document["num_accelerators"], 10**6))]
-    every_rank = all(path.is_file() for path in paths)
-    by_rank = [_spans(path) for path in (paths if every_rank else paths[:1]) if path.is_file()]
+    names_by_rank = (folder / f"{rank}_per_epoch_stats.json" for rank in range(document["num_accelerators"]))
+    paths = list(itertools.takewhile(Path.is_file, names_by_rank))
+    every_rank = len(paths) == document["num_accelerators"]
+    by_rank = [_spans(path) for path in (paths if every_rank else paths[:1])]
     size_bytes = round(positive(metric["checkpoint_size_GB"]) * GIB)
     phases = {name: _phase(name, metric, settings, [spans[name] for spans in by_rank], every_rank) for name in names}
     subset = settings.get("checkpoint.mode") == "subset"

@@ -1,98 +1,159 @@
-"""IOR's output, as text or as JSON. A file may hold several runs, one after another."""
+"""IOR's output from version 3.0 on: text at any verbosity, JSON or CSV."""
 
+import itertools
 import re
 from datetime import datetime
 
-from dlio_benchmark.results.foreign.peer import peer_summary, positive
+from dlio_benchmark.config.peer_flags import IOR_VALUE_LETTERS, directives_in, flags_in
+from dlio_benchmark.results.foreign.peer import peer_summary, positive, split_at, words_of
 from dlio_benchmark.results.jsonfile import Json, parse_json
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
-from dlio_benchmark.results.schema.summary import Summary, Tool
+from dlio_benchmark.results.schema.summary import ResultWarning, Summary, Tool
 from dlio_benchmark.units import GIB, KIB, MIB
 
-MARK = re.compile(r'^\W?IOR-\S+: MPI Coordinated|"Version":\s*"[^"]*",\s*"Began"', re.MULTILINE)
-
+_BANNER = re.compile(r"(?m)^IOR-(\S{1,40}): MPI Coordinated")
+_JSON_START = re.compile(r'(?m)^\{\s{0,20}"Version": ?"[^"]{0,40}",\s{0,20}"Began"')
+_CSV_START = re.compile(r"(?m)^access,bw\(MiB/s\),")
+_TEST_START = re.compile(r"(?m)^(?:Options|Summary):")
+_JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
+_COMPLAINT = re.compile(r"(?i)incorrect data|data check error|errors? found")
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
 _SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
-_SYNC_FLAG = re.compile(r"-[BcCEFgHIkKmnpqrRSuvVwWxzZ]*[eY]")  # -e or -Y, alone or after other switches
-_JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
+_HOSTS_UNKNOWN = ResultWarning(
+    "hosts_unknown", "IOR's CSV gives neither the hosts nor the flags. Keep its text or JSON for a figure per host."
+)
 
 
-def translate(text: str) -> list[Summary]:
-    if complaint := re.search(r"(?im)^.*(incorrect data|data check error|errors? found).*$", text):
-        raise ValueError(f"IOR reported: {complaint[0].strip()}")
-    if re.search(r'"Began"\s*:', text):
-        # IOR mixes its log lines into its JSON.
-        document = parse_json("\n".join(filter(_JSON_LINE.match, text.splitlines())))
-        header = document["Version"], document["Command line"], document["Began"]
-        return [_summary(*header, test["Options"], _flat(test["Results"])) for test in document["tests"]]
-    runs = re.split(r"(?m)^(?=IOR-\S+: MPI Coordinated)", text)[1:]
-    summaries = [summary for run in runs for summary in _from_text(run)]
+def runs_in(text: str) -> list[str]:
+    return split_at(_JSON_START, text) or split_at(_BANNER, text) or split_at(_CSV_START, text)
+
+
+def translate(run: str, written: datetime) -> list[Summary]:
+    """One for each test. `written` is the file's time, for output that gives none."""
+    if complaint := next(filter(_COMPLAINT.search, run.splitlines()), None):
+        raise ValueError(f"IOR reported: {complaint.strip()}")
+    if run.startswith("{"):
+        return _from_json(run)
+    summaries = _from_csv(run, written) if run.startswith("access,") else _from_text(run, written)
     if not summaries:
-        raise ValueError("it holds no result of IOR's")
+        raise ValueError("IOR did not finish")
     return summaries
 
 
-def _flat(results: list[Json | list[Json]]) -> list[Json]:
-    """Older releases nest the rows of each iteration."""
-    return [row for entry in results for row in (entry if isinstance(entry, list) else [entry])]
+def _from_json(run: str) -> list[Summary]:
+    """IOR mixes its log lines into its JSON, and older releases nest the rows of each iteration."""
+    document = parse_json("\n".join(filter(_JSON_LINE.match, run.partition("\n}")[0].splitlines())) + "}")
+    summaries = []
+    for test in document["tests"]:
+        rows = [row for entry in test["Results"] for row in (entry if isinstance(entry, list) else [entry])]
+        began = _moment(document["Began"])
+        summaries.append(_summary(document["Version"], document["Command line"], began, test["Options"], rows))
+    return summaries
+
+
+def _from_csv(run: str, written: datetime) -> list[Summary]:
+    rows = _rows([line.split(",") for line in run.splitlines()], {"numTasks": "tasks"})
+    summaries = []
+    for (ranks, *_), test in itertools.groupby(rows, lambda row: (row["tasks"], row["blockKiB"], row["xferKiB"])):
+        summary = peer_summary(Tool("IOR", ""), "", written, int(ranks), 1, {})
+        summary.bandwidth = _section(list(test), segments=1, file_per_process=False, random=False)
+        summary.warnings.append(_HOSTS_UNKNOWN)
+        summaries.append(summary)
+    return summaries
+
+
+def _from_text(run: str, written: datetime) -> list[Summary]:
+    header, *tests = _TEST_START.split(run)
+    facts, version = _fields(header), header.partition(":")[0].removeprefix("IOR-")
+    command = facts.get("Command line") or facts.get("Command line used", "")
+    began, summaries = _moment(facts["Began"]) if "Began" in facts else written, []
+    for test in tests:
+        table = test.partition("Summary of all tests")[0]
+        options, rows = _fields(table), _rows([line.split() for line in table.splitlines()], {})
+        has_closed = table != test or re.search(r"(?m)^(Finished|Max (Write|Read)) *:", run)
+        if not rows or not (has_closed or _is_whole(rows, options, command)):
+            raise ValueError("IOR did not finish")
+        summaries.append(_summary(version, command, began, options, rows))
+    return summaries
+
+
+def _is_whole(rows: list[Json], options: Json, command: str) -> bool:
+    """IO500 runs IOR without its closing lines, so their absence alone does not show a crash."""
+    flags = dict(flags_in(words_of(command), IOR_VALUE_LETTERS))
+    phases = max(1, ("-w" in flags) + bool({"-r", "-R"} & flags.keys())) if {"-w", "-r", "-R"} & flags.keys() else 2
+    return len(rows) >= phases * int(options.get("repetitions", 1))
 
 
 def _fields(text: str) -> dict[str, str]:
-    return {name.strip(): value.strip() for name, value in re.findall(r"(?m)^([A-Za-z][^:\n]*):(.*)$", text)}
+    """The first value of each name. Up to 3.1, the options have an equals sign in place of the colon."""
+    fields: dict[str, str] = {}
+    for line in text.splitlines():
+        if match := re.match(r"\s{0,8}([A-Za-z][A-Za-z ]{0,30})[:=](.*)", line):
+            fields.setdefault(match[1].strip(), match[2].strip())
+    return fields
 
 
-def _from_text(run: str) -> list[Summary]:
-    header, *tests = re.split(r"(?m)^Options:", run)
-    if not re.search(r"(?m)^Finished\s*:", run):
-        raise ValueError("IOR did not finish")
-    facts, summaries = _fields(header), []
-    for test in tests:
-        options, _, results = test.partition("Results:")
-        names, *lines = (line.split() for line in results.split("Summary of all tests")[0].splitlines() if line.strip())
-        rows = [
-            {"access": line[0], **{key: float(line[names.index(column)]) for column, key in _COLUMNS.items()}}
-            for line in lines
-            if line[0] in ("write", "read") and len(line) == len(names)
-        ]
-        version = header.split(":")[0].removeprefix("IOR-")
-        summaries.append(_summary(version, facts["Command line"], facts["Began"], _fields(options), rows))
-    return summaries
+def _rows(lines: list[list[str]], more_columns: dict[str, str]) -> list[Json]:
+    """Log lines may stand anywhere among them."""
+    columns, names, rows = _COLUMNS | more_columns, list[str](), []
+    for cells in lines:
+        if cells[:2] == ["access", "bw(MiB/s)"]:
+            names = cells
+        elif cells[:1] in (["write"], ["read"]) and len(cells) == len(names):
+            rows.append({"access": cells[0], **{key: float(cells[names.index(name)]) for name, key in columns.items()}})
+    return rows
 
 
-def _summary(version: str, command: str, began: str, options: Json, rows: list[Json]) -> Summary:
-    flags = {word for word in re.findall(r"[^\s'\"]+", command) if word.startswith("-")}
-    ranks = int(options["tasks"])
-    hosts = int(options.get("nodes") or ranks // int(options["clients per node"]))
-    settings: dict[str, object] = {
-        "bandwidth.fsync": _is_synced(command, flags, str(options.get("api", "POSIX"))),
-        "bandwidth.direct": bool(flags & {"-B", "--posix.odirect"}) or "useo_direct=1" in command.lower(),
-        "bandwidth.rank_shift": any(
-            "offset" in str(value) and "no " not in str(value)
-            for name, value in options.items()
-            if "inter file" in name
-        ),
+def _moment(text: str) -> datetime:
+    return datetime.strptime(text, "%a %b %d %H:%M:%S %Y")
+
+
+def _summary(version: str, command: str, began: datetime, options: Json, rows: list[Json]) -> Summary:
+    given = flags_in(words_of(command), IOR_VALUE_LETTERS)
+    flags = dict(given)
+    directives = {
+        name.lower(): value for flag, text in given if flag == "-O" for name, value in directives_in(text or "")
     }
-    moment, transfer_bytes = datetime.strptime(began, "%a %b %d %H:%M:%S %Y"), round(rows[0]["xferKiB"] * KIB)
-    summary = peer_summary(Tool("IOR", version), command, moment, ranks, hosts, settings)
-    summary.bandwidth = BandwidthSection(
-        name="bandwidth",
-        block_bytes=round(rows[0]["blockKiB"] * KIB),
-        transfer_bytes=transfer_bytes,
-        segments=int(options["segments"]),
-        file_per_process=options["access"] == "file-per-process",
-        random=options["ordering in a file"] != "sequential",
-        write=_phase([row for row in rows if row["access"] == "write"], transfer_bytes),
-        read=_phase([row for row in rows if row["access"] == "read"], transfer_bytes),
+    is_on = {name for name, value in directives.items() if value != "0"} | flags.keys()
+    is_synced: bool | None = bool(is_on & {"-e", "-Y", "fsync", "fsyncperwrite"})
+    if not is_synced and ("-f" in flags or str(options.get("api", "POSIX")).split()[:1] != ["POSIX"]):
+        is_synced = None  # a script, or an API with ways of its own
+    shift = str(options.get("ordering inter file", ""))
+    settings: dict[str, object] = {
+        "bandwidth.fsync": is_synced,
+        "bandwidth.direct": bool(is_on & {"-B", "--posix.odirect", "useo_direct"}),
+        "bandwidth.rank_shift": "offset" in shift and "no " not in shift,
+    }
+    summary = peer_summary(Tool("IOR", version), command, began, *_ranks_and_hosts(options), settings)
+    summary.bandwidth = _section(
+        rows,
+        segments=int(options.get("segments") or directives.get("segmentcount") or flags.get("-s") or 1),
+        file_per_process=str(options["access"]).startswith("file-per-process"),
+        random=not str(options.get("ordering in a file", "sequential")).startswith("sequential"),
     )
     return summary
 
 
-def _is_synced(command: str, flags: set[str], api: str) -> bool | None:
-    """None where the command line cannot tell: with a script, or with an API that has ways of its own."""
-    if "fsync=1" in command or any(_SYNC_FLAG.match(flag) for flag in flags):
-        return True
-    return None if "-f" in flags or api.split()[:1] != ["POSIX"] else False
+def _ranks_and_hosts(options: Json) -> tuple[int, int]:
+    if old_form := re.match(r"(\d+) \((\d+) per node", str(options.get("clients"))):
+        options = {"tasks": old_form[1], "clients per node": old_form[2]}
+    ranks = int(options["tasks"])
+    return ranks, int(options.get("nodes") or -(-ranks // int(options["clients per node"])))
+
+
+def _section(rows: list[Json], segments: int, file_per_process: bool, random: bool) -> BandwidthSection:
+    transfer_bytes = round(rows[0]["xferKiB"] * KIB)
+    return BandwidthSection(
+        name="bandwidth",
+        block_bytes=round(rows[0]["blockKiB"] * KIB),
+        transfer_bytes=transfer_bytes,
+        segments=segments,
+        file_per_process=file_per_process,
+        random=random,
+        write=_phase([row for row in rows if row["access"] == "write"], transfer_bytes),
+        read=_phase([row for row in rows if row["access"] == "read"], transfer_bytes),
+    )
 
 
 def _phase(rows: list[Json], transfer_bytes: int) -> BandwidthPhase | None:

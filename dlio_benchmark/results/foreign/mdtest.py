@@ -1,64 +1,64 @@
-"""mdtest's text output. A file may hold several runs, one after another."""
+"""mdtest's text output, at any verbosity. A run over several counts of tasks has a table for each."""
 
 import math
 import re
 from datetime import datetime
 
-from dlio_benchmark.results.foreign.peer import peer_summary
+from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS, flags_in, peer_size
+from dlio_benchmark.results.foreign.peer import peer_summary, split_at, words_of
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
-from dlio_benchmark.units import parse_size
 
-MARK = re.compile(r"^mdtest-(\S+) was launched with (\d+) total task\(s\) on (\d+) node", re.MULTILINE)
-
+_LAUNCH = r"mdtest-(\S{1,40}) was launched with (\d+) total task\(s\) on (\d+) node"
+_RUN_START = re.compile(rf"(?m)^(?:-- started at (.{{1,40}}) --\s{{1,20}})?^{_LAUNCH}")
+_TEST_START = re.compile(r"(?m)^(\d+) tasks, (\d+) ")
+_TABLE_START = re.compile(r"(?m)^SUMMARY(?! time).{0,40}\(of (\d+) iterations\)")
 _OPERATIONS = {"creation": "create", "stat": "stat", "read": "read", "removal": "remove"}
-_ROW = re.compile(rf"(?m)^\s*(File|Directory) ({'|'.join(_OPERATIONS)})\s*:?((?:[ \t]+[\d.]+){{4}})")
+_ROW = re.compile(rf"(?m)^[ \t]{{0,8}}(File|Directory) ({'|'.join(_OPERATIONS)})[ \t:]([ \t:\d.]+)$")
 
 
-def translate(text: str) -> list[Summary]:
-    runs = re.split(r"(?m)^(?=-- started at)", text)[1:]
-    if not runs:
-        raise ValueError("mdtest's first line is missing")
-    return list(map(_summary, runs))
+def runs_in(text: str) -> list[str]:
+    return split_at(_RUN_START, text)
 
 
-def _find(pattern: str | re.Pattern[str], text: str, what: str) -> re.Match[str]:
-    if not (match := re.search(pattern, text)):
-        raise ValueError(f"{what} is missing")
-    return match
+def translate(run: str, written: datetime) -> list[Summary]:
+    """One for each table. `written` is the file's time, for output that gives none."""
+    launch, line = _RUN_START.match(run), re.search(r"(?m)^Command line used:(.*)", run)
+    if not launch or not line:
+        raise ValueError("mdtest's command line is missing")
+    started, version, _, hosts = launch.groups()
+    began = datetime.strptime(started, "%m/%d/%Y %H:%M:%S") if started else written
+    words, summaries = words_of(line[1]), []
+    flags = dict(flags_in(words, MDTEST_VALUE_LETTERS))
+    settings: dict[str, object] = {"metadata.stride": int(flags.get("-N") or 0)}
+    for test in split_at(_TEST_START, run):
+        ranks, items = map(int, _TEST_START.findall(test)[0])
+        summary = peer_summary(Tool("mdtest", version), " ".join(words), began, ranks, min(ranks, int(hosts)), settings)
+        summary.metadata = MetadataSection(
+            name="metadata",
+            items=items // ranks,
+            directory_per_rank="-u" in flags,
+            depth=int(flags.get("-z") or 0),
+            branching=int(flags.get("-b") or 1),
+            write_bytes=peer_size(flags.get("-w") or "0"),
+            read_bytes=peer_size(flags.get("-e") or "0"),
+            operations=_operations(test),
+        )
+        summaries.append(summary)
+    if not summaries:
+        raise ValueError("mdtest did not finish")
+    return summaries
 
 
-def _summary(run: str) -> Summary:
-    version, ranks, hosts = _find(MARK, run, "mdtest's launch line").groups()
-    words = re.findall(r"[^\s'\"]+", _find(r"Command line used:(.*)", run, "the command line")[1])
-    command = " ".join(words)
-    table = _find(
-        r"(?s)SUMMARY(?! time)[^\n]*?\(of (\d+) iterations\)(.*?)(SUMMARY|-- finished)", run, "the table of rates"
-    )
-
-    def flag(letter: str, default: int) -> int:
-        match = re.search(rf" -{letter}[ =]?(\d\w*)", command)
-        return parse_size(match[1]) if match else default
-
+def _operations(test: str) -> dict[str, OperationPhase]:
+    if not (heading := _TABLE_START.search(test)):
+        raise ValueError("mdtest printed times and no rates; add -P" if "SUMMARY" in test else "mdtest did not finish")
     operations = {}
-    for kind, verb, cells in _ROW.findall(table[2]):
-        most, least, mean, deviation = map(float, cells.split())
+    for kind, verb, cells in _ROW.findall(test[heading.end() :].partition("SUMMARY")[0]):
+        most, least, mean, deviation = map(float, cells.replace(":", " ").split()[-4:])  # after those of each rank
         if least > 0:
-            operations[f"{kind.lower()}_{_OPERATIONS[verb]}"] = _samples(int(table[1]), most, least, mean, deviation)
-    began = datetime.strptime(_find(r"-- started at (.*) --", run, "the start")[1], "%m/%d/%Y %H:%M:%S")
-    settings: dict[str, object] = {"metadata.stride": flag("N", 0)}
-    summary = peer_summary(Tool("mdtest", version), command, began, int(ranks), int(hosts), settings)
-    summary.metadata = MetadataSection(
-        name="metadata",
-        items=int(_find(r"\d+ tasks, (\d+) ", run, "the count of items")[1]) // int(ranks),
-        directory_per_rank="-u" in words,
-        depth=flag("z", 0),
-        branching=flag("b", 1),
-        write_bytes=flag("w", 0),
-        read_bytes=flag("e", 0),
-        operations=operations,
-    )
-    return summary
+            operations[f"{kind.lower()}_{_OPERATIONS[verb]}"] = _samples(int(heading[1]), most, least, mean, deviation)
+    return operations
 
 
 def _samples(count: int, most: float, least: float, mean: float, deviation: float) -> OperationPhase:

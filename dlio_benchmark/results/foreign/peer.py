@@ -1,24 +1,45 @@
 """What the readers of other tools' results share."""
 
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.harmless import harmless_peer_command
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import damaged
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool
 
+_LAUNCHER_TAG = re.compile(r"(?m)^(?:\[\d+,\d+\]<std(?:out|err)>: ?| {0,6}\d{1,7}: |\[\d{1,7}\] )")
+
+
+def without_tags(log: str) -> str:
+    """Launchers can put the rank before each line: `mpirun --tag-output`, `srun --label` and `mpiexec -l`."""
+    return _LAUNCHER_TAG.sub("", "\n".join(log.splitlines()))
+
+
+def split_at(start: re.Pattern[str], text: str) -> list[str]:
+    """The stretches that begin with each match."""
+    places = [match.start() for match in start.finditer(text)]
+    return [text[begin:end] for begin, end in itertools.pairwise([*places, len(text)])]
+
+
+def words_of(command: str) -> list[str]:
+    """Some versions put each word in quotes."""
+    return re.findall(r"[^\s'\"]+", command)
+
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def parsing(path: Path, refusal: Callable[[Path, object], InputError] = damaged) -> Iterator[None]:
     """Another tool's file has no schema to be held to, so what goes wrong in picking it apart is put down to it."""
     try:
         yield
     except KeyError as error:
-        raise damaged(path, f"{error} is missing") from None
+        raise refusal(path, f"{error} is missing") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise damaged(path, error) from None
+        raise refusal(path, error) from None
 
 
 def positive(value: object) -> float:
@@ -37,7 +58,7 @@ def peer_summary(
     return Summary(
         schema_version=SCHEMA_VERSION,
         tool=tool,
-        command=redact(command),
+        command=harmless_peer_command(command),
         start=began.isoformat(),
         end=began.isoformat(),
         num_accelerators=ranks,

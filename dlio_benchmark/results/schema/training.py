@@ -90,8 +90,14 @@ class TrainingSection(Section, kw_only=True):
         fixed_time = [settings.get("train.computation_time"), 0]
         workload["computation_time"] = settings.get("train.computation_time.parameters") or fixed_time
 
+        # Figures of the whole epoch count every read, so reads outside the counted steps cannot make them false.
+        trust = whole_trust = self.train.trust
+        if trust and list(trust.reasons) == ["io_uncounted"]:
+            whole_trust = Trust("unproved", trust.reasons)
+
         def of_epochs(name: str, unit: str, samples: list[float]) -> Series:
-            return Series(name, unit, samples, self, workload, sample_name="epoch", given_trust=self.train.trust)
+            own_trust = whole_trust if name == WALL_SAMPLES else trust
+            return Series(name, unit, samples, self, workload, sample_name="epoch", given_trust=own_trust)
 
         yield of_epochs("training.samples", "samples/s", [epoch.samples_per_second for epoch in self.train.epochs])
         if rates := self._wall_rates(settings):
@@ -100,7 +106,9 @@ class TrainingSection(Section, kw_only=True):
             yield of_epochs("training.au", "%", percents)
         if len(spans := self.train.spans) == len(self.train.epochs):
             rates, durations = [span.gib_per_second for span in spans], [span.duration_seconds for span in spans]
-            yield Series("training.read", "GiB/s", rates, self, workload, durations, self.train, "epoch")
+            yield Series(
+                "training.read", "GiB/s", rates, self, workload, durations, self.train, "epoch", given_trust=whole_trust
+            )
 
     def trusts(self, settings: Mapping[str, object]) -> list[Trust]:
         return [passes.trust for passes in (self.train, self.evaluation) if passes and passes.trust]

@@ -21,6 +21,8 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
         raise InputError("the blocks add up to more than any file can hold. Lower the block size or the segments.")
     if not (options.write or options.read or options.check_write):
         raise InputError("nothing to do. Turn on bandwidth.write or bandwidth.read.")
+    if options.status_file and options.write and options.deadline and not options.wear_out:
+        raise InputError("a status file holds one count for all ranks. Turn on wear-out (-O stoneWallingWearOut=1).")
     if options.background_writes and (options.write or not options.read):
         raise InputError(
             "bandwidth.background_writes goes with reads alone. Set bandwidth.write=false and prepare=true."

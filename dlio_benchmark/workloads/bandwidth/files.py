@@ -30,8 +30,12 @@ _REMEDY = "Choose another name or folder."
 class BandwidthFiles:
     """Every public method is a collective."""
 
-    def __init__(self, context: RunContext, storage: Storage, name: str, pattern: Pattern) -> None:
+    def __init__(
+        self, context: RunContext, storage: Storage, name: str, pattern: Pattern, overwrite: bool = False
+    ) -> None:
+        """With `overwrite`, a file that is empty, or ours and of the same layout, is written into and not replaced."""
         self._context, self._storage, self._name, self._pattern = context, storage, name, pattern
+        self._overwrite = overwrite
         self.claim: Claim | None = None
         self.written: BandwidthManifest | None = None
 
@@ -53,12 +57,15 @@ class BandwidthFiles:
             group.run(self._require_free_names)
         claim.require_space(needed_bytes, replaced_bytes, "Free some, or lower the block size or run.scale.")
 
-    def check_for_reading(self) -> None:
+    def check_for_reading(self, transfers: int) -> None:
         """For a job that writes nothing. Another tool's files may be read, if they are long enough."""
         old, own, where = self.written, self._pattern, self._storage.locate(self._name)
         if old is None:
             key = own.key(self._name, self._context.rank)
             wanted = own.rank_bytes * (1 if own.file_per_process else own.ranks)
+            if transfers < own.transfers and not own.random:  # a deadline cut its write short
+                last = own.positions(self._context.rank, transfers - 1, transfers)
+                wanted = int(own.offsets(self._context.rank, last)[0]) + own.transfer_bytes
             with refusing():
                 found = self._context.run(lambda: self._storage.size(key))
             if found is None:
@@ -77,17 +84,26 @@ class BandwidthFiles:
             changes = [f"{key} was {value}" for key, value in vars(old.pattern).items() if vars(own)[key] != value]
             raise InputError(f"it was written otherwise ({'; '.join(changes)}). Read it as it was written.", where)
 
-    def announce(self, fresh: BandwidthManifest, durable: bool) -> None:
-        """Remove the earlier files, and record the new ones as ours before they exist."""
+    def announce(self, fresh: BandwidthManifest, durable: bool) -> BandwidthManifest:
+        """Remove the earlier files, and record the new ones as ours before they exist. It returns that record."""
         assert self.claim
         group = self._context.group
         old_files = group.run(self._old_files)  # again, as an earlier probe or iteration may have taken long
         group.run(self._require_free_names)
         group.barrier()
-        self._remove(old_files)
+        if self._overwrite and (old := self.written) and old.pattern == fresh.pattern:
+            # The same data again: a file that held two writes' bytes could not be shown to be ours.
+            fresh = replace(fresh, recipe=old.recipe)
+            finding = "The files were overwritten with the bytes that they held, which some storage need not store."
+            self._context.warn("same_data", finding)
+        else:
+            if self._overwrite and self.written:
+                self._context.warn("ignored_key", "The earlier files were replaced, as they had another layout.")
+            self._remove(old_files)
         self.written = fresh
         self.claim.as_folder_owner(lambda: manifests.store(self._storage, self._name, fresh, durable))
         group.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, group.rank)))
+        return fresh
 
     def commit(self, transfers: int, durable: bool) -> None:
         group, written = self._context.group, self.written
@@ -159,5 +175,8 @@ class BandwidthFiles:
     def _require_free_names(self) -> None:
         """This rank's file may exist only if the stored manifest covers it."""
         key, old = self._pattern.key(self._name, self._context.rank), self._load()
+        status = self._storage.status(key) if self._overwrite else None
+        if status and status.is_file and not status.size_bytes:  # made beforehand, to give it its striping
+            return
         if not old or key not in old.pattern.keys(self._name):
             require_absent(self._storage, [key], self._context.activity, _REMEDY)

@@ -1,8 +1,8 @@
 """The bandwidth probe, as IOR does it."""
 
-import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
@@ -23,7 +23,8 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
-from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.runtime.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
+from dlio_benchmark.runtime.timing import time_span, wait_for
 from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
@@ -33,6 +34,7 @@ from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
 from dlio_benchmark.workloads.bandwidth.preparation import preparation_step, preparation_tuning
 from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
+from dlio_benchmark.workloads.bandwidth.wear_out import Stonewall
 
 
 class BandwidthProbe:
@@ -41,9 +43,10 @@ class BandwidthProbe:
     def __init__(self, context: RunContext, options: BandwidthSettings, share: float) -> None:
         """`share` is its part of a soak's duration."""
         self._context, self._options = context, options
-        self._laps = context.laps(options.iterations, share)
+        self._laps = replace(context.laps(options.iterations, share), limit_seconds=options.time_limit)
+        self._status, self._rank_table = StatusFile(context, options.status_file), RankTable(context, options.rank_file)
         self._pattern = make_pattern(options, context.ranks, context.settings.run.scale)
-        self._name = options.file_name or options.name
+        self._name, self._most_transfers = options.file_name or options.name, self._pattern.transfers
         self._logs = {phase: SpanLog[TransferSpan](self._laps.most_listed) for phase in ("write", "read")}
         self._writers: list[Writer] = []  # the one that is open, if any
         self._background: BackgroundWrites | None = None
@@ -57,7 +60,7 @@ class BandwidthProbe:
         self._storage = storage = context.open_storage(context.settings.run.folder, options.direct)
         self._io_mode = str(context.run(storage.describe)["io_mode"]) if context.is_root else ""
         writes = options.write or options.prepare
-        self._files = BandwidthFiles(context, storage, self._name, pattern)
+        self._files = BandwidthFiles(context, storage, self._name, pattern, options.overwrite)
         self._files.prepare(changes_files=writes or not options.keep_files)
         if not writes:
             with refusing():
@@ -67,9 +70,11 @@ class BandwidthProbe:
         self._verify = context.settings.streaming.verify if storage.traits.keeps_data else "none"
         if options.background_writes:
             self._background = BackgroundWrites(context, storage, self._name, pattern.rank_bytes)
+        self._rank_table.prepare()
         if not writes:
             self._prepare_to_read_only()
             return
+        self._status.prepare_to_store()
         check_order_of_writes(options, pattern, storage, self._tuning.threads)
         if not options.write:
             self._preparation_tuning = preparation_tuning(context, storage, pattern)
@@ -87,17 +92,20 @@ class BandwidthProbe:
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
         context.recorder.outline(options.name, to_json(self._outline()))
         context.group.defer(lambda: self._writers[0].abort() if self._writers else None)
+        self._rank_table.begin(BANDWIDTH_COLUMNS)
         if self._background:
             self._background.start()
         for iteration in (number + 1 for number in self._laps):
             if options.write:
-                self._record("write", self._write(transferrer, self._label("write", iteration), iteration))
+                wait_for(context, options.delay)
+                self._record("write", *self._write(transferrer, self._label("write", iteration), iteration))
             if options.check_write and self._storage.traits.keeps_data:
                 self._read(transferrer, self._label("check", iteration), "full", 0)
             if options.read:
+                wait_for(context, options.delay)
                 flush_caches(context)
                 label = self._label("read", iteration)
-                self._record("read", self._read(transferrer, label, self._verify, options.deadline))
+                self._record("read", *self._read(transferrer, label, self._verify, options.deadline))
         transferrer.close()
         if self._background:
             self._background_rate = self._background.stop() / GIB
@@ -161,7 +169,8 @@ class BandwidthProbe:
         return [max(tally.hosts[index].size_bytes for tally in tallies) for index in range(len(hosts))]
 
     def _prepare_to_read_only(self) -> None:
-        self._files.check_for_reading()
+        self._most_transfers = min(self._most_transfers, self._status.load() or self._most_transfers)
+        self._files.check_for_reading(self._most_transfers)
         if self._files.written:
             warn_if_reducible(self._context, self._files.written.recipe)
             self._is_reducible = self._files.written.recipe.is_reducible
@@ -185,10 +194,10 @@ class BandwidthProbe:
 
     def _write_for_reading(self) -> None:
         context, pattern, tuning = self._context, replace(self._pattern, random=False), self._preparation_tuning
-        manifest, streamer = self._manifest(pattern, 0), Streamer(tuning, context.activity)
+        manifest = self._files.announce(self._manifest(pattern, 0), durable=True)
+        streamer = Streamer(tuning, context.activity)
         step = preparation_step(context, self._storage, streamer, self._name, manifest)
         label = f"{self._options.name} preparation"
-        self._files.announce(manifest, durable=True)
         _, tally = time_span(context, label, pattern.rank_bytes * pattern.ranks, tuning.threads, step)
         streamer.close()
         self._files.commit(pattern.transfers, durable=True)
@@ -202,31 +211,44 @@ class BandwidthProbe:
             pattern, recipe, tuple(host.name for host in context.cluster.hosts), tuple(context.cluster.host_index)
         )
 
-    def _timed(self, label: str, steps: list[TimedStep], writes: bool) -> tuple[Stopwatch, Tally]:
-        def unbroken(watch: Stopwatch) -> None:
-            for step in steps:
-                step(watch)
+    def _timed(
+        self, label: str, opening: TimedStep, stonewall: Stonewall, ending: list[TimedStep], writes: bool
+    ) -> tuple[Stopwatch, Tally]:
+        """The `ending` is a step that follows the transfers at once, if there is one, and then the closing."""
+        options, total = self._options, self._pattern.rank_bytes * self._pattern.ranks
+        wears_out = options.wear_out and stonewall.deadline
+        parts: list[list[TimedStep]] = [[opening], []] if options.barriers else [[opening]]
+        parts[-1].append(stonewall.until_deadline)
+        parts += [[stonewall.catch_up]] if wears_out else []
+        parts[-1] += ending[:-1]
+        if options.barriers:
+            parts.append([])
+        parts[-1].append(ending[-1])
+        return time_span(
+            self._context,
+            label,
+            total,
+            self._tuning.threads,
+            *(partial(_in_turn, steps) for steps in parts),
+            observer=self._observers[writes],
+            between=stonewall.agree if wears_out else None,
+        )
 
-        total = self._pattern.rank_bytes * self._pattern.ranks
-        parts = steps if self._options.barriers else [unbroken]
-        return time_span(self._context, label, total, self._tuning.threads, *parts, observer=self._observers[writes])
-
-    def _write(self, transferrer: Transferrer, label: str, iteration: int) -> Tally:
+    def _write(self, transferrer: Transferrer, label: str, iteration: int) -> tuple[Stopwatch, Tally]:
         context, storage, pattern = self._context, self._storage, self._pattern
-        written = self._manifest(pattern, iteration)
+        durable, opened = self._options.fsync, self._writers
+        written = self._files.announce(self._manifest(pattern, iteration), durable)
         key, rank = pattern.key(self._name, context.rank), context.rank
-        transfers = RankTransfers(pattern, rank, pattern.transfers, written.payload_of(rank))
-        deadline, durable = self._options.deadline, self._options.fsync
-        opened = self._writers
 
         def open_file(watch: Stopwatch) -> None:
             context.activity.file = storage.locate(key)
             with watch.part("open_seconds"):
                 opened.append(storage.update(key, pattern.transfer_bytes))
 
-        def transfer(watch: Stopwatch) -> None:
-            with watch.part("transfer_seconds"):
-                transferrer.write(opened[0], transfers, watch.started + (deadline or math.inf), watch)
+        def transfer(place: int, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
+            transferrer.write(opened[0], transfers, deadline, watch)
+
+        def sync(watch: Stopwatch) -> None:
             with watch.part("sync_seconds"):
                 opened[0].commit(durable)
 
@@ -235,21 +257,25 @@ class BandwidthProbe:
                 opened[0].close()
             opened.clear()
 
-        self._files.announce(written, durable)
-        watch, tally = self._timed(label, [open_file, transfer, close], writes=True)
-        self._files.commit(watch.settled_bytes() // pattern.transfer_bytes, durable)
-        return tally
+        own = RankTransfers(pattern, rank, pattern.transfers, written.payload_of(rank))
+        stonewall = Stonewall(context.group, [own], transfer, self._options.deadline)
+        watch, tally = self._timed(label, open_file, stonewall, [sync, close], writes=True)
+        count = watch.settled_bytes() // pattern.transfer_bytes
+        self._files.commit(count, durable)
+        self._status.store(count)
+        return watch, tally
 
-    def _read(self, transferrer: Transferrer, label: str, mode: str, deadline: float) -> Tally:
+    def _read(self, transferrer: Transferrer, label: str, mode: str, deadline: float) -> tuple[Stopwatch, Tally]:
         context, storage, pattern, written = self._context, self._storage, self._pattern, self._files.written
         assignments = []
         for rank in self._writers_to_read():
             if written:
                 count = written.transfers[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
+                count = min(count, self._most_transfers)
                 payload = written.payload_of(rank) if mode != "none" else None
                 assignments.append(RankTransfers(pattern, rank, count, payload, written.pattern, mode == "full"))
             else:
-                assignments.append(RankTransfers(pattern, rank, pattern.transfers))
+                assignments.append(RankTransfers(pattern, rank, self._most_transfers))
         keys = [pattern.key(self._name, transfers.rank) for transfers in assignments]
         cache_counts, opened = self._make_cold(label, keys), list[Reader]()
 
@@ -258,18 +284,17 @@ class BandwidthProbe:
             with watch.part("open_seconds"):
                 opened.extend(map(storage.open, keys))
 
-        def transfer(watch: Stopwatch) -> None:
-            with watch.part("transfer_seconds"):
-                for reader, key, transfers in zip(opened, keys, assignments, strict=True):
-                    path = context.activity.file = storage.locate(key)
-                    transferrer.read(reader, path, transfers, watch.started + (deadline or math.inf), watch)
+        def transfer(place: int, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
+            path = context.activity.file = storage.locate(keys[place])
+            transferrer.read(opened[place], path, transfers, deadline, watch)
 
         def close(watch: Stopwatch) -> None:
             with watch.part("close_seconds"):
                 for reader in opened:
                     reader.close()
 
-        return self._timed(label, [open_files, transfer, close], writes=False)[1]
+        stonewall = Stonewall(context.group, assignments, transfer, deadline)
+        return self._timed(label, open_files, stonewall, [close], writes=False)
 
     def _make_cold(self, label: str, keys: list[str]) -> Counter[str]:
         context, storage = self._context, self._storage
@@ -284,7 +309,8 @@ class BandwidthProbe:
         if not self._options.rank_shift:
             return [context.rank]
         places = (written.hosts, written.host_of_rank) if written else None
-        reader_of, notices = readers_for(context.cluster, places)
+        seed = context.run_id if self._options.shuffle_readers else None
+        reader_of, notices = readers_for(context.cluster, places, self._options.hosts_away, seed)
         notices += shared_cache_notices(context.cluster, caches_of_hosts(context, self._storage), reader_of, places)
         writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
         keys = [self._pattern.key(self._name, writer) for writer in writers]
@@ -296,8 +322,13 @@ class BandwidthProbe:
         self._shifted = not any(notice.code == "rank_shift_impossible" for notice in notices)
         return writers
 
-    def _record(self, phase: str, tally: Tally) -> None:
+    def _record(self, phase: str, watch: Stopwatch, tally: Tally) -> None:
         context = self._context
+        if self._options.rank_file:
+            own = watch.tally(context.rank, 0)
+            times = own.seconds, own.peaks["transfer_seconds"]
+            rates = [own.size_bytes / seconds if seconds else 0 for seconds in times]
+            self._rank_table.add([phase, context.rank, *times, *rates, own.size_bytes])
         if context.is_root:
             span, name = figures.transfer_span(TransferSpan, tally, context.cluster), self._options.name
             self._logs[phase].add(tally, span)
@@ -305,3 +336,8 @@ class BandwidthProbe:
             context.recorder.keep(name, phase, span)
             rate = format_rate(tally.size_bytes / tally.seconds)
             context.say(f"{context.activity.phase}: {rate} in {format_seconds(tally.seconds)}")
+
+
+def _in_turn(steps: list[TimedStep], watch: Stopwatch) -> None:
+    for step in steps:
+        step(watch)

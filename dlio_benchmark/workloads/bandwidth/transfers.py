@@ -42,6 +42,7 @@ class RankTransfers:
     payload: Payload | None = None  # for a read, None means that nothing is checked
     written_as: Pattern | None = None
     every_byte: bool = False
+    first: int = 0  # those before it were made already
 
 
 class _Batch(NamedTuple):
@@ -113,7 +114,7 @@ class Transferrer:
         scattered = bool(transfers.payload) and source != pattern and (pattern.random or source.random)
         quick = scattered and not transfers.every_byte and step % BLOCK_BYTES == 0
         window = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if quick else _PLANNED_TRANSFERS
-        for first in range(0, transfers.count, window):
+        for first in range(transfers.first, transfers.count, window):
             positions = pattern.positions(transfers.rank, first, min(first + window, transfers.count))
             offsets, stream, words = pattern.offsets(transfers.rank, positions).tolist(), None, None
             if scattered and transfers.payload:

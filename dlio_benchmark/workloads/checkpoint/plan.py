@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, Settings
-from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import counted, format_size, marked_as_scaled
@@ -243,14 +242,7 @@ def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
         )
     if (settings.streaming.chunk_size or 0) > settings.streaming.memory_limit:
         raise InputError("streaming.memory_limit cannot hold one chunk. Raise it, or lower streaming.chunk_size.")
-    plan, notices = make_plan(settings, ranks)
-    idle = {
-        "workflow.evaluation": settings.workflow.evaluation,
-        "checkpoint.steps_between_checkpoints": settings.checkpoint.steps_between_checkpoints,
-    }
-    return plan, notices + [
-        Notice("ignored_key", f"{key} has no effect without training.") for key in idle if idle[key]
-    ]
+    return make_plan(settings, ranks)
 
 
 def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
@@ -280,10 +272,6 @@ def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
             )
     if "://" in settings.tiering.scratch_folder.removeprefix("file://"):
         raise InputError("tiering.scratch_folder is a URL. Give a path on each host; only the drain goes to a store.")
-    if not settings.incremental.is_on and settings.incremental != IncrementalSettings():
-        notices.append(Notice("ignored_key", "The incremental keys have no effect while incremental.method is full."))
-    if not settings.tiering.is_on and settings.tiering != TieringSettings():
-        notices.append(Notice("ignored_key", "The tiering keys have no effect without tiering.scratch_folder."))
     if settings.run.scale != 1:
         notices.append(Notice("scaled", f"Every file was scaled to {settings.run.scale:.6g} of its size."))
     _check_experts(model, data_parallel)

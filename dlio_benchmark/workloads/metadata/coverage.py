@@ -13,7 +13,7 @@ from dlio_benchmark.workloads.metadata.tree import TreeManifest
 def tree_coverage(root: str, manifest: TreeManifest) -> Coverage:
     """Files are numbered rank by rank in turn, so that a rank's share of them is those that it made."""
     shape = manifest.shape
-    each = shape.items_per_folder * shape.folders if shape.files else 0
+    each = shape.spread_items if shape.files else 0
 
     def content(iteration: int, rank: int, item: int) -> Content:
         payload = manifest.payload_of(iteration, rank)
@@ -26,7 +26,7 @@ def tree_coverage(root: str, manifest: TreeManifest) -> Coverage:
     def file(number: int) -> CoveredFile:
         rest, rank = divmod(number, shape.ranks)
         iteration, item = divmod(rest, each)
-        folder = shape.folder(root, iteration, rank, item // shape.items_per_folder)
+        folder = shape.folder(root, iteration, rank, shape.holders[item // shape.items_per_folder])
         return CoveredFile(f"{folder}/file.{rank}.{item}", shape.write_bytes, partial(content, iteration, rank, item))
 
     def folders() -> Iterator[str]:

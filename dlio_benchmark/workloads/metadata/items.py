@@ -1,7 +1,9 @@
 """The metadata probe's loops: one operation on all of one rank's items."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from dlio_benchmark.io.storage.directory import Directory
 from dlio_benchmark.io.streaming import wrong_data
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter
+from dlio_benchmark.permutation import Permutation
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.metadata.tree import TreeManifest, item_names
 
@@ -23,6 +26,17 @@ _MOST_CALLS = 512
 
 # Gives the time at which the calls began, and the time at which each ended.
 _Act = Callable[[Directory, list[bytes], range], tuple[float, list[float]]]
+
+
+class Part(NamedTuple):
+    """Of the items in a tree's one folder."""
+
+    first: int = 0
+    end: int | None = None
+    deadline: float = math.inf
+
+
+_ALL = Part()
 
 
 class Items:
@@ -38,7 +52,8 @@ class Items:
         self._contents = [row.data for row in self._rows]
         self._targets = [row[: options.read_size].data for row in self._rows]
 
-    def create(self, kind: str, iteration: int, rank: int, meter: Meter) -> None:
+    def create(self, kind: str, iteration: int, rank: int, meter: Meter, part: Part = _ALL) -> int:
+        """It returns the number of the item after the last that it made."""
         payload = self._manifest.payload_of(iteration, rank)
 
         def write(directory: Directory, names: list[bytes], numbers: range) -> tuple[float, list[float]]:
@@ -46,10 +61,22 @@ class Items:
                 payload.fill(self._buffer[: len(names) * self._size_bytes], numbers.start * self._size_bytes)
             return clock(), directory.create_files(names, self._contents, self._options.fsync)
 
-        self._for_all(kind, iteration, rank, meter, write if kind == "file" else _plain(Directory.make_directories))
+        act = write if kind == "file" else _plain(Directory.make_directories)
+        return self._for_all(kind, iteration, rank, meter, act, part)
 
     def stat(self, kind: str, iteration: int, rank: int, meter: Meter) -> None:
-        self._for_all(kind, iteration, rank, meter, _plain(Directory.stat))
+        each = self._shape.items_per_folder
+        order = Permutation(each, f"{iteration}/{rank}")
+
+        def stat_shuffled(directory: Directory, _: list[bytes], numbers: range) -> tuple[float, list[float]]:
+            base = numbers.start - numbers.start % each
+            shuffled = base + order.apply(np.arange(numbers.start - base, numbers.stop - base))
+            names = item_names(kind, rank, shuffled.tolist())
+            return clock(), directory.stat(names)
+
+        self._for_all(
+            kind, iteration, rank, meter, stat_shuffled if self._options.random_stat else _plain(Directory.stat)
+        )
 
     def remove(self, kind: str, iteration: int, rank: int, meter: Meter) -> None:
         call = Directory.remove_files if kind == "file" else Directory.remove_directories
@@ -90,9 +117,10 @@ class Items:
         for folder, numbers in self._shape.spread(self._root, iteration, rank):
             yield from (f"{folder}/file.{rank}.{number}" for number in numbers)
 
-    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act) -> None:
-        size = BatchSize(self._most)
-        for folder, numbers in self._shape.spread(self._root, iteration, rank):
+    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act, part: Part = _ALL) -> int:
+        size, reached = BatchSize(self._most), part.first
+        for folder, all_numbers in self._shape.spread(self._root, iteration, rank):
+            numbers = all_numbers[part.first : part.end]
             path = self._activity.file = self._storage.locate(folder)
             with Directory(path) as directory:
                 while batch := numbers[: size.count]:
@@ -100,7 +128,10 @@ class Items:
                     meter.record_each(began, ends, 0)
                     size.took(ends[-1] - began)
                     self._activity.advance(len(batch))
-                    numbers = numbers[len(batch) :]
+                    numbers, reached = numbers[len(batch) :], batch.stop
+                    if ends[-1] >= part.deadline:
+                        return reached
+        return reached
 
 
 def _plain(call: Callable[[Directory, list[bytes]], list[float]]) -> _Act:

@@ -18,7 +18,8 @@ from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for
-from dlio_benchmark.runtime.timing import time_span
+from dlio_benchmark.runtime.side_files import METADATA_COLUMNS, RankTable, StatusFile
+from dlio_benchmark.runtime.timing import time_span, wait_for
 from dlio_benchmark.runtime.witness.observer import observer_of
 from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.metadata.figures import (
@@ -31,6 +32,7 @@ from dlio_benchmark.workloads.metadata.figures import (
 from dlio_benchmark.workloads.metadata.items import Items
 from dlio_benchmark.workloads.metadata.stored_tree import StoredTree
 from dlio_benchmark.workloads.metadata.tree import MAX_FOLDERS, Shape, TreeManifest
+from dlio_benchmark.workloads.metadata.wear_out import Stonewall
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}
@@ -47,14 +49,17 @@ def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
         options.branching,
         options.write_size,
         options.iterations,
+        options.leaves_only and options.depth > 0,
     )
     if not any(operations_on(options, kind) for kind in shape.kinds):
         raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
-    if shape.folders > min(shape.items, MAX_FOLDERS):
+    if shape.folders > MAX_FOLDERS or len(shape.holders) > shape.items:
         raise InputError(
             f"the tree has more folders than items, or than {MAX_FOLDERS:,}. Lower its depth or branching."
         )
-    return replace(shape, items=max(shape.folders, round(shape.items * scale)))
+    if options.deadline and len(shape.holders) > 1:
+        raise InputError("a deadline needs all of a rank's items in one folder. Leave out the depth (-z).")
+    return replace(shape, items=max(len(shape.holders), round(shape.items * scale)))
 
 
 def operations_on(options: MetadataSettings, kind: str) -> list[str]:
@@ -77,6 +82,8 @@ class MetadataProbe:
         self._context, self._options = context, options
         self._laps = context.laps(options.iterations, share)
         self._shape = make_shape(options, context.ranks, context.settings.run.scale)
+        self._status, self._rank_table = StatusFile(context, options.status_file), RankTable(context, options.rank_file)
+        self._deadline = options.deadline  # until the first creation has set the count of items
         self._logs: dict[str, SpanLog[OperationSpan]] = defaultdict(lambda: SpanLog(self._laps.most_listed))
 
     def prepare(self) -> None:
@@ -86,16 +93,20 @@ class MetadataProbe:
             raise InputError("the metadata probe needs a file system. Set storage.storage_type=local_fs.")
         self._tree = tree = StoredTree(context, self._storage, options.name)
         tree.prepare()
+        self._rank_table.prepare()
         if options.create:
+            self._status.prepare_to_store()
             self._manifest = TreeManifest(shape, context.recipe)
         else:
+            self._shape = shape = replace(shape, items=self._status.load() or shape.items)
             self._manifest = tree.earlier_like(shape, options.remove)
         with refusing():
             replaced_bytes = context.run(tree.examine_earlier) if options.create or options.remove else 0
         if options.read and options.files and options.read_size > self._manifest.shape.write_bytes:
             raise InputError(f"the files are too short to read {options.read_size} bytes. Write more (-w).")
         kept_iterations = 1 if options.remove else options.iterations
-        needed_bytes = shape.items * shape.write_bytes * kept_iterations if options.create and shape.files else 0
+        makes_all_files = options.create and shape.files and not options.deadline
+        needed_bytes = shape.items * shape.write_bytes * kept_iterations if makes_all_files else 0
         tree.claim.require_space(needed_bytes, replaced_bytes, "Free some, or make fewer or smaller files.")
         self._plan_shift()
         self._caches = caches_of_hosts(context, self._storage)
@@ -104,7 +115,7 @@ class MetadataProbe:
     def run(self) -> None:
         context, options, tree = self._context, self._options, self._tree
         context.say(f"{self._title()}, in {self._storage.locate(tree.root)}")
-        items = Items(self._storage, tree.root, self._manifest, options, context.activity)
+        self._rank_table.begin(METADATA_COLUMNS)
         if options.create:
             tree.clear_earlier(self._shape)
         if options.create or options.remove:
@@ -112,24 +123,27 @@ class MetadataProbe:
         context.recorder.outline(options.name, to_json(self._outline()))
         for lap in self._laps:
             iteration = lap % options.iterations  # a soak goes round the folders that the manifest names
+            wait_for(context, options.delay)
             if options.create:
                 tree.make_folders(self._shape, iteration)
             for kind in self._shape.kinds:
                 for operation in operations_on(options, kind):
-                    self._time(items, kind, operation, iteration, self._laps.label(lap))
+                    self._time(kind, operation, iteration, self._laps.label(lap))
             if options.remove:
                 tree.remove_folders(self._shape, iteration)
         if options.remove:
             tree.forget()
         elif options.create:
             tree.mark(self._manifest, complete=True)
+        if options.create:
+            self._status.store(self._shape.spread_items)
 
     def _outline(self) -> MetadataSection:
         options, shape = self._options, self._manifest.shape
         return MetadataSection(
             name=options.name,
             ranks=shape.ranks,
-            items=shape.items_per_folder * shape.folders,
+            items=shape.spread_items,
             files=shape.files,
             directories=shape.directories,
             directory_per_rank=shape.directory_per_rank,
@@ -138,7 +152,7 @@ class MetadataProbe:
             write_bytes=shape.write_bytes,
             read_bytes=options.read_size,
             iterations=options.iterations,
-            fsync=options.fsync,
+            fsync=options.fsync or options.sync,
             operations={},
         )
 
@@ -162,14 +176,17 @@ class MetadataProbe:
         shape, scale = self._shape, self._context.settings.run.scale
         return (
             f"{marked_as_scaled(self._options.name, scale)}: "
-            f"{counted(shape.ranks, 'rank')} x {counted(shape.items_per_folder * shape.folders, 'item')} in "
-            f"{counted(shape.folders, 'folder')} {'for each rank' if shape.directory_per_rank else 'shared by all'}"
+            f"{counted(shape.ranks, 'rank')} x {counted(shape.spread_items, 'item')} in "
+            f"{counted(len(shape.holders), 'folder')} "
+            f"{'for each rank' if shape.directory_per_rank else 'shared by all'}"
         )
 
     def _plan_shift(self) -> None:
         """Decide whose items each rank works on."""
         context, options = self._context, self._options
         self._stride = options.stride if self._tree.claim.is_shared else 0
+        if options.stride_by_host and len(context.cluster.hosts) > 1 and context.cluster.host_index[1] == 0:
+            self._stride *= len(context.cluster.hosts[0].ranks)  # as in mdtest, where ranks fill one host after another
         self._shifted_makers: dict[int, int] = {}  # for each rank, a rank on another host
         kept_to_own = "Ranks kept to their own items"
         if (options.stride or options.rank_shift) and not self._tree.claim.is_shared:
@@ -196,15 +213,16 @@ class MetadataProbe:
         options, operation, doubts = self._options, name.partition("_")[2], []
         if operation in ("stat", "list", "read") and self._may_be_cached(operation):
             doubts.append(CACHED_METADATA)
-        if name == "file_create" and self._manifest.shape.write_bytes and not options.fsync:
+        if name == "file_create" and self._manifest.shape.write_bytes and not (options.fsync or options.sync):
             finding = f"The {options.name} files were not synced, so their data may be only in memory."
             doubts.append(Notice("fsync_off", finding))
         if phase.verified is False:
             doubts.append(Notice("unverified", f"The content of the {options.name} files was not checked."))
         return doubts
 
-    def _time(self, items: Items, kind: str, operation: str, iteration: int, lap: str) -> None:
+    def _time(self, kind: str, operation: str, iteration: int, lap: str) -> None:
         context, options, shape = self._context, self._options, self._manifest.shape
+        items = Items(self._storage, self._tree.root, self._manifest, options, context.activity)
         maker = self._maker(operation, context.rank)
         cache_counts: Counter[str] = Counter()
         context.run(partial(self._tree.refresh, shape, iteration, maker))
@@ -212,18 +230,45 @@ class MetadataProbe:
             context.activity.enter("eviction before the reads")
             cache_counts = make_cold(context, self._storage, items.file_keys(iteration, maker))
 
+        stonewall = Stonewall(context.group, partial(items.create, kind, iteration, maker), self._deadline)
+        has_deadline = operation == "create" and self._deadline
+
         def step(watch: Stopwatch) -> None:
             watch.totals += cache_counts
-            self._operate(items, kind, operation, iteration, maker, watch.meters[0])
+            if has_deadline:
+                stonewall.catch_up(watch)
+            else:
+                self._operate(items, kind, operation, iteration, maker, watch.meters[0])
+            if options.sync:
+                self._storage.sync_all()
 
-        label = f"{options.name} {kind} {operation} {lap}"
-        total = shape.items * shape.ranks
-        _, tally = time_span(context, label, total, 1, step, show="{:,.0f} items".format, observer=self._observer)
+        watch, tally = time_span(
+            context,
+            f"{options.name} {kind} {operation} {lap}",
+            shape.items * shape.ranks,
+            1,
+            *([stonewall.until_deadline, step] if has_deadline else [step]),
+            show="{:,.0f} items".format,
+            observer=self._observer,
+            between=stonewall.agree,
+        )
+        if has_deadline:
+            self._settle_on(stonewall.count)
+        if options.rank_file:
+            own = watch.tally(context.rank, 0)
+            self._rank_table.add([f"{kind}_{operation}", context.rank, own.calls, own.seconds, own.calls / own.seconds])
         if context.is_root:
             name, span = f"{kind}_{operation}", operation_span(tally, context.cluster)
             self._logs[name].add(tally, span)
             context.recorder.note_rate(f"{options.name}.{name}", "ops/s", tally.calls / tally.seconds, tally.seconds)
             context.recorder.keep(options.name, name, span)
+
+    def _settle_on(self, items: int) -> None:
+        """As in mdtest, the count that the first creation reached holds for all that follows."""
+        self._shape, self._deadline = replace(self._shape, items=items), 0
+        self._manifest = replace(self._manifest, shape=self._shape)
+        self._tree.mark(self._manifest, complete=False)
+        self._context.recorder.outline(self._options.name, to_json(self._outline()))
 
     def _operate(self, items: Items, kind: str, operation: str, iteration: int, maker: int, meter: Meter) -> None:
         shape = self._manifest.shape

@@ -1,7 +1,7 @@
 """The metadata probe's tree. Every name comes from an index, so nothing is listed and nothing is remembered."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
@@ -29,15 +29,25 @@ class Shape:
     branching: Annotated[int, fields.whole(1, 10**6)]
     write_bytes: Annotated[int, fields.size(0)]
     iterations: Iterations
+    leaves_only: Flag = False  # new in version 2
 
     @property
     def folders(self) -> int:
         return sum(self.branching**level for level in range(self.depth + 1))
 
     @property
+    def holders(self) -> range:
+        """The nodes that hold items."""
+        return range(self.folders - self.branching**self.depth if self.leaves_only else 0, self.folders)
+
+    @property
     def items_per_folder(self) -> int:
-        """As in mdtest, items are spread over every level, and a remainder is dropped."""
-        return self.items // self.folders
+        return self.items // len(self.holders)
+
+    @property
+    def spread_items(self) -> int:
+        """As in mdtest, a remainder is dropped."""
+        return self.items_per_folder * len(self.holders)
 
     @property
     def kinds(self) -> list[str]:
@@ -55,16 +65,16 @@ class Shape:
     def spread(self, root: str, iteration: int, rank: int) -> Iterator[tuple[str, range]]:
         """Each folder, with the numbers of the rank's items in it."""
         each = self.items_per_folder
-        for node in range(self.folders):
-            yield self.folder(root, iteration, rank, node), range(node * each, (node + 1) * each)
+        for place, node in enumerate(self.holders):
+            yield self.folder(root, iteration, rank, node), range(place * each, (place + 1) * each)
 
     def entries(self, node: int, makers: int) -> int:
         """The least that a listing of the folder must show, once that many ranks have made their items in it."""
         children = self.branching if node * self.branching + 1 < self.folders else 0
-        return children + makers * self.items_per_folder
+        return children + (makers * self.items_per_folder if node in self.holders else 0)
 
 
-def item_names(kind: str, rank: int, numbers: range) -> list[bytes]:
+def item_names(kind: str, rank: int, numbers: Sequence[int]) -> list[bytes]:
     """One format and one split take a third of the time of a format for each name."""
     return (f"{kind}.{rank}.%d ".encode() * len(numbers) % tuple(numbers)).split()
 
@@ -86,7 +96,10 @@ def manifest_key(root: str) -> str:
 
 
 def store(storage: Storage, root: str, manifest: TreeManifest) -> None:
-    _FORMAT.store(storage, manifest_key(root), asdict(manifest), durable=False)
+    content, version = asdict(manifest), 2 if manifest.shape.leaves_only else 1
+    if version == 1:
+        del content["shape"]["leaves_only"]
+    _FORMAT.store(storage, manifest_key(root), content, durable=False, version=version)
 
 
 def load(storage: Storage, root: str) -> TreeManifest | None:
@@ -105,4 +118,4 @@ def _decode(document: dict[str, Any]) -> TreeManifest:
     return TreeManifest(shape, recipe_from(document["recipe"]), fields.flag(document["complete"]))
 
 
-_FORMAT = Format("dlio_benchmark metadata tree", 1, _decode)
+_FORMAT = Format("dlio_benchmark metadata tree", 2, _decode)

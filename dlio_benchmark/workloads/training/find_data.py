@@ -1,5 +1,7 @@
 """Finding the dataset that a training run reads, and checking that it is the one that the settings describe."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from dlio_benchmark.workloads.training.stored_files import refresh_folders
 
 # These are read from the files, and DLIO's workloads give them only for generation.
 _GENERATION_ONLY_KEYS = ("row_group_size", "compression")
+# These shape the files, but no figure of a run's is worked out from them. Scripts often give them only for generation.
+_SHAPING_KEYS = ("record_length_bytes_stdev", "record_element_type")
 
 
 class FoundSplit(NamedTuple):
@@ -34,6 +38,8 @@ def find_data(
         for split, generated in stored.values():
             if generated:
                 warn_if_reducible(context, generated.recipe)
+                if details := _differences(wanted[split.name], generated, _SHAPING_KEYS):
+                    context.warn("generated_otherwise", f"The {split.name} files were read as they are: {details}.")
             if context.leads_host:
                 context.run(partial(refresh_folders, storage, split, context.activity))
             context.run(partial(storage.try_reading, split.key(0)))
@@ -69,8 +75,15 @@ def _look_at(storage: Storage, wanted: Split) -> tuple[Split, DatasetManifest | 
         remedy = f"If another dataset was put here, remove {storage.locate(split.manifest_key)}."
         message = f"the file is damaged, or is not the one that was generated. {remedy}"
         raise CorruptError(message, storage.locate(split.key(0)))
-    asked, made = manifest.content_of(split), generated.content
-    if changed := [key for key in asked if asked[key] != made.get(key) and key not in _GENERATION_ONLY_KEYS]:
-        details = "; ".join(f"{key} was {made.get(key)!s:.60}" for key in changed)
+    free = {*_GENERATION_ONLY_KEYS, *_SHAPING_KEYS} - ({"record_element_type"} if split.settings.record_dims else set())
+    if details := _differences(split, generated, manifest.content_of(split).keys() - free):
         raise InputError(f"it was generated otherwise ({details}). Give the same settings.", storage.locate(split.name))
-    return split, generated
+    made = manifest.split_as_generated(split, generated).settings
+    return replace(
+        split, settings=replace(split.settings, **{key: getattr(made, key) for key in _SHAPING_KEYS})
+    ), generated
+
+
+def _differences(split: Split, generated: DatasetManifest, keys: Collection[str]) -> str:
+    asked, made = manifest.content_of(split), generated.content
+    return "; ".join(f"{key} was {made.get(key)!s:.60}" for key in asked if key in keys and asked[key] != made.get(key))

@@ -17,7 +17,7 @@ from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.training.dataset import manifest
-from dlio_benchmark.workloads.training.dataset.formats import load_format
+from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest, content_of
 from dlio_benchmark.workloads.training.dataset.streams import Sink
@@ -76,6 +76,7 @@ class Generation(Workload):
             stored.remove_drafts()
             if self._context.group.combine(bool(stored.generated) and not self._can_resume(split, stored), max):
                 stored.remove()
+        self.claim.as_folder_owner(lambda: self._storage.make_folder("valid"))  # DLIO lists it, even if it is empty
         self._lines = [self._generate(split, stored.generated) for split, stored in pairs]
 
     def report(self, outcome: Outcome) -> None:
@@ -89,9 +90,11 @@ class Generation(Workload):
             own_files = len(range(split.files)[self.claim.share])
             file_bytes = math.ceil(split.record_bytes * split.settings.num_samples_per_file)
             file_bytes = 1 if split.settings.format == "synthetic" else file_bytes
-            more_files += max(0, own_files - stored.usage.files)
+            more_files += max(0, own_files * len(split.suffixes) - stored.usage.files)
             if self._can_resume(split, stored):
-                needed_bytes += (own_files - stored.usage.files) * buffers.round_up(file_bytes, block_bytes)
+                needed_bytes += max(0, own_files - stored.usage.files // len(split.suffixes)) * buffers.round_up(
+                    file_bytes, block_bytes
+                )
             else:
                 needed_bytes += own_files * buffers.round_up(file_bytes, block_bytes)
                 old_bytes = stored.usage.size_bytes // max(1, stored.usage.files)
@@ -125,7 +128,9 @@ class Generation(Workload):
         if context.leads_host:
             context.run(lambda: refresh_folders(storage, split, context.activity))
         step, pool = self._writing(split, record.recipe, resuming=bool(earlier))
-        _, tally = time_span(context, f"generating {split.name}", split.files, 1, step, show="{:,.0f} files".format)
+        _, tally = time_span(
+            context, f"generating {split.name}", split.stored_files, 1, step, show="{:,.0f} files".format
+        )
         pool.close()
         self.claim.as_folder_owner(lambda: manifest.store(storage, split, replace(record, complete=True)))
         files, size_bytes = tally.totals["files"], tally.totals["bytes"]
@@ -140,18 +145,18 @@ class Generation(Workload):
         storage, activity = self._storage, self._context.activity
         pool = ThreadPool(self._tuning.threads)
         chunks = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
-        indices = pool.share(range(split.files)[self.claim.share])
+        indices = pool.share(range(split.stored_files)[self.claim.share])
         counts = [{"files": 0, "bytes": 0, "kept": 0} for _ in chunks]
 
         def write_files(thread: int) -> None:
             for index in indices():
-                key = split.key(index)
+                key = split.stored_key(index)
                 activity.file = storage.locate(key)
                 if storage.status(key) is None:
                     writer = storage.create_whole(key, self._tuning.chunk_bytes)
                     try:
                         sink = Sink(writer, chunks[thread], Payload(recipe, key), activity)
-                        self._format.write(sink, split, index)
+                        write_stored_file(self._format, sink, split, index)
                         sink.drain()
                         writer.commit(False)
                         writer.close()

@@ -52,8 +52,8 @@ class StoredSplit:
         old = manifest.split_as_generated(split, self.generated) if self.generated else None
         if self._claim.is_folder_owner and not (old and old.folders == split.folders):
             for index, is_draft in stored_indices(storage, split, activity):
-                key = hidden_draft_of(split.key(index)) if is_draft else split.key(index)
-                if not old or old.key(index) != split.key(index):
+                key = hidden_draft_of(split.stored_key(index)) if is_draft else split.stored_key(index)
+                if not old or old.stored_key(index) != split.stored_key(index):
                     raise NotOurs(storage.locate(key), _REMEDY)
         if not old or not self.generated:
             return
@@ -89,9 +89,9 @@ class StoredSplit:
         def remove_files() -> None:
             if generated and self.usage.files:
                 old = manifest.split_as_generated(split, generated)
-                for index in range(old.total)[self._claim.share]:
-                    group.activity.file = storage.locate(old.key(index))
-                    storage.remove(old.key(index))
+                for index in range(old.stored_files)[self._claim.share]:
+                    group.activity.file = storage.locate(old.stored_key(index))
+                    storage.remove(old.stored_key(index))
                     group.activity.advance()
 
         group.activity.enter("removing the dataset")

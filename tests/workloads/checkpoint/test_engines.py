@@ -95,3 +95,8 @@ def test_a_state_that_would_not_fit_is_refused(runner, dlio):
     runner.checkpoints(
         settings=keys_of("torch") | {"model.transformer.hidden_size": 1024 * TINY["model.transformer.hidden_size"]}
     ).error(2, "run.scale")
+
+
+def test_dcp_writes_and_reads_a_subset(runner):
+    keys = keys_of("dcp", **{"checkpoint.mode": "subset", "model.parallelism.data": 8})
+    assert runner.checkpoints(settings=keys, ranks=2).summary["checkpointing"]["load"]["verified"]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -31,12 +32,16 @@ class DistributedCheckpoint(Library):
 
     def __init__(self, context: RunContext) -> None:
         self._rank, self._is_asynchronous = context.rank, context.settings.run.engine_async
+        self._is_subset = context.settings.checkpoint.mode == "subset"
         warnings.filterwarnings("ignore", module="torch.distributed")  # such as that the folder holds our manifest
         _join_process_group(context)
 
     def save(self, path: Path, tensors: Tensors, mark: str, durable: bool, watch: Stopwatch) -> None:
         state = {f"{MARK_KEY}.{self._rank}.{mark}": mark} | {piece.name: tensor for piece, tensor in tensors.items()}
-        options = {"storage_writer": dcp.FileSystemWriter(path.parent, sync_files=durable), "planner": _Saving(tensors)}
+        options = {
+            "storage_writer": dcp.FileSystemWriter(path.parent, sync_files=durable),
+            "planner": _Saving(tensors, self._is_subset),
+        }
         if not self._is_asynchronous:
             dcp.save(state, **options)
             return
@@ -57,13 +62,21 @@ def _chunk_of(piece: Piece) -> Any:
 class _Saving(dcp.DefaultSavePlanner):  # type: ignore[misc]
     """It says which rows of the whole each tensor is, as a DTensor would."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, is_subset: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._is_subset = is_subset
         self._pieces = {piece.name: piece for piece in tensors}
 
     def create_local_plan(self) -> Any:
         self.plan = SavePlan([self._item(name, value) for name, value in self.state_dict.items()])
         return self.plan
+
+    def create_global_plan(self, all_plans: Any) -> Any:
+        """A subset leaves rows of each tensor unwritten, which the default planner would refuse."""
+        if not self._is_subset:
+            return super().create_global_plan(all_plans)
+        self.global_plan, self.metadata = create_default_global_save_plan(all_plans)
+        return self.global_plan, self.metadata
 
     def lookup_object(self, index: Any) -> Any:
         return self.state_dict[index.fqn]

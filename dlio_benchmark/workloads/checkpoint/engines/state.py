@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dlio_benchmark.activity import CHECKS
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import explained
@@ -23,6 +24,7 @@ class RankState:
         """A collective."""
         self._activity, self._rank, self._plan, self._storage = context.activity, context.rank, plan, storage
         self._library = _library_for(context, plan.engine)
+        context.activity.enter(CHECKS)
         self._files: dict[str, Tensors] = {}  # by the name of the file
 
     def saving_step(self, manifest: Manifest, mark: str, durable: bool) -> TimedStep:

@@ -13,7 +13,7 @@ from dlio_benchmark.results.jsonfile import parse_json
 from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.checkpoint.models.families import FAMILIES, Config, tensors_from
 
-_SHIPPED_NAME = re.compile(r"default|llama_(8b|70b|405b|1t)|mixtral_8x7b")
+_SHIPPED_NAME = re.compile(r"default|llama_(7b|8b|70b|405b|1t)(_zero3)?|mixtral_8x7b")
 _LAYER_NUMBER = re.compile(r"(?:(?<=layers\.)|(?<=layer\.)|(?<=blocks\.)|(?<=block\.)|(?<=\bh\.))(0|[1-9]\d*)(?=\.)")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)(0|[1-9]\d*)(?=\.)")
 
@@ -26,7 +26,7 @@ def with_model_loaded(settings: Settings) -> Settings:
     try:
         tensors = tuple(tensor_group(asdict(group)) for group in _tensors_at(path))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"run.model_from cannot be used: {error!s:.200}. Correct the file.", str(path)) from None
+        raise InputError(f"run.model_from cannot be used: {error!s:.200}. Check the files.", str(path)) from None
     except OSError as error:
         raise InputError(f"run.model_from cannot be read: {error.strerror}. Check the path.", str(path)) from None
     name = settings.model.name

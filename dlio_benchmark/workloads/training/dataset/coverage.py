@@ -19,7 +19,7 @@ from dlio_benchmark.runtime.ownership.content import LEAST_PROOF_BYTES
 from dlio_benchmark.runtime.ownership.proof import Coverage, CoveredFile
 from dlio_benchmark.units import KIB, MIB
 from dlio_benchmark.workloads.training.dataset import manifest
-from dlio_benchmark.workloads.training.dataset.formats import load_format
+from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest
 from dlio_benchmark.workloads.training.dataset.streams import Checksum, Sink, crc32
@@ -27,6 +27,7 @@ from dlio_benchmark.workloads.training.dataset.streams import Checksum, Sink, cr
 _GLANCE_BYTES = 64 * KIB
 _THOROUGH_BYTES = 4 * MIB
 _PROBE_BYTES = 32
+_INDEX_ENTRY_BYTES = 8
 
 
 def coverage_of(storage: Storage, wanted: Split, generated: DatasetManifest) -> Coverage:
@@ -34,15 +35,16 @@ def coverage_of(storage: Storage, wanted: Split, generated: DatasetManifest) -> 
     has_older_seeds = generated.mixed_seeds and manifest.describes(generated, storage, split)
     older_than_ns = status.modified_ns if status and has_older_seeds else None
 
-    def file(index: int) -> CoveredFile:
-        nominal_bytes = math.prod(split.shape(index)) * split.element.itemsize * split.settings.num_samples_per_file
-        content = partial(_Generation, split, index, generated.recipe, not generated.complete, older_than_ns)
-        return CoveredFile(split.key(index), nominal_bytes, content)
+    def file(number: int) -> CoveredFile:
+        is_index = number >= split.total
+        sample_bytes = _INDEX_ENTRY_BYTES if is_index else math.prod(split.shape(number)) * split.element.itemsize
+        content = partial(_Generation, split, number, generated.recipe, not generated.complete, older_than_ns)
+        return CoveredFile(split.stored_key(number), sample_bytes * split.settings.num_samples_per_file, content)
 
     def folders() -> list[str]:
-        return [*map(split.folder, range(split.folders)), split.name]
+        return [*map(split.folder, range(split.folders)), split.name, "valid"]
 
-    return Coverage(split.manifest_key, generated.complete, split.total, file, folders)
+    return Coverage(split.manifest_key, generated.complete, split.stored_files, file, folders)
 
 
 def drafts_of(coverage: Coverage, indices: list[int]) -> Coverage:
@@ -56,21 +58,22 @@ def drafts_of(coverage: Coverage, indices: list[int]) -> Coverage:
 
 
 def stored_indices(storage: Storage, split: Split, activity: Activity) -> Iterator[tuple[int, bool]]:
-    """From one listing of each folder: the index of each of the split's names, and whether it is a draft's."""
+    """From one listing of each folder: the number of each of the split's stored files, and whether it is a draft's."""
     for folder in map(split.folder, range(split.folders)):
         for name in storage.list(folder):
             activity.advance()
             digits = name.rpartition("_of_")[0].rpartition("_")[2]
             if digits.isascii() and digits.isdigit() and int(digits) < split.total:
-                key = split.key(int(digits))
-                if f"{folder}/{name}" in (key, hidden_draft_of(key)):
-                    yield int(digits), f"{folder}/{name}" != key
+                for number in range(int(digits), split.stored_files, split.total):
+                    key = split.stored_key(number)
+                    if f"{folder}/{name}" in (key, hidden_draft_of(key)):
+                        yield number, f"{folder}/{name}" != key
 
 
 @dataclass(frozen=True)
 class _Generation:
     split: Split
-    index: int
+    number: int  # among the stored files
     recipe: Recipe
     cut_off: bool
     older_than_ns: int | None  # a file from before then may have been made from a seed that was not kept
@@ -110,16 +113,16 @@ class _Generation:
 
     def _has_bare_noise(self, found: bytes) -> bool:
         """Some formats store the payload's start as it is, and take long to generate."""
-        Payload(self.recipe, self.split.key(self.index)).fill(start := np.empty(_PROBE_BYTES, np.uint8), 0)
+        Payload(self.recipe, self.split.stored_key(self.number)).fill(start := np.empty(_PROBE_BYTES, np.uint8), 0)
         return start.tobytes() in found
 
     def _generate(self, recipe: Recipe, limit_bytes: int) -> bytes:
         return bytes(self._write_start(recipe, limit_bytes, limit_bytes).kept.content)
 
     def _write_start(self, recipe: Recipe, limit_bytes: int, kept_bytes: int) -> "_StartSink":
-        sink = _StartSink(Payload(recipe, self.split.key(self.index)), limit_bytes, kept_bytes)
+        sink = _StartSink(Payload(recipe, self.split.stored_key(self.number)), limit_bytes, kept_bytes)
         with contextlib.suppress(_Enough):
-            load_format(self.split.settings, writing=True).write(sink, self.split, self.index)
+            write_stored_file(load_format(self.split.settings, writing=True), sink, self.split, self.number)
         sink.drain()
         return sink
 
@@ -177,7 +180,10 @@ class _StartSink(Sink):
             raise _Enough
         return running
 
-    def noise(self, size_bytes: int) -> Buffer:
+    def stop_if_enough(self) -> None:
         if self.tell() >= self._limit_bytes:
             raise _Enough
+
+    def noise(self, size_bytes: int) -> Buffer:
+        self.stop_if_enough()
         return super().noise(size_bytes)

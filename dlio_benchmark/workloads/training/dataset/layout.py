@@ -9,8 +9,10 @@ from itertools import islice
 
 import numpy as np
 
-from dlio_benchmark.config.training import DatasetSettings
+from dlio_benchmark.config.training import INDEXED_FORMATS, DatasetSettings
 from dlio_benchmark.io.storage.base import Storage
+
+OFFSETS_SUFFIX = ".off.idx"
 
 _PEEKED_NAMES = 1000
 
@@ -48,6 +50,20 @@ class Split:
 
     def key(self, index: int) -> str:
         return f"{self.folder(index)}/{self.settings.file_prefix}_{index:0{len(str(self.total))}d}{self._ending}"
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """Of the stored files that make up one file of the dataset: itself, and any indexes."""
+        return ("", OFFSETS_SUFFIX, ".sz.idx") if self.settings.format in INDEXED_FORMATS else ("",)
+
+    @property
+    def stored_files(self) -> int:
+        """They are numbered with all the data files first."""
+        return self.total * len(self.suffixes)
+
+    def stored_key(self, number: int) -> str:
+        part, index = divmod(number, self.total)
+        return self.key(index) + self.suffixes[part]
 
     @property
     def manifest_key(self) -> str:

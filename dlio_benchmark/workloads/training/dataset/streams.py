@@ -63,6 +63,9 @@ class Sink(io.RawIOBase):
         self._noise_taken += size_bytes
         return data
 
+    def stop_if_enough(self) -> None:
+        """A sink that wants only a file's start raises here. A format that writes no noise calls it now and then."""
+
     def alive(self) -> None:
         self._activity.advance()
 

@@ -1,0 +1,2 @@
+# DLIO's name for llama3_1t.
+defaults: [llama3_1t, _self_]

@@ -1,0 +1,2 @@
+# DLIO's name for llama3_70b.
+defaults: [llama3_70b, _self_]

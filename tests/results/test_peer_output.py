@@ -1,0 +1,117 @@
+"""IOR's, mdtest's and old DLIO's output, in the shapes in which people keep it. The inputs are made here."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.discover import discover
+
+COLUMNS = "access bw(MiB/s) IOPS Latency(s) block(KiB) xfer(KiB) open(s) wr/rd(s) close(s) total(s) iter"
+WRITE = "write 3072.00 3000 0.001 1048576 1024.00 0.001 2.00 0.001 2.00 0"
+OPTIONS = "api : POSIX\naccess : file-per-process\nsegments : 1\nnodes : 3\ntasks : 6\nrepetitions : 1"
+
+
+def ior(flags="-w -e", rows=WRITE, ending=""):
+    head = f"IOR-4.0.0: MPI Coordinated Test\nBegan : Tue Mar  3 09:00:00 2026\nCommand line : ior {flags}"
+    return f"{head}\n\nOptions:\n{OPTIONS}\n\nResults:\nUsing Time Stamp 1\n\n{COLUMNS}\nWARNING: x\n{rows}\n{ending}"
+
+
+def mdtest(*rates, between=""):
+    head = "-- started at 03/03/2026 09:00:00 --\n\nmdtest-3.4.0 was launched with 4 total task(s) on 2 node(s)\n"
+    tables = [
+        f"{tasks} tasks, {tasks * 7} files\nSUMMARY rate: (of 1 iterations)\n   File creation : {f' {rate}' * 3} 0.0\n"
+        "SUMMARY time: (of 1 iterations)\n   File creation : 0.5 0.5 0.5 0.0\n"
+        for tasks, rate in enumerate(rates, start=1)
+    ]
+    return f'{head}Command line used: mdtest "-FCuw" "1MB"\n{between}{"".join(tables)}'
+
+
+OLD_IOR = (
+    "IOR-3.0.1: MPI Coordinated Test\nBegan: Tue Mar  3 09:00:00 2026\nCommand line used: ior -w -s 4\nSummary:\n"
+    "\taccess             = single-shared-file\n\tclients            = 6 (2 per node)\n"
+    "access bw(MiB/s) block(KiB) xfer(KiB) open(s) wr/rd(s) close(s) total(s) iter\nwrite 3072 1024 1024 0 2 0 2 0\n"
+)
+CSV = "access,bw(MiB/s),IOPS,Latency,block(KiB),xfer(KiB),open(s),wr/rd(s),close(s),total(s),numTasks,iter\n"
+CSV += "write,3072.0,1,1,1024.0,1024.0,0,2,0,2.0,6,0\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "job.out").write_bytes(text.encode(errors="surrogateescape"))
+        return discover([tmp_path / "job.out"])
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ior(),
+        OLD_IOR,
+        CSV,
+        "module load \udcff\n" * 5000 + ior() + "job ended\n",
+        "".join(f"[1,0]<stdout>:{line}\r\n" for line in ior().splitlines()),
+        "".join(f"  0: {line}\n" for line in ior().splitlines()),
+    ],
+    ids=["no closing line", "3.0", "csv", "long log", "mpirun's tags", "srun's labels"],
+)
+def test_iors_rate_is_found(read, text):
+    (run,) = read(text).runs
+    assert (run.ranks, run.series["bandwidth.write"].aggregate) == (6, pytest.approx(3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_synced"), [("-wFe", True), ("-w -O fsync=1", True), ("-w -O fsync=0", False), ("-w -ofile", False)]
+)
+def test_a_command_line_is_read_as_ior_reads_it(read, flags, is_synced):
+    assert read(ior(flags)).runs[0].settings["bandwidth.fsync"] is is_synced
+
+
+def test_a_run_that_broke_off_is_named_and_the_others_count(read):
+    found = read(ior("-w -r") + ior() + mdtest(5))
+    assert [run.summary.tool.name for run in found.runs] == ["IOR", "mdtest"]
+    assert len(found.skipped) == 1 and "did not finish" in found.skipped[0] and "damaged" not in found.skipped[0]
+    with pytest.raises(InputError, match="neither a summary"):
+        read("some other program's log\n")
+
+
+def test_the_worst_of_mdtests_tables_counts(read, dlio, tmp_path):
+    runs = read(mdtest(900, 300, between=f"Nodemap: {'1' * 300_000}\n")).runs
+    assert [(run.ranks, run.series["metadata.file_create"].mean) for run in runs] == [(1, 900), (2, 300)]
+    assert (runs[1].summary.metadata.write_bytes, runs[1].summary.metadata.directory_per_rank) == (2**20, True)
+    (tmp_path / "spec.yaml").write_text("create: 600 a second")
+    assert dlio("accept", "job.out", "--spec", "spec.yaml").status == 1
+
+
+def test_output_without_hosts_passes_no_line_per_host(read, dlio, tmp_path):
+    read(CSV)
+    for line, status in (("write: 2 GiB/s", 0), ("write: 2 GiB/s per host", 1)):
+        (tmp_path / "spec.yaml").write_text(line)
+        assert dlio("accept", "job.out", "--spec", "spec.yaml").status == status
+
+
+@given(
+    st.sampled_from([ior(), OLD_IOR, CSV, mdtest(1, 2)]), st.integers(0, 500), st.integers(0, 9), st.text(max_size=9)
+)
+def test_an_edited_output_is_read_or_refused(tmp_path_factory, text, place, length, insert):
+    path = tmp_path_factory.getbasetemp() / "edited.txt"
+    path.write_text(text[:place] + insert + text[place + length :])
+    try:
+        assert all(run.series for run in discover([path]).runs)
+    except InputError as error:
+        assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("hosts", [{"num_hosts": 1}, {}])
+def test_mlperfs_first_layout_scores(dlio, tmp_path, hosts):
+    (tmp_path / "run/configs").mkdir(parents=True)
+    (tmp_path / "run/configs/config.yaml").write_text("workload: {model: resnet50, dataset: {record_length: 9}}")
+    metric = {"train_au_percentage": [91.0], "train_throughput_samples_per_second": [70.0]}
+    times = {"start": "2024-01-01T00:00:00", "end": "2024-01-01T00:01:00"}
+    (tmp_path / "run/summary.json").write_text(json.dumps({"num_accelerators": 2, "metric": metric} | times | hosts))
+    done = dlio("score", ".")
+    assert done.status == 0 and "resnet50" in done.out and "91" in done.out
