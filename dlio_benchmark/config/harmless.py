@@ -88,8 +88,8 @@ def _argument(before: str, word: str) -> str:
 def _value(key: str, value: Any) -> Any:
     if key == _COMMAND_KEY and isinstance(value, str):
         return harmless_command(value)
-    if is_harmless(key):
-        return redact(value)
+    if is_harmless(key) and not isinstance(value, Mapping):
+        return redact_text(value) if isinstance(value, str) else redact(value)
     if isinstance(value, Mapping):
         return harmless_settings(value, f"{key}.")
     return value if value is None or isinstance(value, bool) else HIDDEN

@@ -8,8 +8,10 @@ from typing import Any
 HIDDEN = "REDACTED"
 
 _SECRET_NAME = re.compile(
-    r"(?i)secret|passw(?:or)?d|passphrase|token(?![a-z])|credential|(?:access|api|account|private)_?key|signature"
+    r"secret|passw(?:or)?d|passphrase|token(?![a-z])|credential|(?:access|api|account|private)_?key|signature",
+    re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(rf"""((?:{_SECRET_NAME.pattern})[\w.-]{{0,50}}=)("[^"]*"|[^\s,]+)""", re.IGNORECASE)
 _URL_USER = re.compile(r"(?<=://)(?:[^/\s:@]{0,200}:\S{0,500}|[^/\s]{1,500})@")  # a password may hold a slash
 _URL_QUERY = re.compile(r"(?i)(https?://[^\s?]{1,2000}\?)[^\s'\"]+")
 _SHORTEST_SECRET = 8  # replacing a shorter value everywhere would garble ordinary words
@@ -28,9 +30,9 @@ def redact_text(text: str) -> str:
 
 
 def redact(value: Any) -> Any:
-    """A copy with `redact_text` applied to all its text, and with whatever is under a telling key hidden."""
+    """For facts that the host gives, such as mount options. It also hides what is under or after a telling name."""
     if isinstance(value, Mapping):
         return {key: HIDDEN if is_secret_name(str(key)) else redact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact(item) for item in value]
-    return redact_text(value) if isinstance(value, str) else value
+    return redact_text(_ASSIGNMENT.sub(rf"\1{HIDDEN}", value)) if isinstance(value, str) else value

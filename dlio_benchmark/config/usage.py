@@ -73,6 +73,14 @@ def _rules(settings: Settings, probes: Probes) -> Iterator[_Rule]:
     yield _Rule("dataset.parquet", settings.dataset.format == "parquet", "the format is not parquet")
     yield _Rule(_SHAPE_KEYS, not settings.run.model_from, "run.model_from gives the model's shape")
     yield _Rule("model.model_size_bytes", settings.model.type != "transformer", "a transformer's shape gives its size")
+    model = settings.model
+    has_tensors = model.num_layers or model.layer_parameters or model.optimization_groups or model.tensors
+    tensor_keys = "model.transformer model.model_datatype model.optimizer_datatype"
+    yield _Rule(tensor_keys, has_tensors, "the model has no layers")
+    shifts = any(probe.rank_shift for probe in probes)
+    yield _Rule("bandwidth.hosts_away bandwidth.shuffle_readers", shifts, "bandwidth.rank_shift is off")
+    has_deadline = any(probe.deadline for probe in probes)
+    yield _Rule("bandwidth.wear_out", has_deadline, "there is no deadline")
     yield _Rule("incremental", settings.incremental.is_on, "incremental.method is full")
     yield _Rule("tiering.mode tiering.scratch_versions", settings.tiering.is_on, "there is no tiering.scratch_folder")
     yield _Rule("run.duration run.flush_command streaming.verify", measures, "this run only generates data")

@@ -8,7 +8,7 @@ from dlio_benchmark.config.load import known_keys
 from dlio_benchmark.config.schema import Settings
 
 # These copy, record or judge every key, whether or not it is used.
-BOOKKEEPING = ("dataclasses.py", "<string>", "usage.py", "rules.py")
+BOOKKEEPING = ("dataclasses.py", "<string>", "usage.py")
 read = set()
 
 

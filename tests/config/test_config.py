@@ -79,7 +79,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("defaults: [mine]", "leads back to itself"),
         ("model: {name: '${nothing}'}", "nothing"),
         ("".join(f"k{n}: '{f'${{.k{n + 1}}}' * 9}'\n" for n in range(9)), "more than 20"),
-        ("model: resnet", "is a section"),
+        ("dataset: resnet", "is a section"),
         ("run.scale: 2", "nest each part"),
         ("model: {num_layers: '1,000'}", "no commas"),
     ],

@@ -26,8 +26,8 @@ WORKLOADS = {
     "bandwidth": ["workload=checkpoint_writes", "workload.run.scale=0.0001", "workload.bandwidth.read=true"],
     "metadata": ["workload=small_files", "workload.run.scale=0.001"],
 }
-# They name the workload in the result, or they act before the settings are made.
-ALWAYS_IN_EFFECT = {"model.name", "framework", "reader.data_loader", "run.label"}
+# They describe the run in its result. Storage options are judged one by one.
+ALWAYS_IN_EFFECT = {"model.name", "framework", "reader.data_loader", "run.label", "storage.storage_options"}
 
 
 @pytest.mark.parametrize("arguments", WORKLOADS.values(), ids=WORKLOADS)

@@ -111,6 +111,8 @@ def test_mlperfs_first_layout_scores(dlio, tmp_path, hosts):
     (tmp_path / "run/configs").mkdir(parents=True)
     (tmp_path / "run/configs/config.yaml").write_text("workload: {model: resnet50, dataset: {record_length: 9}}")
     metric = {"train_au_percentage": [91.0], "train_throughput_samples_per_second": [70.0]}
+    metric |= {"train_au_mean_percentage": 91.0, "train_throughput_mean_samples_per_second": 70.0}
+    metric["train_io_mean_MB_per_second"] = 1.0
     times = {"start": "2024-01-01T00:00:00", "end": "2024-01-01T00:01:00"}
     (tmp_path / "run/summary.json").write_text(json.dumps({"num_accelerators": 2, "metric": metric} | times | hosts))
     done = dlio("score", ".")
