@@ -67,12 +67,19 @@ def _lead(experiment: Experiment, arguments: argparse.Namespace, switches: dict[
         timeout_seconds = sides["a"].settings.run.stall_timeout
         experiment.prepare_switch(SwitchCommands(switches, arguments.switch_on_each_host, timeout_seconds))
     folder = folder_for("ab", arguments)
-    recorded = {side: harmless_command(line) for side, line in switches.items()}
-    comparison = take_turns(experiment, sides, question, budget, folder, recorded)
+    comparison = take_turns(experiment, sides, question, budget, folder, _as_recorded(switches))
     experiment.say(f"Results: {folder}")
     status = answer(comparison, arguments)
     experiment.switch_to("a")
     return status
+
+
+def _as_recorded(switches: dict[str, str]) -> dict[str, str]:
+    """Two commands that differ only in what is hidden must still show as a change."""
+    recorded = {side: harmless_command(line) for side, line in switches.items()}
+    if len(set(recorded.values())) < len(set(switches.values())):
+        return {side: f"{line} (side {side.upper()})" for side, line in recorded.items()}
+    return recorded
 
 
 def _differing_keys(sides: dict[str, Request]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 from pathlib import Path
 from typing import IO
 
@@ -32,7 +33,9 @@ def npy_tensor(file: IO[bytes], name: str, whole: Extent) -> Tensor:
     head = io.BytesIO(file.read(min(MIB // 8, whole.size_bytes)))  # numpy would read as much as the header claims
     is_first_version = npy_format.read_magic(head) == (1, 0)
     read_header = npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0
-    shape, by_columns, dtype = read_header(head, max_header_size=MIB // 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # numpy advises saving a file from Python 2 again
+        shape, by_columns, dtype = read_header(head, max_header_size=MIB // 8)
     is_number = dtype.kind in "biuf" and dtype.itemsize <= 8
     little = dtype.newbyteorder("<") if is_number else dtype
     layout, room = f"{little} {list(shape)}{' by columns' if by_columns else ''}", whole.size_bytes - head.tell()
@@ -54,7 +57,10 @@ def safetensors_in(file: IO[bytes], path: Path) -> list[Tensor]:
             count, dtype = element_count(entry["shape"]), _SAFETENSORS_TYPES.get(entry["dtype"])
             extent = Extent(path, 8 + header_bytes + start, end - start)
             kind = entry["dtype"] if not dtype else dtype if dtype == BFLOAT16 else np.dtype(dtype).name  # as in torch
-            tensor = Tensor(name, dtype, f"{kind} {entry['shape']}", (extent,), tuple(entry["shape"]))
+            shape = list(entry["shape"])
+            tensor = Tensor(
+                name, dtype, f"{kind} {shape}", (extent,), tuple(shape), written_as=f"{entry['dtype']} {shape}"
+            )
             if end < start or (dtype and tensor.size_bytes != count * tensor.item_bytes):
                 raise ValueError(f"the shape and offsets of {name} disagree")
             tensors.append(tensor)
