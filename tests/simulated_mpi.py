@@ -4,6 +4,7 @@ import pickle
 from collections import Counter, deque
 from functools import reduce
 
+from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.cluster import Cluster, Host, merge_hosts
 from dlio_benchmark.mpi.group import Group
@@ -50,6 +51,13 @@ def tally_of(rank, host, seconds, started=0.0, size_bytes=GIB):
     watch.meters[0].record(watch.started, watch.started + seconds, size_bytes)
     watch.started, watch.ended = started, started + seconds
     return watch.tally(rank, host)
+
+
+def log_of(*tallies):
+    log = SpanLog(None)
+    for tally in tallies:
+        log.add(tally, None)
+    return log
 
 
 def host_of(rank, host):

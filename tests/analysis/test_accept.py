@@ -228,7 +228,7 @@ def test_no_run_is_passed_over(accept, dlio, tmp_path):
     ("text", "words"),
     [
         (IOR_TEXT.replace("a line of the log", "Incorrect data on read (4 errors found)."), "Incorrect data"),
-        (MDTEST_TEXT.replace("SUMMARY rate", "SUMMARY time"), "table of rates"),
+        (MDTEST_TEXT.replace("SUMMARY rate", "SUMMARY time"), "times and no rates"),
     ],
     ids=["ior", "mdtest"],
 )

@@ -8,6 +8,7 @@ from support import settings_of
 
 from dlio_benchmark.cli.compose import compose_workload, expand_sweeps
 from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.config.harmless import harmless_arguments
 from dlio_benchmark.config.load import known_keys, load_settings
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.errors import InputError
@@ -181,7 +182,8 @@ def test_sweeps_are_bounded():
     ],
 )
 def test_secrets_are_hidden(value):
-    assert "hunter" not in str(redact(value)) and "two" not in str(redact(value))
+    shown = str(harmless_arguments([value]) if "workload" in value else redact(value))
+    assert "hunter" not in shown and "two" not in shown
 
 
 def test_the_docs_list_every_key_and_warning():
@@ -208,5 +210,5 @@ def test_a_lone_tilde_is_home_and_an_empty_key_keeps_its_base(load):
 
 
 def test_a_keys_own_name_beats_its_alias_but_not_silently():
-    settings, (notice,) = settings_of("flux_b200", {"dataset.record_length": 5})
-    assert settings.dataset.record_length_bytes == 2164832 and "dataset.record_length has no effect" in notice.message
+    settings, (notice,) = load_settings({"dataset": {"record_length": 5, "record_length_bytes": 6}})
+    assert settings.dataset.record_length_bytes == 6 and "dataset.record_length has no effect" in notice.message

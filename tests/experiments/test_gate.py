@@ -46,7 +46,9 @@ def as_recorded(settings):
 @pytest.mark.parametrize("name", sorted(workload_files(None)))
 def test_recorded_settings_give_the_same_run(name):
     settings, _ = settings_of(name, {"evaluation.eval_time": "{type:gamma,shape:2,scale:0.1}"})
-    assert load_settings(workload_again(as_recorded(settings), {})) == (settings, [])
+    recorded = as_recorded(settings)
+    endpoints = {key: value for key, value in recorded.items() if key.endswith("endpoint_url")}
+    assert load_settings(workload_again(recorded, endpoints)) == (settings, [])
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,10 @@ def test_a_command_still_opens_old_results_and_prints_every_field(tmp_path, dlio
     assert done.status == RECORDED[command]["status"] and "damaged" not in done.err
     # JUnit called an inconclusive metric skipped, which a CI system shows as a pass. It is now an error.
     old = {path.replace("].skipped", "].error"): types for path, types in RECORDED[command]["shape"].items()}
+    if command.startswith(("compare results/incremental ", "compare results/tiered")):
+        # An interval could always be null. It is here, since one run a side of unlike checkpoints shows no noise.
+        old["$.metrics[].interval_percent"] = ["null"]
+        old = {path: types for path, types in old.items() if not path.endswith("interval_percent[]")}
     assert broken(old, shape_of(scenarios.parsed(command, done.out))) == []
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from simulated_mpi import cluster_of, tally_of
+from simulated_mpi import cluster_of, log_of, tally_of
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.machine import describe_lustre_layout
@@ -40,7 +40,9 @@ def test_timelines_merge_as_if_recorded_together(moments):
 
 
 def test_both_means_stand_side_by_side():
-    phase = transfer_phase(BandwidthPhase, [tally_of(0, 0, 1), tally_of(0, 0, 9)], cluster_of([0]), Tuning(1, 1, 1))
+    phase = transfer_phase(
+        BandwidthPhase, log_of(tally_of(0, 0, 1), tally_of(0, 0, 9)), cluster_of([0]), Tuning(1, 1, 1)
+    )
     assert phase.rate_mean_gib_per_second == pytest.approx((1 + 1 / 9) / 2)
     assert phase.aggregate_gib_per_second == pytest.approx(0.2) == phase.hosts[0].gib_per_second
 

@@ -2,7 +2,7 @@ import random
 from operator import add
 
 import pytest
-from simulated_mpi import Network, host_of, tally_of
+from simulated_mpi import Network, host_of, log_of, tally_of
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.mpi.cluster import Cluster, merge_hosts
@@ -34,7 +34,7 @@ def test_a_span_is_gathered_through_the_collectives(ranks):
     assert network.received_bytes[0] < 90 * ranks + 100_000
     span, phase = (
         transfer_span(TransferSpan, total, cluster),
-        transfer_phase(TransferPhase, [total], cluster, Tuning(1, 1, 1)),
+        transfer_phase(TransferPhase, log_of(total), cluster, Tuning(1, 1, 1)),
     )
     assert (phase.durations_seconds, phase.aggregate_gib_per_second) == ([30], ranks / 30)
     assert (span.slowest_rank, span.slowest_host) == (slow, f"h{slow % hosts}")

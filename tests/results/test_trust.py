@@ -84,6 +84,7 @@ def test_training_that_read_everything_in_its_first_step_does_not_pass(runner, d
     assert dlio("accept", done.results, "--spec", "spec.yaml").status == 3
 
 
+@pytest.mark.slow
 def test_checkpoints_do_not_make_training_look_faster(runner, dlio):
     settings = ONE_READ_A_SAMPLE | {"reader.read_threads": 1, "reader.prefetch_size": 2, "train.epochs": 3}
     saving = {"workflow.checkpoint": True, "checkpoint.checkpoint_folder": runner.folder / "saved"}

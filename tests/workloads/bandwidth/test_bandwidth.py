@@ -159,12 +159,12 @@ def test_reads_move_to_another_host_but_containers_share_their_cache(runner, ior
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("ior -Q 1", "flag -Q is not supported"),
+        ("ior -J 1", "flag -J is not supported"),
         ("ior -wrY", "flag -Y is not supported"),
         ("ior --posix.nofill", "flag --posix.nofill is not supported"),
         ("ior -a MPIIO", "MPIIO"),
         ("ior -b 1q", "a size such as"),
-        ("mdtest -n 10 -W 5", "flag -W is not supported"),
+        ("mdtest -n 10 -c", "flag -c is not supported"),
         ("mdtest", "-n"),
     ],
 )

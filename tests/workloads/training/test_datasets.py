@@ -157,8 +157,8 @@ def test_formats_that_are_lacking_or_need_an_extra(monkeypatch):
     from dlio_benchmark.errors import InputError
     from dlio_benchmark.workloads.training.dataset.formats import load_format
 
-    with pytest.raises(InputError, match=r"'indexed_binary'.*one of npz"):
-        settings_of("unet3d_b200", {"dataset.format": "indexed_binary"})
+    with pytest.raises(InputError, match=r"'hdf5_opt'.*one of npz"):
+        settings_of("unet3d_b200", {"dataset.format": "hdf5_opt"})
     monkeypatch.setattr("dlio_benchmark.extras.find_spec", lambda module: None)
     with pytest.raises(InputError, match=r'pip install ".\[parquet\]"'):
         load_format(DatasetSettings(format="parquet"), writing=False)

@@ -187,10 +187,10 @@ def test_a_stuck_read_is_named(runner):
 def test_dlios_training_run_is_scored(dlio):
     (row,) = (row for row in dlio("score", PUBLISHED, "--json").json if row["mode"] == "training")
     assert (round(row["au_percent"], 2), row["rules"][0]["ok"]) == (97.59, True)
-    assert (
-        dlio("report", row["runs"][0]).status == 0
-        and dlio("compare", *row["runs"] * 2, "--json").json["verdict"] == "unchanged"
-    )
+    assert dlio("report", row["runs"][0]).status == 0
+    against_itself = dlio("compare", *row["runs"] * 2, "--json").json
+    assert {metric["change_percent"] for metric in against_itself["metrics"]} == {0}
+    assert against_itself["verdict"] == "inconclusive"
 
 
 # The values are those of mlsysim 0.3.0.
