@@ -149,7 +149,7 @@ class Ending:
             message = "Uploads may be left open: run dlio clean."
             faults.append(Fault("uploads", message, tree.messenger.rank, "", "", None))
         for child in tree.children:
-            faults += tree.take(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
+            faults += tree.peek(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
         return _most_telling(faults)
 
     def _root_is_lost(self) -> bool:

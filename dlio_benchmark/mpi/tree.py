@@ -92,6 +92,9 @@ class Tree:
     def has(self, rank: int, kind: str) -> bool:
         return bool(self.peers[rank].mail.get(kind))
 
+    def peek(self, rank: int, kind: str) -> Any:
+        return self.peers[rank].mail[kind][0]
+
     def take(self, rank: int, kind: str) -> Any:
         return self.peers[rank].mail[kind].pop(0)
 

@@ -119,7 +119,7 @@ def frozen_in_second_save(rank):
 @pytest.mark.slow
 def test_a_suspended_rank_anywhere_in_a_deep_tree(runner, rank, ranks):
     """The launcher wakes it before killing it. Heartbeats have piled up for it by then, and hide the last messages."""
-    tuning = {"mpi.tree.FAN_OUT": 2, "mpi.group._BEAT_SECONDS": 0.002}
+    tuning = {"mpi.tree.FAN_OUT": 2, "mpi.group._HEARTBEAT_SECONDS": 0.002}
     done = runner.checkpoints(
         3,
         0,
@@ -131,6 +131,16 @@ def test_a_suspended_rank_anywhere_in_a_deep_tree(runner, rank, ranks):
     done.error(1, f"rank {rank} on host {HOST}", "save 2 of 3", "stopped answering")
     assert done.failure["error"]["rank"] == rank
     assert_only_the_first_counts(runner, done)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_error_just_after_a_pause_is_still_reported(runner, rank):
+    """A busy host, or a library that holds Python's lock, looks like a suspension."""
+    always_paused = {"DLIO_CONSTANTS": json.dumps({"mpi.group._SUSPENDED_SECONDS": 0})}
+    faults = [{"call": "fsync", "rank": rank, "path": SECOND, "errno": "EIO"}]
+    done = runner.checkpoints(3, 0, ranks=2, faults=faults, env=always_paused)
+    done.error(1, f"rank {rank}", "fsync failed")
+    assert done.failure["error"]["rank"] == rank
 
 
 @pytest.mark.slow
