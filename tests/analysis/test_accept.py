@@ -200,7 +200,7 @@ def test_iors_and_mdtests_output_serve_as_baselines(runner, dlio, peers):
     ours = runner.dlio("ior", "-w", "-r", "-F", "-e", "-b", "2m", "-t", "1m", "-i", "3", ranks=8)
     judged = dlio("compare", peers / "ior.out", ours.results, "--json").json
     assert [metric["name"] for metric in judged["metrics"]] == ["bandwidth.write", "bandwidth.read"]
-    (peers / "cut.out").write_text(IOR_TEXT.partition("Summary")[0])
+    (peers / "cut.out").write_text(IOR_TEXT.partition("\nread")[0])
     dlio("compare", "old", peers / "cut.out").error(2, "cut.out", "did not finish")
 
 

@@ -96,7 +96,7 @@ def test_the_acceptance_run(runner, hosts):
     settings = {"run.folder": hosts.folder, "run.scale": 0.0003, "bandwidth.iterations": 2, "metadata.iterations": 2}
     settings |= {"bandwidth.transfer_size": "64KiB", "bandwidth.direct": False}
     done = runner.benchmark("workload=acceptance", *overrides(settings), **hosts.options())
-    assert len(done.summary["acceptance"]) == 5 and "rank_shift_impossible" not in done.warnings
+    assert len(done.summary["acceptance"]) == 7 and "rank_shift_impossible" not in done.warnings
     assert not files_in(hosts.stored)
 
 

@@ -150,7 +150,11 @@ def test_score_accept_compare_and_report(runner, dlio, tmpfs):
     tried = {"full": {}, "tree": incremental(), "tiered": {"tiering.scratch_folder": tmpfs}}
     summaries = {name: runner.checkpoints(3, 1, keys, results=runs / name).summary for name, keys in tried.items()}
 
-    rows = {row["Mode"]: row for row in csv.DictReader(io.StringIO(dlio("score", runs, "--csv").out))}
+    for name, summary in summaries.items():  # as if at the model's real size
+        section = summary["checkpointing"] | {"size_bytes": 112_424_148_992, "rules": []}
+        (copy := runner.folder / "real" / name).mkdir(parents=True)
+        (copy / "summary.json").write_text(json.dumps(summary | {"checkpointing": section}))
+    rows = {row["Mode"]: row for row in csv.DictReader(io.StringIO(dlio("score", "real", "--csv").out))}
     assert {mode: bool(row["8B - Write B/W (GiB/s)"] + row["8B - Read B/W (GiB/s)"]) for mode, row in rows.items()} == {
         "full": True, "incremental tree": False, "tiered async": False,
     }  # fmt: skip

@@ -208,7 +208,7 @@ def test_a_host_whose_scratch_is_gone_restarts_from_the_persistent_tier(runner, 
     settings = tiered(scratch, incremental__method="tree")
     assert restarted(runner.checkpoints(3, 1, settings, **options)) == [(3, "scratch")]
     shifted = runner.checkpoints(0, 1, settings | {"checkpoint.recovery_rank_shift": True}, **options)
-    assert restarted(shifted) == [(3, "persistent")] and shifted.summary["checkpointing"]["load"]["rank_shifted"]
+    assert restarted(shifted) == [(3, "persistent")] and "container" in shifted.warnings["rank_shift_impossible"]
     shutil.rmtree(f"{scratch}.beta")
     load = runner.checkpoints(0, 1, settings, **options).summary["checkpointing"]["load"]["checkpoints"][0]
     assert (load["name"], load["source"], load["ranks_from_scratch"]) == ("global_epoch1_step3", "mixed", 3)
