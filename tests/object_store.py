@@ -165,6 +165,8 @@ class _Handler(BaseHTTPRequestHandler):
             content = response.read()
         if effect == "lose the answer":
             return self.reset()
+        if effect == "no start times":  # of the same length, which the headers give
+            content = re.sub(rb"<Initiated>.*?</Initiated>", lambda found: b" " * len(found[0]), content)
         odd_tag = [("ETag", '"opaque-77"')] if effect == "odd tag" else []
         self.answer(
             response.status,

@@ -231,3 +231,16 @@ def test_others_objects_and_uploads_under_our_names_are_left_alone(runner, bucke
     assert len(bucket.open_uploads()) == 4
     assert runner.checkpoints(1, 0, on_s3(bucket, **{"run.scale": 0.01})).status == 0  # which aborts its own
     assert "Aborted 0" in dlio("clean", bucket.url).out and bucket.open_uploads() == sorted(theirs)
+
+
+def test_an_empty_upload_of_unknown_age_is_left_alone(runner, bucket, s3_server):
+    """SeaweedFS does not say when an upload began."""
+    with Proxy(s3_server, (r"PUT .*optim.*partNumber", "hold", 99)) as proxy:
+        job = runner.start_checkpoints(1, 0, on_s3(bucket), env={"AWS_ENDPOINT_URL": proxy.endpoint})
+        wait_until(lambda: proxy.faults[0][2] < 99)
+        job.kill()
+        job.finish()
+    with Proxy(s3_server, (r"GET .*\?uploads", "no start times", 99)) as proxy:
+        env = {"AWS_ENDPOINT_URL": proxy.endpoint}
+        assert "Aborted 0" in runner.dlio("clean", bucket.url, env=env).out and len(bucket.open_uploads()) == 1
+        assert runner.checkpoints(1, 0, on_s3(bucket), env=env).status == 0

@@ -19,7 +19,7 @@ def on_s3(folder, **more):
 
 
 def test_each_source_wins_over_those_after_it(bucket, monkeypatch, tmp_path):
-    (tmp_path / "list").write_text("# the rack\r\nhttp://127.0.0.3\r\n\r\n")
+    (tmp_path / "list").write_text("# the rack\r\nhttp://127.0.0.3 # its first\r\n\r\n")
     sources = [
         ("S3_ENDPOINT", "http://127.0.0.1", [1]),
         ("AWS_ENDPOINT_URL", "http://127.0.0.2", [2]),

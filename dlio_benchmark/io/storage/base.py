@@ -89,7 +89,7 @@ class Upload(NamedTuple):
 
     key: str
     id: str
-    started_ns: int
+    started_ns: int | None  # some stores do not say
 
 
 class Part(NamedTuple):

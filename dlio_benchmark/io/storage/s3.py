@@ -132,7 +132,11 @@ class S3Storage(Storage):
         """MinIO lists by exact key or not at all, so the whole bucket's are fetched."""
         prefix = f"{self._location.prefix}/".lstrip("/")
         return [
-            Upload(upload["Key"].removeprefix(prefix), upload["UploadId"], _nanoseconds(upload["Initiated"]))
+            Upload(
+                upload["Key"].removeprefix(prefix),
+                upload["UploadId"],
+                _nanoseconds(upload["Initiated"]) if "Initiated" in upload else None,
+            )
             for upload in open_uploads(self._client, self._location.bucket, "", self.locate())
             if upload["Key"].startswith(prefix)
         ]

@@ -84,7 +84,7 @@ def _urls(source: str, value: object) -> tuple[str, ...]:
             lines = read_text(Path(listed[0]).expanduser(), MIB).splitlines()
         except InputError as error:
             raise InputError(f"S3_ENDPOINT_FILE {error.message}", error.file) from None
-        listed = [line for line in lines if not line.lstrip().startswith("#")]
+        listed = [line.partition("#")[0] for line in lines]
     return tuple(filter(None, map(str.strip, listed)))
 
 

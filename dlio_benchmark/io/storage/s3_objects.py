@@ -146,8 +146,8 @@ class ObjectWriter(Writer):
         now = parsedate_to_datetime(date).timestamp() if date else time.time()
         earliest = now - (time.monotonic() - self._created_at) - 1  # some stores keep only whole seconds
         for upload in page.get("Uploads", []):
-            is_new = upload["Key"] == place["Key"] and upload["Initiated"].timestamp() >= earliest
-            if is_new and not parts_of(client, place, upload["UploadId"], self._url):
+            is_new = "Initiated" in upload and upload["Initiated"].timestamp() >= earliest
+            if is_new and upload["Key"] == place["Key"] and not parts_of(client, place, upload["UploadId"], self._url):
                 abort_upload(client, place, upload["UploadId"], self._url)
 
     def _forget(self) -> None:

@@ -21,7 +21,8 @@ def own_uploads(storage: Storage, coverage: Coverage, uploads: Iterable[Upload])
     for file in coverage.files():
         for upload in by_key.get(file.key, ()):
             parts = storage.parts_of(upload)
-            if _holds(file, parts[0]) if parts else upload.started_ns >= manifest.modified_ns:
+            began_later = upload.started_ns is not None and upload.started_ns >= manifest.modified_ns
+            if _holds(file, parts[0]) if parts else began_later:
                 yield upload
 
 
