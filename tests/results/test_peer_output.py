@@ -56,8 +56,10 @@ def read(tmp_path):
         "module load \udcff\n" * 5000 + ior() + "job ended\n",
         "".join(f"[1,0]<stdout>:{line}\r\n" for line in ior().splitlines()),
         "".join(f"  0: {line}\n" for line in ior().splitlines()),
+        "".join(f"Tue Mar  3 09:00:00 2026[1,0]<stdout>:{line}\n" for line in ior().splitlines()),
+        "".join(f"2026-03-03T09:00:00.1234567Z {line}\n" for line in ior().splitlines()),
     ],
-    ids=["no closing line", "3.0", "csv", "long log", "mpirun's tags", "srun's labels"],
+    ids=["no closing line", "3.0", "csv", "long log", "mpirun's tags", "srun's labels", "mpirun's times", "ISO times"],
 )
 def test_iors_rate_is_found(read, text):
     (run,) = read(text).runs
@@ -69,6 +71,20 @@ def test_iors_rate_is_found(read, text):
 )
 def test_a_command_line_is_read_as_ior_reads_it(read, flags, is_synced):
     assert read(ior(flags)).runs[0].settings["bandwidth.fsync"] is is_synced
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (ior().replace("POSIX", "DUMMY"), "discard"),
+        (mdtest(5).replace('"-FCuw"', '"-a" "dummy" "-FCuw"'), "discard"),
+        (ior("-w").replace("POSIX", "MMAP"), "fsync_off"),
+    ],
+    ids=["IOR's dummy", "mdtest's dummy", "mmap"],
+)
+def test_a_back_end_that_stored_nothing_is_refuted(read, text, reason):
+    (run,) = read(text).runs
+    assert (run.trust.level, run.trust.reasons) == ("refuted", [reason]) and reason in dict(run.warnings)
 
 
 def test_a_run_that_broke_off_is_named_and_the_others_count(read):

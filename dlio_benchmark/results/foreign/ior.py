@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import IOR_VALUE_LETTERS, directives_in, flags_in
-from dlio_benchmark.results.foreign.peer import peer_summary, positive, split_at, words_of
+from dlio_benchmark.results.foreign.peer import peer_summary, positive, settings_of_api, split_at, words_of
 from dlio_benchmark.results.jsonfile import Json, parse_json
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
@@ -19,6 +19,7 @@ _TEST_START = re.compile(r"(?m)^(?:Options|Summary):")
 _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 _COMPLAINT = re.compile(r"(?i)incorrect data|data check error|errors? found")
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
+_PAGE_CACHE_APIS = ("POSIX", "MMAP", "AIO")  # which sync only when they are told to
 _SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
 _HOSTS_UNKNOWN = ResultWarning(
     "hosts_unknown", "IOR's CSV gives neither the hosts nor the flags. Keep its text or JSON for a figure per host."
@@ -117,13 +118,15 @@ def _summary(version: str, command: str, began: datetime, options: Json, rows: l
     }
     is_on = {name for name, value in directives.items() if value != "0"} | flags.keys()
     is_synced: bool | None = bool(is_on & {"-e", "-Y", "fsync", "fsyncperwrite"})
-    if not is_synced and ("-f" in flags or str(options.get("api", "POSIX")).split()[:1] != ["POSIX"]):
+    api = str(options.get("api", "POSIX")).strip().partition(" ")[0]
+    if not is_synced and ("-f" in flags or api not in _PAGE_CACHE_APIS):
         is_synced = None  # a script, or an API with ways of its own
     shift = str(options.get("ordering inter file", ""))
     settings: dict[str, object] = {
         "bandwidth.fsync": is_synced,
         "bandwidth.direct": bool(is_on & {"-B", "--posix.odirect", "useo_direct"}),
         "bandwidth.rank_shift": "offset" in shift and "no " not in shift,
+        **settings_of_api(api),
     }
     summary = peer_summary(Tool("IOR", version), command, began, *_ranks_and_hosts(options), settings)
     summary.bandwidth = _section(

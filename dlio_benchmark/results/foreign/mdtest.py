@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS, flags_in, peer_size
-from dlio_benchmark.results.foreign.peer import peer_summary, split_at, words_of
+from dlio_benchmark.results.foreign.peer import peer_summary, settings_of_api, split_at, words_of
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
 
@@ -31,6 +31,7 @@ def translate(run: str, written: datetime) -> list[Summary]:
     words, summaries = words_of(line[1]), []
     flags = dict(flags_in(words, MDTEST_VALUE_LETTERS))
     settings: dict[str, object] = {"metadata.stride": int(flags.get("-N") or 0)}
+    settings |= settings_of_api(flags.get("-a") or "")
     for test in split_at(_TEST_START, run):
         ranks, items = map(int, _TEST_START.findall(test)[0])
         summary = peer_summary(Tool("mdtest", version), " ".join(words), began, ranks, min(ranks, int(hosts)), settings)
