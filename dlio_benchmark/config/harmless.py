@@ -20,7 +20,9 @@ _COMMAND_FLAGS = ("--switch-a", "--switch-b")
 _KEY_FLAGS = ("--a", "--b", "--over")
 _FLAG_NAME = re.compile(r"-[A-Za-z]|--[a-z][a-z-]{0,30}")
 _BACK_END_VALUE = re.compile(r"((?<!\S)--[\w-]{1,40}\.[\w.-]{1,60}(?:=| (?!-)))\S+")
-_TUNABLE = re.compile(r"(?i)(?:[\w./*-]+=)?(?:\d{1,12}[kmg]?|on|off)")
+_PROGRAM = re.compile(r"[\w./+~@ -]+")  # and not `PIN=1234`, which a shell would take before the program
+_JOB_VARIABLES = "hydra.job.env_set"
+_TUNABLE = re.compile(r"(?i)(?:[\w*-]*[./][\w./*-]+=)?(?:\d{1,12}[kmg]?|on|off)")
 
 
 def harmless_settings(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -47,12 +49,16 @@ def harmless_command(line: str) -> str:
         words = shlex.split(line)
     except ValueError:
         return HIDDEN
-    kept = words[:1]
+    kept = [harmless_program(word) for word in words[:1]]
     for before, word in itertools.pairwise(words):
         is_setting = _TUNABLE.fullmatch(word) and ("=" in word or not before.startswith("-"))
         is_plain = _FLAG_NAME.fullmatch(word) or (is_setting and not is_secret_name(f"{before} {word}"))
         kept.append(word if is_plain else HIDDEN)
     return redact_text(line if kept == words else shlex.join(kept))
+
+
+def harmless_program(first_word: str) -> str:
+    return first_word if _PROGRAM.fullmatch(first_word) else HIDDEN
 
 
 def harmless_peer_command(line: str) -> str:
@@ -77,6 +83,8 @@ def _argument(before: str, word: str) -> str:
         return harmless_command(word)
     written, equals, value = word.partition("=")
     key = written.lstrip("+~")
+    if equals and key.startswith(_JOB_VARIABLES):
+        return f"{written}={HIDDEN}"
     if not equals or not (key.startswith("workload.") or before in _KEY_FLAGS or is_secret_name(key)):
         return redact_text(word)
     key = key.removeprefix("workload.")

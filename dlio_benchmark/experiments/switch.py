@@ -14,6 +14,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlio_benchmark.config.harmless import harmless_program
 from dlio_benchmark.errors import BenchmarkError, InputError
 
 _SHOWN_CHARACTERS = 300
@@ -33,7 +34,10 @@ class Switch:
         self.side: str | None = None
         for side, line in commands.by_side.items():
             if not shutil.which(program := shlex.split(line)[0]):
-                raise InputError(f"--switch-{side} cannot start: there is no such program. No shell is used.", program)
+                raise InputError(
+                    f"--switch-{side} cannot start: there is no such program. No shell is used.",
+                    harmless_program(program),
+                )
         # subprocess uses vfork, which is safe once MPI has started. -c keeps the user's working folder.
         code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import {__name__} as m; m.serve()"
         self._process = subprocess.Popen(

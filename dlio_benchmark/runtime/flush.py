@@ -7,6 +7,7 @@ import signal
 import time
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.harmless import harmless_program
 from dlio_benchmark.errors import BenchmarkError, InputError
 from dlio_benchmark.runtime.context import RunContext
 
@@ -18,7 +19,8 @@ def require_flush_command(context: RunContext) -> None:
     words = shlex.split(context.settings.run.flush_command)
     if words and context.leads_host and not context.run(lambda: shutil.which(words[0])):
         raise InputError(
-            f"run.flush_command cannot start: {context.group.host} has no such program. Correct it.", words[0]
+            f"run.flush_command cannot start: {context.group.host} has no such program. Correct it; no shell is used.",
+            harmless_program(words[0]),
         )
 
 

@@ -5,13 +5,15 @@ import subprocess
 import pytest
 from support import SAMPLES, TINY, overrides
 
+from dlio_benchmark.config.harmless import harmless_arguments
+
 OPTIONS = "storage.storage_options"
 SECRETS = {
     f"{OPTIONS}.sse_customer_key": "LEAK1",
     f"{OPTIONS}.headers": "{Authorization:'Bearer LEAK2'}",
     f"{OPTIONS}.endpoint_url": "'http://u:LEAK/3@127.0.0.1:1?sig=LEAK4'",
     "mine.pin": "LEAK5",
-    "run.flush_command": "true -pLEAK6 -u admin:LEAK7 vm.drop_caches=3",
+    "run.flush_command": "true -pLEAK6 -u admin:LEAK7 PIN=7357 vm.drop_caches=3",
 }
 
 
@@ -19,7 +21,7 @@ def test_only_what_is_harmless_is_recorded(runner):
     done = runner.checkpoints(settings=SECRETS | {"run.label": "token: 5", f"{OPTIONS}.region": "north"})
     settings = done.summary["settings"]
     assert (settings["run.label"], settings[f"{OPTIONS}.region"]) == ("token: 5", "north")
-    assert settings["run.flush_command"] == "true REDACTED -u REDACTED vm.drop_caches=3"
+    assert settings["run.flush_command"] == "true REDACTED -u REDACTED REDACTED vm.drop_caches=3"
     assert "LEAK" not in done.out + done.err + "".join(
         path.read_text() for path in done.results.rglob("*.*") if path.is_file()
     )
@@ -43,6 +45,19 @@ def test_a_broken_file_does_not_echo_a_secret(dlio, tmp_path, value):
     (tmp_path / "workload").mkdir()
     (tmp_path / "workload/w.yaml").write_text(f"storage:\n  storage_options:\n    pin: {value}\n")
     assert "LEAK" not in dlio("plan", "workload=w", "--config-dir", ".").error(2)
+
+
+@pytest.mark.parametrize("line", ["'PIN=LEAK true'", "[true,-p,LEAK]"])
+def test_a_first_word_that_is_no_program_is_not_echoed(runner, line):
+    done = runner.checkpoints(settings={"run.flush_command": line})
+    assert "LEAK" not in done.error(2, "run.flush_command") + done.out
+
+
+def test_variables_for_the_job_are_not_recorded():
+    assert harmless_arguments(["++hydra.job.env_set.PIN=1", "hydra.run.dir=r"]) == [
+        "++hydra.job.env_set.PIN=REDACTED",
+        "hydra.run.dir=r",
+    ]
 
 
 def shell(line, folder):
