@@ -13,6 +13,7 @@ REMEDIES = {
     "subset": "Compare it only with other subset runs of the same shape.",
     "data_parallelism_raised": "Run on the model's full rank count for MLPerf's layout.",
     "threads_reduced": "Raise streaming.memory_limit, or lower streaming.chunk_size.",
+    "not_direct": "Use the bandwidth probe to measure direct I/O.",
     "sequential_writes": "Use more ranks on each host to keep more writes in flight.",
     "discard": "Use another storage.storage_type to measure storage.",
     "reducible_payload": "Leave both payload ratios at 1 to measure the storage without data reduction.",

@@ -90,7 +90,8 @@ def _nearly(key: str, is_section: bool) -> str | None:
     section, _, name = key.lower().replace("-", "_").rpartition(".")
     candidates = [*known_keys(), *IGNORED_KEYS]
     siblings = {other.rpartition(".")[2]: other for other in candidates if other.rpartition(".")[0] == section}
-    if meant := closest(name, siblings):
+    in_full = f"{section}_{name}"
+    if meant := (in_full if in_full in siblings else closest(name, siblings)):
         return siblings[meant]
     elsewhere = [
         other

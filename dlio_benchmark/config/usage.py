@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from dlio_benchmark.config.legacy import IGNORED_KEYS, modern_key
@@ -91,6 +92,39 @@ def _rules(settings: Settings, probes: Probes) -> Iterator[_Rule]:
     yield _Rule("streaming.threads", not trains or saves or workflow.generate_data, "reader.read_threads sets that")
     s3_keys = f"storage.endpoint_uris storage.s3_force_path_style {' '.join(_option_keys(OBEYED_OPTIONS))}"
     yield _Rule(s3_keys, is_s3, "storage.storage_type is not s3")
+    yield from _rules_within_a_workload(settings, workflow, probes)
+
+
+def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Probes) -> Iterator[_Rule]:
+    """For keys that the workload has, but that another setting leaves with nothing to do."""
+    bandwidth = [probe for probe in probes if isinstance(probe, BandwidthSettings)]
+    metadata = [probe for probe in probes if isinstance(probe, MetadataSettings)]
+    storage, loads = settings.storage, workflow.checkpoint and settings.checkpoint.num_checkpoints_read
+    reads = workflow.train or loads or any(probe.read or probe.check_write for probe in bandwidth)
+    read_keys = "checkpoint.recovery_rank_shift bandwidth.rank_shift run.flush_command"
+    yield _Rule(read_keys, reads, "this run reads nothing")
+    yield _Rule("streaming.verify", reads or any(probe.read for probe in metadata), "this run reads nothing")
+    yield _Rule("storage.storage_root", _uses_root(settings, workflow, probes), "the folder is an absolute path")
+    is_buffered = storage.is_buffered or settings.tiering.is_on
+    yield _Rule("streaming.write_behind", is_buffered, f"{storage.storage_type} does not write through the page cache")
+    yield _Rule("dataset.record_length_bytes", not settings.dataset.record_dims, "dataset.record_dims gives the size")
+    is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
+    yield _Rule("reader.odirect reader.transfer_size", not is_synthetic, "synthetic data is not read")
+    yield _Rule("metadata.random_stat", any(probe.stat for probe in metadata), "metadata.stat is off")
+    yield _Rule("metadata.read_size", any(probe.read for probe in metadata), "metadata.read is off")
+    yield _Rule("metadata.branching", any(probe.depth for probe in metadata), "metadata.depth is 0")
+
+
+def _uses_root(settings: Settings, workflow: Workflow, probes: Probes) -> bool:
+    """mlpstorage gives the root, and also a folder that starts with it."""
+    root = settings.storage.storage_root.removeprefix("file://")
+    if settings.storage.storage_type == "s3" or root == StorageSettings.storage_root:
+        return True
+    folders = [settings.run.folder] if probes else []
+    folders += [settings.checkpoint.checkpoint_folder] if workflow.checkpoint else []
+    folders += [settings.dataset.data_folder] if workflow.train or workflow.generate_data else []
+    paths = [PurePath(folder.removeprefix("file://")) for folder in folders]
+    return any(not path.is_absolute() or path.is_relative_to(root) for path in paths)
 
 
 def _option_keys(names: Iterable[str]) -> list[str]:

@@ -37,12 +37,17 @@ class RunContext:
         return self.group.run(step)
 
     def open_storage(
-        self, folder: str, direct: bool = False, activity: Activity | None = None, is_measured: bool = True
+        self, folder: str, direct: bool | None = None, activity: Activity | None = None, is_measured: bool = True
     ) -> Storage:
-        """A collective. `direct` asks for O_DIRECT. The result describes the first storage that is measured."""
+        """A collective. The result describes the first storage that is measured.
+
+        `direct` turns O_DIRECT on or off on a file system. Without it, `storage.storage_type` decides.
+        """
         settings, write_behind = self.settings.storage, self.settings.streaming.write_behind
         if direct and settings.is_buffered:
             settings = replace(settings, storage_type="direct_fs")
+        elif direct is False and settings.storage_type == "direct_fs":
+            settings = replace(settings, storage_type="local_fs")
         self.activity.enter(CHECKS)
         endpoints = self._agree_on_endpoints() if is_in_object_store(settings, folder) else None
         storage = self.run(

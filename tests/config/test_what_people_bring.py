@@ -1,5 +1,6 @@
 """Older layouts, DLIO's own workloads, and the rule that a setting is obeyed or named."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.cli.workload_files import workload_files
 from dlio_benchmark.config.load import known_keys
 from dlio_benchmark.config.usage import unused_key_notices
+from dlio_benchmark.errors import InputError
 
 TRAINING = ["workload=unet3d_b200", *overrides(SMALL_DATASET), "workload.workflow.generate_data=true"]
 CHECKPOINTS = ["workload=llama3_8b", *overrides(TINY), "workload.run.scale=0.001"]
@@ -48,6 +50,43 @@ def test_the_wrong_folder_key_and_an_empty_folder_are_named():
     assert finding == "run.folder has no effect: this workload works in checkpoint.checkpoint_folder."
     assert "is empty" in findings("workload=llama3_8b", "workload.checkpoint.checkpoint_folder=")[0]
     assert findings("workload=unet3d_b200", "++workload.dataset.num_files_generated=9") == []
+
+
+@pytest.mark.parametrize(
+    ("workload", "cause", "keys"),
+    [
+        ("llama3_8b", "checkpoint.checkpoint_folder=/mnt/a", "storage.storage_root=/mnt/b"),
+        ("llama3_8b", "checkpoint.num_checkpoints_read=0", "checkpoint.recovery_rank_shift=true streaming.verify=full"),
+        ("llama3_8b", "storage.storage_type=direct_fs", "streaming.write_behind=true"),
+        ("checkpoint_writes", "bandwidth.read=false", "bandwidth.rank_shift=true run.flush_command=true"),
+        ("unet3d_b200", "dataset.record_dims=[8,8]", "dataset.record_length_bytes=9"),
+        ("unet3d_b200", "reader.data_loader=synthetic", "reader.odirect=true reader.transfer_size=4096"),
+        ("small_files", "metadata.stat=false", "metadata.random_stat=true"),
+        ("small_files", "metadata.read=false", "metadata.read_size=10"),
+        ("small_files", "metadata.depth=0", "metadata.branching=4"),
+    ],
+)
+def test_a_key_that_another_makes_idle_is_named(workload, cause, keys):
+    named = " ".join(findings(f"workload={workload}", *(f"++workload.{word}" for word in [cause, *keys.split()])))
+    assert [word for word in keys.split() if word.partition("=")[0] not in named] == []
+
+
+def test_a_root_that_holds_the_folder_is_in_use():
+    keys = {"checkpoint.checkpoint_folder": "/mnt/a/llama", "storage.storage_root": "/mnt/a/"}
+    assert findings("workload=llama3_8b", *overrides(keys)) == []
+
+
+def test_small_files_say_that_they_are_not_direct(tmp_path):
+    words = overrides({"run.scale": 0.001, "storage.storage_type": "direct_fs"})
+    subprocess.run(["dlio_benchmark", "workload=small_files", *words, "hydra.run.dir=r"], cwd=tmp_path, check=True)
+    summary = json.loads((tmp_path / "r/summary.json").read_text())
+    assert "not_direct" in [warning["code"] for warning in summary["warnings"]]
+    assert summary["environment"]["storage"]["io_mode"] == "buffered"
+
+
+def test_a_shortened_key_is_matched_in_its_own_section():
+    with pytest.raises(InputError, match=r"Did you mean checkpoint\.checkpoint_folder\?"):
+        findings("workload=llama3_8b", "++workload.checkpoint.folder=/mnt")
 
 
 @pytest.mark.slow

@@ -98,7 +98,10 @@ class BandwidthFiles:
             self._context.warn("same_data", finding)
         else:
             if self._overwrite and self.written:
-                self._context.warn("ignored_key", "The earlier files were replaced, as they had another layout.")
+                finding = (
+                    "-E (bandwidth.overwrite) has no effect: the earlier files had another layout, and were replaced."
+                )
+                self._context.warn("ignored_key", finding)
             self._remove(old_files)
         self.written = fresh
         self.claim.as_folder_owner(lambda: manifests.store(self._storage, self._name, fresh, durable))

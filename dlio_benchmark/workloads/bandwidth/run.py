@@ -57,7 +57,7 @@ class BandwidthProbe:
 
     def prepare(self) -> None:
         context, options, pattern = self._context, self._options, self._pattern
-        self._storage = storage = context.open_storage(context.settings.run.folder, options.direct)
+        self._storage = storage = context.open_storage(context.settings.run.folder, options.direct or None)
         self._io_mode = str(context.run(storage.describe)["io_mode"]) if context.is_root else ""
         writes = options.write or options.prepare
         self._files = BandwidthFiles(context, storage, self._name, pattern, options.overwrite)

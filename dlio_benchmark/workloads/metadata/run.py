@@ -88,7 +88,7 @@ class MetadataProbe:
 
     def prepare(self) -> None:
         context, options, shape = self._context, self._options, self._shape
-        self._storage = context.open_storage(context.settings.run.folder)
+        self._storage = context.open_storage(context.settings.run.folder, direct=False)
         if not self._storage.traits.is_file_system:
             raise InputError("the metadata probe needs a file system. Set storage.storage_type=local_fs.")
         self._tree = tree = StoredTree(context, self._storage, options.name)
@@ -160,6 +160,8 @@ class MetadataProbe:
         context, options, section = self._context, self._options, self._outline()
         section.operations = {name: operation_phase(log, context.cluster) for name, log in self._logs.items()}
         section.iterations = max(log.count for log in self._logs.values())
+        if context.settings.storage.storage_type == "direct_fs" and (section.write_bytes or section.read_bytes):
+            context.warn("not_direct", f"The {options.name} files went through the page cache, in spite of direct_fs.")
         if options.read_size and (reads := section.operations.get("file_read")):
             verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")
             add_read_evidence(reads, self._logs["file_read"].tallies, verify, is_shifted)

@@ -60,7 +60,7 @@ class Training(Workload):
         if self._generation:
             self._generation.prepare(context)
         self._format = context.run(lambda: load_format(settings.dataset, writing=False))
-        self._storage = context.open_storage(settings.dataset.data_folder, settings.reader.odirect)
+        self._storage = context.open_storage(settings.dataset.data_folder, settings.reader.odirect or None)
         is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
         self._reads_files = self._storage.traits.keeps_data and not is_synthetic
         if self._generation:
