@@ -22,6 +22,7 @@ def group():
     from mpi4py import MPI
 
     MPI.COMM_WORLD.Barrier()
+    MPI.Finalize()  # a job does this at its end, and mpirun fails without it
 
 
 def test_values_go_up_and_down_the_tree(group):
