@@ -117,5 +117,4 @@ def test_plan_predicts_a_full_run_from_a_tenth():
     """
     predicted, full = json.loads(within(MOOSEFS, "bash", "-c", script, LAB_RATE="400mbit"))
     for phase, key in (("save", "write_seconds"), ("load", "read_seconds")):
-        print(phase, predicted[key], full["metric"][f"{phase}_checkpoint_duration_mean_seconds"])
         assert predicted[key] == pytest.approx(full["metric"][f"{phase}_checkpoint_duration_mean_seconds"], rel=0.1)
