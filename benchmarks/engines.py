@@ -23,7 +23,7 @@ _KEYS = {
 }
 
 _SCRIPT = f"""
-import json, os, sys, time, torch, safetensors.torch as st, torch.distributed.checkpoint as dcp
+import ctypes, json, os, sys, time, torch, safetensors.torch as st, torch.distributed.checkpoint as dcp
 engine, files, times = sys.argv[1], json.load(open("shapes.json")), {{"write": [], "read": []}}
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 states = [{{name: torch.rand(shape).to(getattr(torch, kind)) for name, shape, kind in file}} for file in files]
@@ -37,6 +37,7 @@ def load(state, path):
 for phase, call in (("write", save), ("read", load)):
     if phase == "read" and engine != "dcp": states = [None] * len(states)  # as in a job that restarts
     for number in range({_COUNT}):
+        if phase == "read": ctypes.CDLL(None).malloc_trim(0)  # which has no pages at hand either
         began, kept = time.perf_counter(), None
         kept = [call(state, f"{{number}}.{{place}}") for place, state in enumerate(states)]
         times[phase].append(time.perf_counter() - began)

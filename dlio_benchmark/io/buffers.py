@@ -1,6 +1,7 @@
 """A fixed set of aligned I/O buffers, allocated and touched before any clock starts."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -50,3 +51,9 @@ class Slots:
         self.pieces = buffer.reshape(-1, piece_bytes)
         self.views = [piece.data for piece in self.pieces]
         self.vectors = [(view,) for view in self.views]
+
+
+def release_freed_memory() -> None:
+    """Give the kernel the pages that glibc keeps for later use. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

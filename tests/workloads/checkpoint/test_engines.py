@@ -1,6 +1,8 @@
 """Real writers, held to the same rules as ours."""
 
 import shutil
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -51,6 +53,33 @@ def test_the_library_itself_loads_what_was_written(runner, dlio, disk, engine):
     assert dlio("verify", runner.data).status == 1
     if "async" not in engine:
         runner.checkpoints(0, 1, keys_of(engine), ranks=2).error(1, "wrong data", "of optimizer.")
+
+
+NOTE_GROWTH = """
+import os
+from importlib.metadata import entry_points
+from dlio_benchmark.workloads.checkpoint.engines.libraries import TorchSave
+
+def resident_bytes():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+def load(library, path, tensors, real=TorchSave.load):
+    before, loaded = resident_bytes(), real(library, path, tensors)
+    with open("growth", "a") as file:
+        print((resident_bytes() - before) / path.stat().st_size, file=file)
+    return loaded
+
+TorchSave.load = load
+entry_points(group="console_scripts")["dlio_benchmark"].load()()
+"""
+
+
+def test_a_restore_finds_no_pages_at_hand(tmp_path):
+    """Loading into pages that the last checkpoint had used was 1.7 times as fast as a real restart."""
+    counts = {"checkpoint.num_checkpoints_write": 3, "checkpoint.num_checkpoints_read": 3, "model.num_layers": 8}
+    words = overrides(TINY | keys_of("torch") | counts)
+    subprocess.run([sys.executable, "-c", NOTE_GROWTH, "workload=llama3_8b", *words], cwd=tmp_path, check=True)
+    assert min(map(float, (tmp_path / "growth").read_text().split())) > 0.8
 
 
 def test_dcp_restores_on_another_number_of_ranks(runner, dlio, disk):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from dlio_benchmark.activity import CHECKS
 from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.io.buffers import release_freed_memory
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.io.streaming import checker
@@ -56,6 +57,7 @@ class RankState:
     def restore(self, manifest: Manifest, writers: list[int], verify: str) -> Restore:
         """A writer's pieces are those of this job's plan, which for dcp need not be the one that was saved."""
         self._files = {}  # first, so that the state is never in memory twice
+        release_freed_memory()  # a job that restarts must fault its pages in, which can take as long as the read
         wanted = {name: pieces for writer in writers for name, pieces in self._plan.pieces_of(writer).items()}
         if in_place := self._library.loads_in_place:  # one collective call, even with nothing to read
             wanted = {next(iter(wanted), "none"): [piece for pieces in wanted.values() for piece in pieces]}
