@@ -2,7 +2,6 @@
 
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.proof import DISCARDED
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import TransferSpan, Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
@@ -30,7 +29,7 @@ def imported_notices(summary: Summary, every: list[Series]) -> list[Notice]:
     notices = [notice for series in every for notice in symptoms.rate_step(series.name, series.phase, _spans(series))]
     settings = summary.settings
     if settings.get("storage.storage_type") == "discard":
-        notices.append(DISCARDED)
+        notices.append(symptoms.DISCARDED)
     is_synced = settings.get("bandwidth.fsync") is not False or settings.get("bandwidth.direct")
     if summary.bandwidth and summary.bandwidth.write and not is_synced:
         notices.append(Notice("fsync_off", "The writes were not synced, so they may be only in memory."))

@@ -15,8 +15,6 @@ from dlio_benchmark.results.trust import Objections
 _TOLERANCE = 0.05  # of the bytes, that may go unseen
 _LEAST_SERVED_SHARE = 0.1  # of random reads, before their being served by read-ahead is reported
 
-DISCARDED = Notice("discard", "Nothing was stored or read: these figures are the client's own ceiling.")
-
 
 @dataclass(frozen=True)
 class Transfer:
@@ -34,7 +32,7 @@ def judge_transfer(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, tra
     """It sets the phase's witness and its limit. The caller may add objections, and then calls `conclude`."""
     objections = Objections()
     if not transfer.keeps_data:
-        objections.refutations.append(DISCARDED)
+        objections.refutations.append(symptoms.DISCARDED)
         add_limit(phase, tallies, cluster, reached_storage=False)
         return objections
     crossing = crossing_of(tallies, cluster)

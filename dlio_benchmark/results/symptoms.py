@@ -20,7 +20,7 @@ CPU_LIMIT = 0.85
 _SLOW_HOST_RATIO = 1.5
 _SLOW_HOST_LEAST_SECONDS = 0.1
 
-
+DISCARDED = Notice("discard", "Nothing was stored or read: these figures are the client's own ceiling.")
 CACHED_METADATA = Notice(
     "cached_metadata", "Items were looked up on the host that made them, whose cache may have answered."
 )

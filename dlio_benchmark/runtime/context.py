@@ -14,7 +14,7 @@ from dlio_benchmark.io.storage.worker_only import worker_only
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.proof import DISCARDED
+from dlio_benchmark.results.symptoms import DISCARDED
 from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
 
