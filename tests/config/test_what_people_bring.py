@@ -125,6 +125,7 @@ def test_a_run_need_not_repeat_the_spread_of_generation(runner):
     assert "stdev was 0" in runner.training({"dataset.record_length_bytes_stdev": 99}).warnings["generated_otherwise"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "shuffle"), [("indexed_binary", "off"), ("mmap_indexed_binary", "seed")])
 def test_indexed_files_are_made_read_checked_and_removed(runner, dlio, format, shuffle):
     keys = {"dataset.format": format, "reader.sample_shuffle": shuffle, "dataset.num_files_train": 1}

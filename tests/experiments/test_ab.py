@@ -50,11 +50,13 @@ def test_nothing_changed_and_side_a_is_left_in_force(ab, switches):
     assert save["duration_seconds"] < 2.1  # two writes, and no switch
 
 
+@pytest.mark.slow
 def test_the_budget_ends_it(ab):
     done = ab("--budget", "0.1s", ranks=2).finish()
     assert (done.status, done.json["verdict"], done.json["pairs"]) == (3, "inconclusive", 1)
 
 
+@pytest.mark.slow
 def test_a_switch_on_each_host(ab, switches, network):
     flags, switched = switches
     ab(*flags, "--switch-on-each-host", "--budget", "0.1s", launcher=network.launcher(alpha=2, beta=1)).finish()

@@ -20,6 +20,7 @@ def taking(seconds):
     }
 
 
+@pytest.mark.slow
 def test_from_a_baseline_in_one_command_to_a_verdict(runner, dlio):
     made = runner.checkpoints(2, 2, {"run.scale": 0.001, "run.repeat": 2, "run.label": "firmware 1"}, **taking(1))
     assert sorted(path.parent.name for path in made.results.glob("*/summary.json")) == ["1", "2"]

@@ -40,6 +40,7 @@ def test_it_names_the_saturation_point_with_the_same_bytes_for_each_rank(runner,
     assert dlio("report", done.results).status == 0 and "ideal" in (runner.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_it_never_picks_a_refuted_figure(runner, tune, tmpfs):
     keys = {"run.scale": 0.001}
     done = tune("--over", f"checkpoint.checkpoint_folder={tmpfs},{runner.data}", "--budget", "3s", keys=keys)
@@ -50,6 +51,7 @@ def test_it_never_picks_a_refuted_figure(runner, tune, tmpfs):
     assert (done.status, done.json["best"]) == (3, [])
 
 
+@pytest.mark.slow
 def test_a_failure_among_fewer_ranks_ends_them_all(runner, tune):
     fault = {"call": "fsync", "path": "states", "rank": 0, "after": 8, "errno": "EIO"}
     tune("--over", "streaming.threads=1", "--budget", "0.1s", keys={"run.scale": 0.001}, ranks=3, faults=[fault]).error(
@@ -85,6 +87,7 @@ def test_a_bad_value_is_refused_before_any_run(runner, tune):
     assert not runner.data.exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_with_its_table_and_can_skip_what_is_done(runner, disk):
     def sweep(values, *flags):
         extra = ["--multirun", f"workload.streaming.threads={values}", *flags]

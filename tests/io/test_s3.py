@@ -193,6 +193,7 @@ def test_a_wrong_setting_is_named_at_once_and_no_secret_with_it(runner, bucket, 
     )
 
 
+@pytest.mark.slow
 def test_an_abort_that_fails_is_told(runner, bucket, s3_server):
     with Proxy(s3_server, (PART, "hold", 99), ("DELETE .*uploadId", "503", 99)) as proxy:
         job = runner.start_checkpoints(1, 0, on_s3(bucket), env={"AWS_ENDPOINT_URL": proxy.endpoint})
@@ -233,6 +234,7 @@ def test_others_objects_and_uploads_under_our_names_are_left_alone(runner, bucke
     assert "Aborted 0" in dlio("clean", bucket.url).out and bucket.open_uploads() == sorted(theirs)
 
 
+@pytest.mark.slow
 def test_an_empty_upload_of_unknown_age_is_left_alone(runner, bucket, s3_server):
     """SeaweedFS does not say when an upload began."""
     with Proxy(s3_server, (r"PUT .*optim.*partNumber", "hold", 99)) as proxy:

@@ -22,6 +22,7 @@ def assert_only_the_first_counts(runner, done):
     assert not (done.results / "unfinished.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "code", "words"),
     [
@@ -44,6 +45,7 @@ def test_an_error_on_every_rank_is_reported_once(runner):
     runner.checkpoints(ranks=4, faults=[{"call": "preadv", "errno": "EIO"}]).error(1, "load 1", "read at offset")
 
 
+@pytest.mark.slow
 def test_an_error_does_not_wait_for_a_rank_that_is_busy(runner):
     faults = [{"call": "pwrite", "rank": 0, "sleep": FOREVER}, {"call": "pwrite", "rank": 1, "errno": "EIO"}]
     runner.start_checkpoints(ranks=2, faults=faults).finish(60).error(1, "rank 1", "Input/output error")
@@ -61,6 +63,7 @@ def held_in_second_save(runner, settings=None, ranks=3):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_killed_rank(runner, rank):
     job = held_in_second_save(runner)
@@ -70,6 +73,7 @@ def test_a_killed_rank(runner, rank):
     assert_only_the_first_counts(runner, done)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "number"),
     [
@@ -152,6 +156,7 @@ def test_a_signal_to_rank_0_does_not_put_the_blame_on_a_suspended_ranks_parent(r
     done.error(1, f"rank 2 on host {HOST}", "stopped answering")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generating", [False, True])
 def test_a_stuck_thread_names_its_own_file(runner, generating):
     """The other threads go on to later files, and then run out of work."""
@@ -167,6 +172,7 @@ def test_slow_storage_and_long_pauses_are_not_stalls(runner):
     assert done.summary["checkpointing"]["save"]["durations_seconds"][0] > 4
 
 
+@pytest.mark.slow
 def test_an_earlier_summary_is_moved_aside(runner):
     first = runner.checkpoints()
     earlier = (first.results / "summary.json").read_text()

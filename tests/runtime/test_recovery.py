@@ -50,6 +50,7 @@ def test_whole_checkpoints_on_a_disk_with_no_room_for_the_lock(runner, small_dis
     assert runner.checkpoints(3, 1, SMALL | {"run.keep_checkpoints": 1}).status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "larger"),
     [

@@ -37,6 +37,7 @@ def test_what_is_not_listed_still_counts(durations):
     assert soak.slowest <= soak.sustained * (1 + 1e-9) <= (1 + 1e-6) / min(durations)
 
 
+@pytest.mark.slow
 def test_the_sustained_rate_stands_apart_from_the_burst(runner, dlio, disk):
     faults = [a_checkpoint_takes(1), a_checkpoint_takes(3, after=20)]
     done = runner.checkpoints(3, 1, SMALL | {"run.duration": "100s"}, faults=faults, clock="simulated", env=FEW_LISTED)
@@ -67,6 +68,7 @@ def test_a_day_of_checkpoints_gives_a_small_result(runner):
     assert sum(files_in(done.results).values()) < 500_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"incremental.method": "tree", "incremental.full_every": 3}, {"tiering.scratch_folder": "scratch"}]
 )
@@ -114,6 +116,7 @@ def test_a_run_that_is_going_or_was_stopped_is_shown_as_partial(runner, dlio, di
     assert "Partial result:</b> the run was stopped" in (disk / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["training", "suite"])
 def test_every_workload_leaves_a_partial_result(runner, dlio, kind):
     if kind == "training":

@@ -81,6 +81,7 @@ def test_the_first_step_is_not_counted(runner):
     assert (epoch["au_percent"], epoch["duration_seconds"]) == pytest.approx((100, 7 + 6 * 0.02), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_left_out_of_its_epoch(runner):
     settings = ONE_READ_A_SAMPLE | {"train.computation_time": 0.02, "checkpoint.steps_between_checkpoints": 3}
     settings |= {"workflow.checkpoint": True, "checkpoint.checkpoint_folder": runner.folder / "saved"}

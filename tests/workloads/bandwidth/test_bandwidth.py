@@ -107,6 +107,7 @@ def test_a_later_job_finds_one_bit_or_cleans_up(runner, ior):
     ior("-r").error(2, "nothing to read")
 
 
+@pytest.mark.slow
 def test_a_deadline_counts_stragglers_and_each_phase_its_own_bytes(ior):
     faults = [{"call": "pwrite", "sleep": 0.02}, {"call": "pwrite", "rank": 1, "after": 3, "times": 1, "sleep": 2}]
     section = ior("-w -r -F -D 1 -b 100g -t 64k", ranks=2, faults=faults).summary["bandwidth"]
@@ -144,6 +145,7 @@ def test_a_failed_write_is_not_read_and_a_rerun_replaces_it(runner, ior):
     assert ior("-w -r").status == 0 and not os.listdir(runner.data)
 
 
+@pytest.mark.slow
 def test_reads_move_to_another_host_but_containers_share_their_cache(runner, ior, network):
     done = ior("-w -r -C -s 2", launcher=network.launcher(alpha=2, beta=1, gamma=1))
     assert done.summary["bandwidth"]["read"]["verified"] and done.summary["num_hosts"] == 3

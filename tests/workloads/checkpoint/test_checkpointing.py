@@ -59,6 +59,7 @@ def test_a_combined_run(runner):
     assert "memory:" in done.err and "\r" not in done.err and len(done.err.splitlines()) < 15
 
 
+@pytest.mark.slow
 def test_split_runs_in_different_time_zones(runner):
     write = runner.checkpoints(2, 0, ranks=2, env={"TZ": "UTC0"}).summary
     read = runner.checkpoints(0, 2, {"streaming.verify": "full"}, ranks=2, env={"TZ": "CST6"}).summary
@@ -97,6 +98,7 @@ def test_manifests_removals_and_eviction_are_not_timed(runner):
     assert max(section["save"]["durations_seconds"] + section["load"]["durations_seconds"]) < 0.01
 
 
+@pytest.mark.slow
 def test_the_pause_lies_between_checkpoints(runner):
     settings = {"checkpoint.time_between_checkpoints": 1, "run.keep_checkpoints": 1, "run.scale": 0.01}
     done = runner.checkpoints(2, 1, settings, faults=[{"call": "unlink", "path": OPTIMIZER, "sleep": 1}])
@@ -140,6 +142,7 @@ def test_direct_io_never_falls_back(runner):
     runner.checkpoints(1, 0, {"storage.storage_type": "direct_fs"}, faults=faults).error(1, "refuses O_DIRECT")
 
 
+@pytest.mark.slow
 def test_a_long_buffered_write_is_pushed_out_as_it_goes(runner, disk):
     settings = {"model.num_layers": 40, "checkpoint.fsync": False, "streaming.threads": 1}
     done, trace = traced(runner, "pwrite64,sync_file_range", 1, 0, settings)
@@ -170,6 +173,7 @@ def test_reads_from_memory_are_flagged(runner, disk, tmpfs):
     assert "cached_reads" in done.warnings and "shared_file_system" not in done.warnings
 
 
+@pytest.mark.slow
 def test_a_step_in_the_rate_is_flagged(runner):
     faults = [{"call": "fsync", "path": OPTIMIZER, "after": 3, "sleep": 1}]
     assert "cache" in runner.checkpoints(6, 0, {"run.scale": 0.01}, faults=faults).warnings["rate_step"]
@@ -230,6 +234,7 @@ def test_no_secret_reaches_a_file_or_a_stream(runner):
     assert done.status == 0 and not any("hunter2" in text for text in [*texts, done.out, done.err])
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_run_its_own_folder(runner):
     done = runner.checkpoints(settings={"streaming.threads": "1,3"}, extra=["--multirun"], ranks=2)
     summaries = [json.loads((done.results / f"{number}/summary.json").read_text()) for number in (0, 1)]

@@ -40,6 +40,7 @@ def test_the_figures_are_of_what_is_really_stored(runner, method, pattern):
     assert not next(rule["ok"] for rule in section["rules"] if rule["id"] == "4.6.3")
 
 
+@pytest.mark.slow
 def test_retention_keeps_what_a_kept_version_needs(runner, dlio):
     settings = incremental(full_every=3) | {"run.keep_checkpoints": 2}
     for writes, kept in ((4, [1, 2, 3, 4]), (6, [4, 5, 6])):
@@ -125,6 +126,7 @@ def test_plan_sizes_chains_scratch_and_digests(dlio):
     dlio("plan", "workload=llama3_8b", *tiny_chunks, "--host-memory", "64GiB").error(2, "bytes a chunk")
 
 
+@pytest.mark.slow
 def test_ranks_with_no_state_and_checkpoints_during_training(runner, tmpfs):
     settings = incremental() | {"workflow.checkpoint": True, "checkpoint.checkpoint_folder": runner.folder / "saved"}
     settings |= {"model.model_size_bytes": "1MiB", "train.epochs": 3, "checkpoint.checkpoint_after_epoch": 1}

@@ -135,6 +135,7 @@ def test_a_job_killed_in_a_drain_restarts_from_scratch_or_else_from_the_last_dra
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

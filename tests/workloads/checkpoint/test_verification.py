@@ -85,6 +85,7 @@ def test_a_copied_checkpoint_does_not_pass_for_another(runner, written):
     written().error(1, "holds global_epoch1_step2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "status", "words"),
     [
@@ -118,6 +119,7 @@ def test_a_rerun_replaces_its_own_files_and_touches_nothing_else(runner, written
     assert runner.checkpoints(0, 1).summary["checkpointing"]["load"]["checkpoints"][0]["name"] == "global_epoch1_step2"
 
 
+@pytest.mark.slow
 def test_a_later_read_warns_of_the_data_that_it_finds(runner):
     assert runner.checkpoints(2, 0, {"payload.compress_ratio": 4}).status == runner.checkpoints(1, 0).status == 0
     assert {"reducible_payload", "mixed_checkpoints"} <= runner.checkpoints(0, 2).warnings.keys()

@@ -85,6 +85,7 @@ def test_a_missing_file_or_dataset(runner):
     runner.training().error(1, "img_07_of_12.npz", "No such file")
 
 
+@pytest.mark.slow
 def test_only_the_chosen_columns_are_read(runner, disk):
     settings = {"dataset.format": "parquet", "dataset.parquet.columns": COLUMNS, "dataset.num_samples_per_file": 10}
     settings |= {"dataset.parquet.row_group_size": 5, "dataset.compression": "zstd", "reader.sample_shuffle": "seed"}
@@ -135,6 +136,7 @@ def test_an_interrupted_generation_resumes_and_other_settings_start_afresh(runne
     assert runner.training(smaller | {"dataset.keep_files": False}).status == 0 and not files_in(runner.data)
 
 
+@pytest.mark.slow
 def test_direct_generation_gives_the_same_kind_of_file(runner, disk):
     launcher, trace = tracing(runner, "openat")
     assert runner.training({"storage.storage_type": "direct_fs"}, generate=True, launcher=launcher).status == 0

@@ -124,6 +124,7 @@ def test_a_huge_dataset_costs_no_memory(runner):
     assert huge["peak_rss_bytes"] < 1.05 * small["peak_rss_bytes"]
 
 
+@pytest.mark.slow
 def test_too_few_steps_never_print_zero(runner):
     runner.training({"reader.batch_size": 13}).error(2, "too few steps", "num_files_train to 13")
     done = runner.training({"reader.batch_size": 12}, generate=True)
@@ -133,6 +134,7 @@ def test_too_few_steps_never_print_zero(runner):
     assert "no_compute" in idle.warnings and not any("_au_" in key for key in idle.summary["metric"])
 
 
+@pytest.mark.slow
 def test_evaluation_and_checkpoints_and_what_reads_the_result(runner, dlio, tmp_path):
     settings = {
         "workflow.evaluation": True,
