@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from statistics import geometric_mean
+from typing import cast
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -15,6 +16,7 @@ from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.analysis.verdict import judge
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.units import counted
 
 _MOST_CHARTS = 24
 
@@ -60,7 +62,8 @@ def _trend(points: dict[int, Series], reference: float | None, threshold_percent
         axes.set(xlim=(min(points) - 0.5, max(points) + 0.5), ylim=(0, 1.1 * max(*highs, reference or 0)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
-    return draw(printable(f"{every[0].name}, {every[0].workload['ranks']:,} ranks"), "run", every[0].unit, plot)
+    ranks = counted(cast(int, every[0].workload["ranks"]), "rank")
+    return draw(printable(f"{every[0].name}, {ranks}"), "run", every[0].unit, plot)
 
 
 def pair_charts(comparison: Comparison) -> Iterator[Chart]:
