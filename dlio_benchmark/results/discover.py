@@ -45,6 +45,12 @@ class Found:
         except InputError as error:
             self.skipped.append(str(error))
 
+    @property
+    def unread(self) -> list[str]:
+        """The reasons for what was skipped, less those for the runs that left a partial result."""
+        partial_folders = tuple(f"{run.path}:" for run in self.partial)
+        return [reason for reason in self.skipped if not reason.startswith(partial_folders)]
+
 
 def discover(paths: Iterable[str | Path]) -> Found:
     found, seen = Found(), set()

@@ -112,7 +112,8 @@ def test_a_run_that_is_going_or_was_stopped_is_shown_as_partial(runner, dlio, di
     (disk / "spec.yaml").write_text("write: 1 B/s")
     assert dlio("accept", job.results, "--spec", "spec.yaml").status == 1
     assert dlio("compare", job.results, job.results).status != 0
-    assert "FAIL" in dlio("report", job.results, "--spec", "spec.yaml").out
+    report = dlio("report", job.results, "--spec", "spec.yaml")
+    assert "FAIL" in report.out and "skipped" not in report.err + dlio("score", job.results).err
     assert "Partial result:</b> the run was stopped" in (disk / "report.html").read_text()
 
 

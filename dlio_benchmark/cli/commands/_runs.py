@@ -31,13 +31,14 @@ def find_runs(sides: list[str], baselines: Path, with_partial: bool = False) -> 
     found = Found()
     for side in sides:
         more = baseline.resolve(side, baselines)
-        name_skipped(more.skipped)
+        name_skipped(more.unread if with_partial else more.skipped)
         if with_partial:
             more.runs += more.partial
         if not more.runs:
             raise InputError("no finished run is here. Give a folder that holds a summary.json.", side)
         found.runs += more.runs
         found.skipped += more.skipped
+        found.partial += more.partial
     without_repeats = {_identity(run): run for run in found.runs}
     found.runs = sorted(without_repeats.values(), key=lambda run: run.started)
     return found

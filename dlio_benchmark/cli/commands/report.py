@@ -35,11 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     sides = [find_runs([side], arguments.baselines, with_partial=True) for side in arguments.folders]
     runs = sorted((run for side in sides for run in side.runs), key=lambda run: run.started)
     skipped = [reason for side in sides for reason in side.skipped]
-    notes = [
-        f"Skipped {reason}"
-        for reason in skipped
-        if not any(run.summary.partial and reason.startswith(f"{run.path}:") for run in runs)
-    ]
+    notes = [f"Skipped {reason}" for side in sides for reason in side.unread]
     acceptance = acceptance_of(Found(runs, skipped), arguments) if arguments.spec else None
     base: list[Run] = []
     new, comparison = runs, None

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not found.runs and not found.skipped:
         raise InputError("no run is there. Give a folder that holds a summary.json, at any depth.")
     rows, unscored = score(found.runs + found.partial)
-    name_skipped(found.skipped + unscored)
+    name_skipped(found.unread + unscored)
     if arguments.json:
         print_json([to_json(row) for row in rows])
     elif arguments.csv:
