@@ -274,5 +274,6 @@ def draft_of(key: str) -> str:
 
 
 def true_location(storage: Storage) -> str:
-    """The same however the folder was spelt."""
-    return os.path.realpath(where) if os.path.isabs(where := storage.locate()) else where
+    """The same however the folder was spelt. It is UTF-8, as a manifest's text must be."""
+    where = os.path.realpath(where) if os.path.isabs(where := storage.locate()) else where
+    return os.fsencode(where).decode(errors="backslashreplace")

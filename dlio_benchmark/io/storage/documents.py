@@ -1,21 +1,22 @@
 """Small versioned JSON files that the benchmark keeps beside its data."""
 
 import contextlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from dlio_benchmark.config import fields
-from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import PayloadSettings
+import msgspec
+
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.io import payload
 from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage.base import Storage, draft_of
 from dlio_benchmark.units import MIB
 
+Stored = TypeVar("Stored")
 T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 MARK = b'{"format":"dlio_benchmark '  # how every such file starts
 
@@ -26,18 +27,21 @@ class NewerFormat(Exception):
     """A part of a document has a version of its own, which this release does not know."""
 
 
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
 @dataclass(frozen=True)
-class Format(Generic[T]):
+class Format(Generic[Stored, T]):
     name: str
     version: int
-    decode: Callable[[dict[str, Any]], T]
+    stored_type: type[Stored]  # msgspec checks the fields against it
+    convert: Callable[[Stored], T]  # it raises ValueError or InputError if they disagree
 
-    def store(
-        self, storage: Storage, key: str, content: dict[str, Any], durable: bool, version: int | None = None
-    ) -> None:
+    def encode(self, content: dict[str, Any], version: int | None = None) -> bytes:
         """Give an older `version` if the content needs no more, so that older releases can read it."""
-        document = {"format": self.name, "version": version or self.version, **content}
-        storage.put(key, json.dumps(document, separators=(",", ":")).encode() + b"\n", durable)
+        return msgspec.json.encode({"format": self.name, "version": version or self.version, **content}) + b"\n"
 
     def load(self, storage: Storage, key: str) -> T | None:
         try:
@@ -59,21 +63,27 @@ class Format(Generic[T]):
         if content is None:
             return None
         try:
-            document = json.loads(content)
-            if document["format"] != self.name:
+            header = msgspec.json.decode(content, type=_Header)
+            if header.format != self.name:
                 raise ValueError(f"it is not a {self.name}")
-            if document["version"] > self.version:
+            if header.version > self.version:
                 raise NewerFormat
-            return self.decode(document)
+            return self.convert(msgspec.json.decode(content, type=self.stored_type))
         except NewerFormat:
             raise InputError("a newer release wrote this. Upgrade dlio_benchmark.", storage.locate(key)) from None
-        except (ValueError, LookupError, TypeError, RecursionError, InputError) as error:
-            message = f"the manifest is damaged ({error!r:.100}). Write the data again."
+        except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError, InputError) as error:
+            message = f"the manifest is damaged ({error!s:.100}). Write the data again."
             raise CorruptError(message, storage.locate(key)) from None
 
 
-def recipe_from(document: dict[str, Any]) -> Recipe:
-    if document["version"] > payload.VERSION:
+def checked_recipe(recipe: Recipe) -> Recipe:
+    if recipe.version > payload.VERSION:
         raise NewerFormat
-    ratios = load_section(PayloadSettings, {key: document[key] for key in ("compress_ratio", "dedup_ratio")}, "", [])
-    return Recipe(fields.text(document["seed"]), ratios.compress_ratio, ratios.dedup_ratio, document["version"])
+    if not (1 <= recipe.compress_ratio <= payload.BLOCK_BYTES and recipe.dedup_ratio >= 1):
+        raise ValueError("its payload's ratios are out of range")
+    return recipe
+
+
+def check_hosts(hosts: tuple[str, ...], host_of_rank: tuple[int, ...], ranks: int) -> None:
+    if len(host_of_rank) != ranks or max(host_of_rank) >= len(hosts):
+        raise ValueError("its hosts and ranks disagree")

@@ -7,6 +7,7 @@ make their data in long runs, and a reader works back from an offset to the piec
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from dlio_benchmark.config import fields
@@ -15,7 +16,7 @@ from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import Ways
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.io.storage.documents import Count, Format, check_hosts, checked_recipe
 from dlio_benchmark.permutation import Indices, Permutation
 
 
@@ -84,22 +85,28 @@ def manifest_key(name: str) -> str:
 
 
 def store(storage: Storage, name: str, written: BandwidthManifest, durable: bool) -> None:
-    _FORMAT.store(storage, manifest_key(name), asdict(written), durable)
+    storage.put(manifest_key(name), _FORMAT.encode(asdict(written)), durable)
 
 
 def load(storage: Storage, name: str) -> BandwidthManifest | None:
     return _FORMAT.load(storage, manifest_key(name))
 
 
-def _decode(document: dict[str, Any]) -> BandwidthManifest:
-    pattern, counts = load_section(Pattern, document["pattern"], "", []), fields.list_of(fields.whole(0, 2**62))
-    hosts = fields.list_of(fields.text)(document["hosts"])
-    host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
-    transfers, file_bytes = counts(document["transfers"]), counts(document["file_bytes"])
-    finished = (pattern.ranks, len(pattern.keys("")))
-    if len(host_of_rank) != pattern.ranks or (len(transfers), len(file_bytes)) not in ((0, 0), finished):
+class _Stored(msgspec.Struct):
+    pattern: dict[str, Any]
+    recipe: Recipe
+    hosts: tuple[str, ...]
+    host_of_rank: tuple[Count, ...]
+    transfers: tuple[Count, ...]
+    file_bytes: tuple[Count, ...]
+
+
+def _convert(stored: _Stored) -> BandwidthManifest:
+    pattern, recipe = load_section(Pattern, stored.pattern, "", []), checked_recipe(stored.recipe)
+    check_hosts(stored.hosts, stored.host_of_rank, pattern.ranks)
+    if (len(stored.transfers), len(stored.file_bytes)) not in ((0, 0), (pattern.ranks, len(pattern.keys("")))):
         raise ValueError("its fields disagree")
-    return BandwidthManifest(pattern, recipe_from(document["recipe"]), hosts, host_of_rank, transfers, file_bytes)
+    return BandwidthManifest(pattern, recipe, stored.hosts, stored.host_of_rank, stored.transfers, stored.file_bytes)
 
 
-_FORMAT = Format("dlio_benchmark bandwidth files", 1, _decode)
+_FORMAT = Format("dlio_benchmark bandwidth files", 1, _Stored, _convert)

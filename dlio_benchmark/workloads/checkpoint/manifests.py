@@ -7,16 +7,17 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from dlio_benchmark.config import fields
+import msgspec
+
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import MAX_RANKS, Model, RunSettings
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.io.storage.documents import Count, Format, check_hosts, checked_recipe
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
 from dlio_benchmark.workloads.checkpoint.names import ENDLESS
 from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
@@ -79,7 +80,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "drains_to": manifest.drains_to,
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
     }
-    _FORMAT.store(storage, f"{name}/{FILE_NAME}", content, durable, version=2 if manifest.plan.is_by_tensor else 1)
+    storage.put(f"{name}/{FILE_NAME}", _FORMAT.encode(content, 2 if manifest.plan.is_by_tensor else 1), durable)
 
 
 def _layout_of(plan: Plan) -> dict[str, Any]:
@@ -101,34 +102,66 @@ def require_whole(manifest: Manifest, where: str) -> None:
         raise CorruptError(f"{message} Write it again.", where)
 
 
-def _decode(document: dict[str, Any]) -> Manifest:
-    layout, count = document["layout"], fields.whole(1, MAX_RANKS)
-    model, recipe = load_section(Model, layout["model"], "model.", []), recipe_from(document["payload"])
-    scale, subset = fields.real(1e-12, 1)(layout["scale"]), fields.flag(layout["subset"])
-    engine = load_section(RunSettings, {"engine": layout.get("engine")}, "run.", []).engine
-    plan = check_limits(Plan(model, count(layout["ranks"]), count(layout["data_parallel"]), scale, subset, engine))
-    hosts = fields.list_of(fields.text)(document["hosts"])
-    host_of_rank = fields.list_of(fields.whole(0, len(hosts) - 1))(document["host_of_rank"])
-    local = document["local_ranks"] and fields.list_of(fields.whole(0, plan.ranks - 1))(document["local_ranks"])
-    if (document["size_bytes"], len(host_of_rank)) != (plan.size_bytes, plan.ranks):
+_Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+
+
+class _StoredLayout(msgspec.Struct):
+    model: dict[str, Any]
+    ranks: _Ranks
+    data_parallel: _Ranks
+    scale: Annotated[float, msgspec.Meta(ge=1e-12, le=1)]
+    subset: bool
+    engine: str | None = None
+
+
+class _StoredLink(msgspec.Struct):
+    settings: dict[str, Any]
+    number: Annotated[int, msgspec.Meta(ge=0, le=ENDLESS)]
+    earlier: tuple[str, ...]
+
+
+class _Stored(msgspec.Struct):
+    state: str
+    name: str
+    size_bytes: int
+    layout: _StoredLayout
+    payload: Recipe
+    hosts: tuple[str, ...]
+    host_of_rank: tuple[Count, ...]
+    local_ranks: tuple[Count, ...] | None
+    run_started_utc: str = ""
+    drains_to: str | None = None
+    incremental: _StoredLink | None = None
+
+
+def _convert(stored: _Stored) -> Manifest:
+    layout, recipe = stored.layout, checked_recipe(stored.payload)
+    model = load_section(Model, layout.model, "model.", [])
+    engine = load_section(RunSettings, {"engine": layout.engine}, "run.", []).engine
+    plan = check_limits(Plan(model, layout.ranks, layout.data_parallel, layout.scale, layout.subset, engine))
+    check_hosts(stored.hosts, stored.host_of_rank, plan.ranks)
+    if stored.size_bytes != plan.size_bytes or max(stored.local_ranks or [0]) >= plan.ranks:
         raise ValueError("its fields disagree")
-    name, complete = fields.text(document["name"]), document["state"] == "complete"
-    started, link = fields.text(document.get("run_started_utc", "")), document.get("incremental")
-    found = Manifest(name, plan, recipe, hosts, host_of_rank, local or None, complete, started)
-    drains_to = document.get("drains_to") and fields.text(document["drains_to"])
-    return dataclasses.replace(found, link=_link(link) if link else None, drains_to=drains_to)
-
-
-def _link(document: dict[str, Any]) -> ChainLink:
-    settings = load_section(IncrementalSettings, document["settings"], "incremental.", [])
-    number, earlier = (
-        fields.whole(0, ENDLESS)(document["number"]),
-        fields.list_of(fields.text)(document["earlier"]),
+    return Manifest(
+        stored.name,
+        plan,
+        recipe,
+        stored.hosts,
+        stored.host_of_rank,
+        stored.local_ranks or None,
+        stored.state == "complete",
+        stored.run_started_utc,
+        _link(stored.incremental) if stored.incremental else None,
+        stored.drains_to,
     )
-    chain_length = number - footprint_of(settings).chain_start(number)
-    if not settings.is_on or len(earlier) != chain_length or not all(map(checkpoint_order, earlier)):
+
+
+def _link(stored: _StoredLink) -> ChainLink:
+    settings = load_section(IncrementalSettings, stored.settings, "incremental.", [])
+    chain_length = stored.number - footprint_of(settings).chain_start(stored.number)
+    if not settings.is_on or len(stored.earlier) != chain_length or not all(map(checkpoint_order, stored.earlier)):
         raise ValueError("its chain is not one")
-    return ChainLink(settings, number, earlier)
+    return ChainLink(settings, stored.number, stored.earlier)
 
 
-_FORMAT = Format("dlio_benchmark checkpoint", 2, _decode)
+_FORMAT = Format("dlio_benchmark checkpoint", 2, _Stored, _convert)

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
+import msgspec
+
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.kinds import Flag
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import Iterations, Ways
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.io.storage.documents import Format, checked_recipe
 from dlio_benchmark.runtime.ownership.proof import remove_manifest
 
 MAX_FOLDERS = 10_000_000
@@ -99,7 +101,7 @@ def store(storage: Storage, root: str, manifest: TreeManifest) -> None:
     content, version = asdict(manifest), 2 if manifest.shape.leaves_only else 1
     if version == 1:
         del content["shape"]["leaves_only"]
-    _FORMAT.store(storage, manifest_key(root), content, durable=False, version=version)
+    storage.put(manifest_key(root), _FORMAT.encode(content, version), durable=False)
 
 
 def load(storage: Storage, root: str) -> TreeManifest | None:
@@ -111,11 +113,17 @@ def forget(storage: Storage, root: str) -> None:
     storage.remove_folder(root)
 
 
-def _decode(document: dict[str, Any]) -> TreeManifest:
-    shape = load_section(Shape, document["shape"], "", [])
+class _Stored(msgspec.Struct):
+    shape: dict[str, Any]
+    recipe: Recipe
+    complete: bool
+
+
+def _convert(stored: _Stored) -> TreeManifest:
+    shape = load_section(Shape, stored.shape, "", [])
     if shape.folders > MAX_FOLDERS:
         raise ValueError("its tree is too large")
-    return TreeManifest(shape, recipe_from(document["recipe"]), fields.flag(document["complete"]))
+    return TreeManifest(shape, checked_recipe(stored.recipe), stored.complete)
 
 
-_FORMAT = Format("dlio_benchmark metadata tree", 2, _decode)
+_FORMAT = Format("dlio_benchmark metadata tree", 2, _Stored, _convert)

@@ -3,14 +3,15 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from dlio_benchmark.config import fields
+import msgspec
+
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.training import DatasetSettings
 from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.documents import Format, recipe_from
+from dlio_benchmark.io.storage.documents import Format, checked_recipe
 from dlio_benchmark.workloads.training.dataset.layout import Split
 
 _FINGERPRINT_BYTES = 4096
@@ -60,7 +61,7 @@ def store(storage: Storage, split: Split, generated: DatasetManifest) -> None:
     content = asdict(generated) | {
         "fingerprint": _fingerprint(storage, replace(split, subfolders=generated.subfolders))
     }
-    _FORMAT.store(storage, split.manifest_key, content, durable=True)
+    storage.put(split.manifest_key, _FORMAT.encode(content), durable=True)
 
 
 def describes(generated: DatasetManifest, storage: Storage, split: Split) -> bool:
@@ -80,19 +81,21 @@ def load(storage: Storage, split: Split) -> DatasetManifest | None:
     return _FORMAT.load(storage, split.manifest_key)
 
 
-def _decode(document: dict[str, Any]) -> DatasetManifest:
-    content, subfolders = fields.mapping(document["content"]), fields.whole(0, 10**6)(document["subfolders"])
-    generated = DatasetManifest(
-        content,
-        subfolders,
-        recipe_from(document["recipe"]),
-        fields.flag(document["complete"]),
-        fields.text(document["fingerprint"]),
-        fields.flag(document.get("mixed_seeds", True)),
-        fields.flag(document.get("whole_files", True)),
-    )
+class _Stored(msgspec.Struct):
+    content: dict[str, Any]
+    subfolders: Annotated[int, msgspec.Meta(ge=0, le=10**6)]
+    recipe: Recipe
+    complete: bool
+    fingerprint: str
+    mixed_seeds: bool = True  # version 0.1.0 did not say
+    whole_files: bool = True
+
+
+def _convert(stored: _Stored) -> DatasetManifest:
+    checked_recipe(stored.recipe)
+    generated = DatasetManifest(**msgspec.structs.asdict(stored))
     split_as_generated(Split.of("train", DatasetSettings()), generated)  # raises if the content is damaged
     return generated
 
 
-_FORMAT = Format("dlio_benchmark dataset", 1, _decode)
+_FORMAT = Format("dlio_benchmark dataset", 1, _Stored, _convert)
