@@ -23,6 +23,7 @@ class Activity:
         self.cancelled = False
         self.error: Exception | None = None  # of a background thread, for the main thread to raise
         self.on_cancel: set[Callable[[], None]] = set()  # clean-ups that cannot wait for a stuck thread
+        self.fences: list[Callable[[], None]] = []  # each raises if a lease of the job's has ended
         self._latest_file: str | None = None
         self._file_by_thread: dict[int, tuple[str | None, CodeType]] = {}  # with the function that set it
         self._last_sign_by_thread: dict[int, int] = {}
@@ -67,6 +68,11 @@ class Activity:
     def enter(self, phase: str) -> None:
         self.phase, self._latest_file = phase, None
 
+    def before_change(self) -> None:
+        """Call it before a name on the storage is made, replaced or removed."""
+        for fence in self.fences:
+            fence()
+
     def advance(self, amount: int = 0) -> None:
         """Note a sign of life, with the bytes or items it stands for. Ends the thread's work if cancelled."""
         self.done += amount
@@ -87,7 +93,7 @@ class BackgroundActivity(Activity):
 
     def __init__(self, main: Activity) -> None:
         super().__init__()
-        self.on_cancel = main.on_cancel
+        self.on_cancel, self.fences = main.on_cancel, main.fences
         self._main, self.is_awaited = main, False
 
     @contextmanager

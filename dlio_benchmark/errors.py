@@ -1,6 +1,8 @@
 """The exception tree. A message names the cause and the remedy; the class gives the exit status."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -50,6 +52,15 @@ class CorruptError(BenchmarkError):
 
 class Cancelled(Exception):
     """Raised in a working thread once the job is known to be failing elsewhere."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Before the run, a storage error means that the request cannot be met."""
+    try:
+        yield
+    except StorageError as error:
+        raise InputError(error.message, error.file) from None
 
 
 def host_trouble(error: BaseException) -> str | None:

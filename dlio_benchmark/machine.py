@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import pwd
 import re
 import struct
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from dlio_benchmark.units import KIB
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "weka", "panfs", "fuse", "9p")
+_BUCKET_CLIENTS = ("blobfuse", "s3fs", "gcsfuse", "mountpoint-s3", "goofys", "geesefs", "rclone", "ossfs", "cosfs")
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LOCAL_FILE_SYSTEMS = (*_IN_MEMORY, "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -32,6 +34,18 @@ def proc_table(path: str) -> dict[str, str]:
 
 def boot_id() -> str:
     return _text("/proc/sys/kernel/random/boot_id").strip()
+
+
+def pid_space() -> str:
+    """The same for all processes that can see each other's ids. Copies of a virtual machine share a boot id."""
+    return f"{os.uname().nodename}/{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # as in many containers
+        return str(os.geteuid())
 
 
 def memory_bytes() -> int:
@@ -129,6 +143,12 @@ class Mount:
     @property
     def is_fuse(self) -> bool:
         return self.type.startswith(("fuse", "virtiofs"))
+
+    @property
+    def is_bucket(self) -> bool:
+        """Some clients give their name as the mount's type, and others as its source."""
+        names = (self.type.removeprefix("fuse."), self.source)
+        return self.is_fuse and any(name.startswith(_BUCKET_CLIENTS) for name in names)
 
 
 def mount_of(path: str) -> Mount:

@@ -42,6 +42,7 @@ REMEDIES = {
     "unverified": "Write the data with this tool, and leave verification on.",
     "rank_shift_impossible": "Use two or more hosts that all see the same folder.",
     "cached_metadata": "Use two or more hosts, with metadata.rank_shift or a stride (-N) that reaches another.",
+    "room_unknown": "If the client keeps whole files in a local cache, make sure that they fit there.",
     "few_ranks": "Use at least a quarter as many ranks as the training job will.",
     "foreign_files": "Remove them yourself when they are no longer needed.",
     "mixed_checkpoints": "Write all the checkpoints in one run, into an empty folder.",

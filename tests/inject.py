@@ -3,7 +3,8 @@
 DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os module) and may have `rank`,
 `path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
 (seconds), `errno`, `signal`, `skip` (claim success and do nothing), `stretch` (after the call, sleep for that
-share of the span so far) and `touch` (a file to make, so that a test knows that the call was reached).
+share of the span so far) and `touch` (a file to make, so that a test knows that the call was reached), and `until` (a
+file to wait for).
 
 DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"mpi.tree.FAN_OUT": 2} for a deep tree of
 few ranks. With DLIO_CLOCK=simulated, a job of one rank measures with the clock in simulated_clock.py.
@@ -18,6 +19,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import mock_device
@@ -59,6 +61,8 @@ def install(fault):
             return real(target, *arguments, **options)
         if "touch" in fault:
             Path(fault["touch"]).touch()
+        while "until" in fault and not Path(fault["until"]).exists():
+            time.sleep(0.01)
         if "signal" in fault:
             os.kill(os.getpid(), getattr(signal, fault["signal"]))
         clock.sleep(fault.get("sleep", 0))

@@ -159,7 +159,8 @@ class Runner:
     def start(self, program, arguments, ranks=0, faults=None, launcher=(), env=None, results=None, clock=None):
         """With no ranks and no launcher, the program runs alone. Then `clock` may be "simulated"."""
         results = results or self.folder / f"results-{len(self._jobs)}"
-        command = [sys.executable, TESTS / "inject.py", program] if faults or clock else [program]
+        is_altered = faults or clock or "DLIO_CONSTANTS" in (env or {})
+        command = [sys.executable, TESTS / "inject.py", program] if is_altered else [program]
         launcher = [*launcher, *(["mpirun", "-n", ranks, "--bind-to", "none"] if ranks else [])]
         if program == "dlio_benchmark":
             arguments = [*arguments, f"++hydra.run.dir={results}"]

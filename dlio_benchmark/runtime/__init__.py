@@ -1,1 +1,1 @@
-"""Private: what surrounds any workload: its context, timed spans, locks, ownership and cache eviction."""
+"""Private: what surrounds any workload: its context, timed spans, records and cache eviction."""

@@ -1,22 +1,10 @@
 """Checks that several workloads make before a run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from dlio_benchmark.errors import InputError, StorageError
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import counted, format_size
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """Before the run, a storage error means that the request cannot be met."""
-    try:
-        yield
-    except StorageError as error:
-        raise InputError(error.message, error.file) from None
 
 
 def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:

@@ -1,6 +1,6 @@
 """What a workload is given: its settings, its place among the ranks, storage, and a voice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,6 +14,8 @@ from dlio_benchmark.io.storage.worker_only import worker_only
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.claim import Claim, Claimant
+from dlio_benchmark.ownership.proof import ManifestFiles
 from dlio_benchmark.results.symptoms import DISCARDED
 from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
@@ -31,6 +33,7 @@ class RunContext:
         self.activity = group.activity
         self.run_id = run_id
         self.recipe = Recipe(run_id, settings.payload.compress_ratio, settings.payload.dedup_ratio)
+        self.claimant = Claimant(group, cluster, run_id, recorder.started_utc)
 
     def run(self, step: Callable[[], T]) -> T:
         """Run a step of this rank's on the worker thread, under the watchdog. Storage is used only in such steps."""
@@ -59,6 +62,19 @@ class RunContext:
         if not storage.traits.keeps_data:
             self.warn_of([DISCARDED])
         return worker_only(storage)
+
+    def claim_for_writing(self, storage: Storage, scope: str, earlier: Callable[[], Iterable[ManifestFiles]]) -> Claim:
+        """A collective. `earlier` gives what earlier runs left in that scope; it is asked if the disk is full."""
+        claim = Claim(self.claimant, storage, scope)
+        claim.take_for_writing(earlier)
+        self.recorder.note_abilities(storage, claim.abilities)
+        return claim
+
+    def claim_for_reading(self, storage: Storage, scope: str) -> Claim:
+        """A collective."""
+        claim = Claim(self.claimant, storage, scope)
+        claim.take_for_reading()
+        return claim
 
     def laps(self, count: int, share: float = 1.0) -> Laps:
         """That many, or in a soak as many as fit in that share of its duration."""

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from operator import add
 from pathlib import Path
 
-from dlio_benchmark.errors import InputError
+from dlio_benchmark.errors import InputError, refusing
 from dlio_benchmark.io.storage.oserrors import explained
-from dlio_benchmark.runtime.checks import refusing
+from dlio_benchmark.ownership.proof import NotOurs
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import NotOurs
 
 _HEAD_BYTES = 256
 _OWN_STATUS = re.compile(rb"\d+\t\n\Z")  # IOR's has the bare number. Whatever reads that passes over our tab

@@ -2,95 +2,107 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import DeniedError
 from dlio_benchmark.io.storage.abilities import TRIAL_NAME
 from dlio_benchmark.io.storage.base import Storage, Upload, draft_of
+from dlio_benchmark.io.storage.documents import MARK
 from dlio_benchmark.io.storage.posix import PosixStorage
-from dlio_benchmark.runtime.ownership.lock import LOCK_NAME, holder_of, in_use, is_lock
-from dlio_benchmark.runtime.ownership.proof import Coverage, Examiner, NotOurs, Usage, foreign_manifests
-from dlio_benchmark.runtime.ownership.uploads import own_uploads
-from dlio_benchmark.tools.inventory import coverages_of, manifests_for
+from dlio_benchmark.ownership import lease
+from dlio_benchmark.ownership.lease import SoleLeases
+from dlio_benchmark.ownership.proof import ListedFile, ManifestFiles, OwnershipChecker, Usage, foreign_manifests
+from dlio_benchmark.ownership.uploads import own_uploads
+from dlio_benchmark.tools.inventory import is_manifest_name, lease_folder_of, listed_by, manifests_for
 
-_LOCK_NAMES = re.compile(rf"{re.escape(LOCK_NAME)}([-.].+)?")
+MOST_NAMED_FILES = 20  # for each manifest
 
 
 @dataclass
 class Leftover:
-    """The benchmark's files that go with one manifest, or the dead locks of one folder."""
+    """The benchmark's files that go with one manifest, or the small files that dead jobs left in one folder."""
 
     storage: Storage
-    small_files: list[str]  # the manifest and its draft, or the locks
-    coverage: Coverage | None = None
     usage: Usage = field(default_factory=Usage)
-    foreign: set[str] = field(default_factory=set)  # keys that the manifest covers, but whose files are not ours
+    first_keys: list[str] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)  # keys that the manifest lists, but whose files are not ours
 
-    def files(self) -> Iterator[str]:
-        """The manifest comes last, so that a removal that is cut off can be taken up again."""
-        for file in self.coverage.files() if self.coverage and self.usage.files else ():
-            if file.key not in self.foreign and self.storage.status(file.key):
-                yield file.key
-        yield from self.small_files
+    def note(self, key: str) -> None:
+        if len(self.first_keys) < MOST_NAMED_FILES:
+            self.first_keys.append(key)
 
-    def remove_folders(self) -> None:
-        for folder in self.coverage.folders() if self.coverage else ():
-            self.storage.remove_folder(folder)
+    def add_small(self, key: str, removes: bool) -> None:
+        if removes:
+            self.storage.remove(key)
+        self.note(key)
+        self.usage += Usage(1)
 
 
-def find_leftovers(top: str) -> list[Leftover]:
-    """In a folder and below it. The search follows no link to a folder. Refuses if a job is writing there."""
-    activity, found = Activity(), []
-    _refuse_if_in_use(PosixStorage(os.path.dirname(top), activity))  # `top` may be one checkpoint of a running job
+def clean_folder(top: str, removes: bool) -> Iterator[Leftover]:
+    """In a folder and below it. The search follows no link to a folder. It refuses first if a job is at work there."""
+    leases, names_by_folder = SoleLeases(activity := Activity()), _candidates(top)
+    folders = {folder: PosixStorage(folder, activity) for folder in names_by_folder}
+    dead = {folder: leases.wait_until_free(storage, in_full=removes) for folder, storage in folders.items()}
+    for leased, storage in folders.items():
+        small = Leftover(storage)
+        for key in dead[leased] if (leased, lease.PREFIX) in names_by_folder[leased] else ():
+            with contextlib.suppress(DeniedError):
+                small.add_small(key, removes)
+        with leases.holding(storage) if removes else contextlib.nullcontext():
+            for folder, name in names_by_folder[leased]:
+                with contextlib.suppress(DeniedError):  # another user's
+                    if _is_trial(storage, name):
+                        small.add_small(name, removes)
+                    here = PosixStorage(folder, activity)
+                    yield from (_clean(here, listed, removes, activity) for listed in listed_by(here, name))
+        yield small
+
+
+def _candidates(top: str) -> dict[str, list[tuple[str, str]]]:
+    """The folder and name of each manifest and trial file, by the folder of its lease. Leases go by their prefix."""
+    found: dict[str, list[tuple[str, str]]] = {}
     for folder, subfolders, names in os.walk(top):
         subfolders.sort()
-        if hidden := sorted({name.removesuffix(".draft") for name in names if name.startswith(".")}):
-            storage = PosixStorage(folder, activity)
-            _refuse_if_in_use(storage)
-            for name in hidden:
-                with contextlib.suppress(DeniedError):  # another user's
-                    found += _leftovers_of(storage, name, activity)
-            if dead := [name for name in sorted(names) if _is_lock_file(storage, name) or _is_trial(storage, name)]:
-                found.append(Leftover(storage, dead))
+        hidden = (name for name in names if name.startswith("."))
+        for name in sorted({lease.PREFIX if name.startswith(lease.PREFIX) else name for name in hidden}):
+            if name == lease.PREFIX or TRIAL_NAME.fullmatch(name):
+                found.setdefault(folder, []).append((folder, name))
+            elif is_manifest_name(manifest := name.removesuffix(".draft")) and _is_marked(f"{folder}/{name}"):
+                real = os.path.realpath(folder) if os.path.islink(folder) else folder
+                if (folder, manifest) not in (listed := found.setdefault(lease_folder_of(real, manifest), [])):
+                    listed.append((folder, manifest))
     return found
 
 
-def _leftovers_of(storage: Storage, name: str, activity: Activity) -> list[Leftover]:
-    leftovers = [_examine(storage, coverage, activity) for coverage in coverages_of(storage, name, activity)]
-    if leftovers:
-        foreign = foreign_manifests(storage, name)
-        leftovers[-1].small_files = [
-            key for key in (draft_of(name), name) if storage.status(key) and key not in foreign
-        ]
-    return leftovers
+def _is_marked(path: str) -> bool:
+    """So that no lease is put beside another program's manifest."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path) and not os.path.islink(path):
+            with open(path, "rb") as file:
+                return file.read(len(MARK)) == MARK
+    return False
 
 
-def _examine(storage: Storage, coverage: Coverage, activity: Activity) -> Leftover:
-    examiner, leftover = Examiner(storage, coverage, activity), Leftover(storage, [], coverage)
-    try:
-        leftover.usage = examiner.require_ours(coverage.files(), "")
-    except NotOurs:  # then a sample speaks for nothing, and each file is read
-        for file, status in examiner.present(coverage.files()):
-            if examiner.is_ours(file, status):
-                leftover.usage += Usage(1, status.size_bytes)
-            else:
-                leftover.foreign.add(file.key)
+def _clean(storage: Storage, listed: ManifestFiles, removes: bool, activity: Activity) -> Leftover:
+    """The manifest goes last, so that a removal that is cut off can be taken up again."""
+    checker, leftover = OwnershipChecker(storage, listed, activity), Leftover(storage)
+
+    def files() -> Iterator[ListedFile]:
+        yield from listed.drafts(storage, activity)
+        yield from listed.files()
+
+    leftover.usage = checker.check(files(), leftover.foreign.append, leftover.note)
+    foreign, foreign_names = set(leftover.foreign), foreign_manifests(storage, listed.manifest_key)
+    if removes:
+        leftover.usage = checker.remove((file for file in files() if file.key not in foreign), leftover.foreign.append)
+    for key in (draft_of(listed.manifest_key), listed.manifest_key):
+        if key not in foreign_names and storage.status(key):
+            leftover.add_small(key, removes)
+    for folder in (*listed.inner_folders(), *listed.folders()) if removes else ():
+        storage.remove_folder(folder)
     return leftover
-
-
-def _refuse_if_in_use(storage: Storage) -> None:
-    if not os.access(storage.locate(), os.R_OK):
-        return
-    for name in storage.list():
-        if _is_lock_file(storage, name) and storage.is_locked(name):
-            raise in_use(storage, holder_of(storage, name))
-
-
-def _is_lock_file(storage: Storage, name: str) -> bool:
-    return bool(_LOCK_NAMES.fullmatch(name)) and os.access(storage.locate(name), os.R_OK) and is_lock(storage, name)
 
 
 def _is_trial(storage: Storage, name: str) -> bool:
@@ -99,18 +111,34 @@ def _is_trial(storage: Storage, name: str) -> bool:
     return status is not None and status.is_file and not any(storage.get(name, status.size_bytes) or b"")
 
 
-def sort_uploads(storage: Storage, open_folder: Callable[[str], Storage]) -> Iterator[tuple[Upload, bool]]:
-    """Each open upload, and whether it is ours. Its manifest may lie above the prefix that was given."""
-    uploads, ours = storage.open_uploads(), set[str]()
-    bucket = "/".join(storage.locate().split("/")[:3])
-    by_manifest: dict[tuple[str, str], list[Upload]] = {}
+def clean_uploads(url: str, open_folder: Callable[[str], Storage], aborts: bool) -> Iterator[tuple[str, bool]]:
+    """Each open upload under the prefix, and whether it is ours. It refuses first if a job is at work there."""
+    storage, leases = open_folder(url), SoleLeases(Activity())
+    bucket, uploads = "/".join(storage.locate().split("/")[:3]), storage.open_uploads()
+    ours: dict[str, list[Upload]] = {storage.locate().rstrip("/"): []}  # by the folder of their lease
+    for (folder, name), candidates in _by_manifest(storage, bucket, uploads).items():
+        there = open_folder(f"{bucket}/{folder}")
+        for listed in listed_by(there, name):
+            ids = {upload.id for upload in own_uploads(there, listed, candidates)}
+            leased = f"{bucket}/{lease_folder_of(folder, name)}".rstrip("/")
+            ours.setdefault(leased, []).extend(upload for upload in uploads if upload.id in ids)
+    folders = {folder: open_folder(folder) for folder in ours}
+    for there in folders.values():
+        leases.wait_until_free(there, in_full=aborts)
+    for folder, there in folders.items() if aborts else ():
+        with leases.holding(there):
+            for upload in ours[folder]:
+                storage.abort_upload(upload)
+    own_ids = {upload.id for each in ours.values() for upload in each}
+    return ((storage.locate(upload.key), upload.id in own_ids) for upload in uploads)
+
+
+def _by_manifest(storage: Storage, bucket: str, uploads: Iterable[Upload]) -> dict[tuple[str, str], list[Upload]]:
+    """By the folder and name of each manifest that could list them, which may lie above the prefix that was given."""
+    found: dict[tuple[str, str], list[Upload]] = {}
     for upload in uploads:
         key = storage.locate(upload.key).removeprefix(f"{bucket}/")
         for folder, name in manifests_for(key):
             within = upload._replace(key=key.removeprefix(f"{folder}/") if folder else key)
-            by_manifest.setdefault((folder, name), []).append(within)
-    for (folder, name), candidates in by_manifest.items():
-        there = open_folder(f"{bucket}/{folder}")
-        for coverage in coverages_of(there, name, Activity()):
-            ours.update(upload.id for upload in own_uploads(there, coverage, candidates))
-    return ((upload, upload.id in ours) for upload in uploads)
+            found.setdefault((folder, name), []).append(within)
+    return found

@@ -1,52 +1,54 @@
 """Finding what any workload has left in a folder, by its manifests."""
 
 import contextlib
+import posixpath
 import re
 from collections.abc import Iterator
 
-from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.training import FORMATS, DatasetSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.runtime.ownership.proof import Coverage
+from dlio_benchmark.ownership.proof import ManifestFiles
 from dlio_benchmark.workloads.bandwidth import pattern
-from dlio_benchmark.workloads.bandwidth.coverage import bandwidth_coverage
-from dlio_benchmark.workloads.checkpoint import coverage as checkpoints
+from dlio_benchmark.workloads.bandwidth.files import WrittenFiles
 from dlio_benchmark.workloads.checkpoint import manifests as checkpoint_manifest
-from dlio_benchmark.workloads.metadata import tree
-from dlio_benchmark.workloads.metadata.coverage import tree_coverage
-from dlio_benchmark.workloads.training.dataset import coverage as datasets
-from dlio_benchmark.workloads.training.dataset import manifest as dataset_manifest
+from dlio_benchmark.workloads.checkpoint.earlier import CheckpointFiles
+from dlio_benchmark.workloads.metadata.stored_tree import TreeFiles
+from dlio_benchmark.workloads.training.dataset.files import DatasetFiles
 from dlio_benchmark.workloads.training.dataset.layout import Split
 
 _DATASET_MANIFEST = re.compile(rf"\.(train|valid)\.(.*)_of_(\d+)\.({'|'.join(FORMATS)})\.json")
 _BANDWIDTH_MANIFEST = re.compile(r"\.(.+)\.manifest\.json")
 
 
-def coverages_of(storage: Storage, name: str, activity: Activity) -> Iterator[Coverage]:
+def is_manifest_name(name: str) -> bool:
+    is_own_folders = name == checkpoint_manifest.FILE_NAME
+    return is_own_folders or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
+
+
+def lease_folder_of(folder: str, name: str) -> str:
+    """A checkpoint or a tree has a folder of its own, and its job's lease is in the one above."""
+    return posixpath.dirname(folder) if name == checkpoint_manifest.FILE_NAME else folder
+
+
+def listed_by(storage: Storage, name: str) -> list[ManifestFiles]:
     """What the file of this name, at the top of the storage, speaks for. Nothing, unless it is a sound manifest."""
-    if name == checkpoint_manifest.FILE_NAME:
-        with contextlib.suppress(CorruptError):
-            if checkpoint := checkpoint_manifest.load(storage, ""):
-                yield checkpoints.coverage_of("", checkpoint)
-        with contextlib.suppress(CorruptError):
-            if manifest := tree.load(storage, ""):
-                yield tree_coverage("", manifest)
-    elif match := _BANDWIDTH_MANIFEST.fullmatch(name):
-        with contextlib.suppress(CorruptError):
-            if written := pattern.load(storage, match[1]):
-                yield bandwidth_coverage(match[1], written)
-    elif match := _DATASET_MANIFEST.fullmatch(name):
-        total = int(match[3])
-        split = Split(match[1], total, 0, DatasetSettings(format=match[4], file_prefix=match[2]), total)
-        with contextlib.suppress(CorruptError):
-            if generated := dataset_manifest.load(storage, split):
-                coverage = datasets.coverage_of(storage, split, generated)
-                stored = datasets.stored_indices(
-                    storage, dataset_manifest.split_as_generated(split, generated), activity
-                )
-                yield datasets.drafts_of(coverage, [index for index, is_draft in stored if is_draft])
-                yield coverage
+    with contextlib.suppress(CorruptError):
+        if name == checkpoint_manifest.FILE_NAME:
+            with contextlib.suppress(CorruptError):
+                return [*TreeFiles.load(storage, "")] or _checkpoint_in(storage)
+            return _checkpoint_in(storage)
+        if match := _BANDWIDTH_MANIFEST.fullmatch(name):
+            return [*WrittenFiles.load(storage, match[1])]
+        if match := _DATASET_MANIFEST.fullmatch(name):
+            total = int(match[3])
+            split = Split(match[1], total, 0, DatasetSettings(format=match[4], file_prefix=match[2]), total)
+            return [found] if (found := DatasetFiles.load(storage, split)) else []
+    return []
+
+
+def _checkpoint_in(storage: Storage) -> list[ManifestFiles]:
+    return [CheckpointFiles("", manifest)] if (manifest := checkpoint_manifest.load(storage, "")) else []
 
 
 def manifests_for(key: str) -> Iterator[tuple[str, str]]:

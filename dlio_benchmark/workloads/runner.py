@@ -58,6 +58,7 @@ class Runner:
         workloads = workloads_for(request)
         for workload in workloads:
             workload.prepare(context)
+        context.warn_of(context.claimant.require_room())
         context.recorder.begin()
         for workload in workloads:
             workload.run()

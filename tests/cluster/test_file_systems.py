@@ -1,5 +1,6 @@
 """The tests of shared folders, on real file systems with two clients."""
 
+import os
 import re
 import subprocess
 import sys
@@ -41,6 +42,15 @@ def test_the_main_job(lab):
 def test_every_workload(lab):
     inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "runtime/test_shared_folders.py"]
     assert re.search(r"^\d+ passed in", within(lab, *inner, LAB_SECONDS=1200), re.MULTILINE)
+
+
+@pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
+def test_jobs_that_race(lab):
+    inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "ownership/test_races.py"]
+    races = f"DLIO_TEST_RACES={os.environ.get('DLIO_TEST_RACES', 1)}"
+    assert re.search(
+        r"^3 passed, 3 deselected", within(lab, "env", races, *inner, "-k", "mounts", LAB_SECONDS=3000), re.MULTILINE
+    )
 
 
 def test_without_write_behind_nfs_commits_once_for_each_file():

@@ -78,17 +78,6 @@ def test_a_shared_file_that_another_host_makes_at_the_same_moment(runner):
     assert runner.dlio("ior", "-o", runner.data / "shared", "-w", "-R", ranks=2, faults=raced).status == 0
 
 
-def test_a_mount_without_locks(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    storage = open_storage(StorageSettings(), str(tmp_path), Activity())
-    assert storage.try_abilities().locks
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    storage.lock("lock", b"mine")
-    assert not storage.try_abilities().locks and not storage.is_locked("lock") and os.listdir(tmp_path) == ["lock"]
-
-
 @pytest.mark.parametrize("alignment", [16 * KIB, 64 * KIB])
 def test_o_direct_on_a_device_with_large_blocks(disk, monkeypatch, alignment):
     def strict(call):

@@ -139,7 +139,11 @@ def test_sigterm_aborts_uploads_and_clean_clears_those_of_a_killed_job(runner, b
             job.process.send_signal(number)
             assert job.finish().status != 0 and len(bucket.open_uploads()) == (number == signal.SIGKILL)
     bucket.api.create_multipart_upload(Bucket=bucket.name, Key="pre fix/db.tar.20260105")
-    assert "Aborted 1 upload" in dlio("clean", bucket.url).out and bucket.open_uploads() == ["pre fix/db.tar.20260105"]
+    assert "1 open upload here. Add --yes" in dlio("clean", bucket.url).out and len(bucket.open_uploads()) == 2
+    assert "Aborted 1 upload" in dlio("clean", bucket.url, "--yes").out
+    assert bucket.open_uploads() == ["pre fix/db.tar.20260105"] and not [
+        key for key in bucket.objects() if "lease" in key
+    ]
 
 
 @pytest.mark.slow
@@ -231,7 +235,7 @@ def test_others_objects_and_uploads_under_our_names_are_left_alone(runner, bucke
         bucket.api.upload_part(**upload, UploadId=upload_id, PartNumber=1, Body=b"REAL" * 100)
     assert len(bucket.open_uploads()) == 4
     assert runner.checkpoints(1, 0, on_s3(bucket, **{"run.scale": 0.01})).status == 0  # which aborts its own
-    assert "Aborted 0" in dlio("clean", bucket.url).out and bucket.open_uploads() == sorted(theirs)
+    assert "Aborted 0" in dlio("clean", bucket.url, "--yes").out and bucket.open_uploads() == sorted(theirs)
 
 
 @pytest.mark.slow
@@ -244,5 +248,5 @@ def test_an_empty_upload_of_unknown_age_is_left_alone(runner, bucket, s3_server)
         job.finish()
     with Proxy(s3_server, (r"GET .*\?uploads", "no start times", 99)) as proxy:
         env = {"AWS_ENDPOINT_URL": proxy.endpoint}
-        assert "Aborted 0" in runner.dlio("clean", bucket.url, env=env).out and len(bucket.open_uploads()) == 1
+        assert "Aborted 0" in runner.dlio("clean", bucket.url, "--yes", env=env).out and len(bucket.open_uploads()) == 1
         assert runner.checkpoints(1, 0, on_s3(bucket), env=env).status == 0

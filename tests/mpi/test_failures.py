@@ -38,7 +38,7 @@ def test_storage_errors(runner, call, code, words):
     done = runner.checkpoints(3, 1, ranks=3, faults=[{"call": call, "rank": 2, "path": SECOND, "errno": code}])
     done.error(1, "rank 2", HOST, "save 2 of 3", "zero_pp_rank_2_mp_rank_0_optim_states.pt", words)
     assert_only_the_first_counts(runner, done)
-    assert not (runner.data / ".dlio-lock").exists()
+    assert not list(runner.data.glob(".dlio-lease*"))
 
 
 def test_an_error_on_every_rank_is_reported_once(runner):
@@ -195,11 +195,11 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_obstacle(runner):
     assert runner.checkpoints(2, 2).status == 0
 
 
-def test_without_locks_the_overtaken_job_fails(runner):
+def test_a_job_whose_lease_is_removed_commits_nothing_more(runner):
     mark = runner.folder / "reached"
     job = runner.start_checkpoints(faults=[{"call": "fsync", "path": "optim", "sleep": 2, "touch": str(mark)}])
     wait_until(mark.exists)
-    (runner.data / ".dlio-lock").write_text('["another run", 0, "elsewhere"]')
+    min(runner.data.glob(".dlio-lease*")).unlink()
     job.finish().error(1, "another job took over")
     assert runner.dlio("verify", runner.data).status == 1
 

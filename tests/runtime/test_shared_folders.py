@@ -112,5 +112,5 @@ def test_a_file_that_another_host_has_just_replaced_is_not_taken_for_ours(runner
 @pytest.mark.parametrize("call", ["unlink", "rmdir"])
 def test_a_stale_handle_while_tidying_up_does_not_lose_the_run(runner, call):
     settings = {"run.scale": 0.01, "run.keep_checkpoints": 1}
-    faults = [{"call": call, "path": "dlio-lock|step1", "errno": "ESTALE"}]
+    faults = [{"call": call, "path": "dlio-lease|step1", "errno": "ESTALE"}]
     assert runner.checkpoints(2, 1, settings, faults=faults).summary["checkpointing"]["load"]["verified"]

@@ -15,10 +15,14 @@ from dlio_benchmark.workloads.training import pacer
 ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100, "reader.read_threads": 0}
 
 
+def recorder(**members):
+    return SimpleNamespace(started_utc="", **members)
+
+
 def on_two_ranks(network, events, work):
     def rank(group):
         progress = SimpleNamespace(start=lambda *_: events.append(("ready", group.rank)), stop=lambda: None)
-        return work(RunContext(Settings(), group, cluster_of([0, 0]), SimpleNamespace(progress=progress), "id"))
+        return work(RunContext(Settings(), group, cluster_of([0, 0]), recorder(progress=progress), "id"))
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(rank, network.groups))
@@ -51,7 +55,7 @@ def test_ranks_meet_between_the_steps_of_a_span():
 
 def test_storage_refuses_the_main_thread(tmp_path):
     (group,) = Network(1).groups
-    context = RunContext(Settings(), group, cluster_of([0]), SimpleNamespace(note_storage=lambda _: None), "id")
+    context = RunContext(Settings(), group, cluster_of([0]), recorder(note_storage=lambda _: None), "id")
     storage = context.open_storage(str(tmp_path))
     assert context.run(lambda: storage.size("missing")) is None and storage.locate("a") == f"{tmp_path}/a"
     with pytest.raises(RuntimeError, match="main thread"):

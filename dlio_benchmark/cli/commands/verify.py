@@ -1,4 +1,4 @@
-"""Check stored checkpoints, every byte. Exits 1 if one is corrupt, and 3 if one has no manifest."""
+"""Check stored checkpoints, every byte. Exits 1 if one is corrupt or missing, and 3 if that cannot be told."""
 
 import argparse
 import os
@@ -38,4 +38,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json([asdict(finding) for finding in findings])
     verdicts = {finding.verdict for finding in findings}
-    return EXIT_FAILED if "corrupt" in verdicts else EXIT_INCONCLUSIVE if "unverified" in verdicts else EXIT_OK
+    return (
+        EXIT_FAILED if verdicts & {"corrupt", "missing"} else EXIT_INCONCLUSIVE if "unverified" in verdicts else EXIT_OK
+    )

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import mmap
 import os
 import re
@@ -31,14 +30,13 @@ def try_mount(folder: str, direct: bool) -> MountAbilities:
         with explained("write", path):
             try:
                 os.write(fd, bytes(1))
-                locks = _works(lambda: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB))
             finally:
                 os.close(fd)
         if rename := _works(lambda: os.rename(path, f"{path}-renamed")):
             path += "-renamed"
     finally:
         _remove(path)
-    return MountAbilities(rename, locks, random_writes, _try_direct_writes(folder) if direct else 1)
+    return MountAbilities(rename, random_writes, _try_direct_writes(folder) if direct else 1)
 
 
 def refusal_of_direct_io(path: str) -> StorageError:
@@ -118,7 +116,7 @@ def _remove(path: str) -> None:
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise StorageError(
-                f"this mount cannot remove files ({error.strerror}), which the benchmark needs for its lock and "
+                f"this mount cannot remove files ({error.strerror}), which the benchmark needs for its lease and "
                 "manifests. Allow that; Mountpoint for S3 calls it --allow-delete.",
                 path,
             ) from error

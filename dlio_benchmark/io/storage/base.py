@@ -1,5 +1,6 @@
 """The storage interface. Workloads know only this; each back end is one file behind it."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.buffers import Buffer, Slots
 from dlio_benchmark.measure.clock import ends_of
 
@@ -50,14 +52,12 @@ class MountAbilities:
     """What a mount was seen to do. `&` gives what two hosts' mounts can both do."""
 
     rename: bool = True
-    locks: bool = True
     random_writes: bool = True
     alignment: int = 1  # that O_DIRECT needs, if it was tried
 
     def __and__(self, other: "MountAbilities") -> "MountAbilities":
         return MountAbilities(
             self.rename and other.rename,
-            self.locks and other.locks,
             self.random_writes and other.random_writes,
             max(self.alignment, other.alignment),
         )
@@ -82,6 +82,8 @@ class Space(NamedTuple):
     size_bytes: int | None = None
     files: int | None = None
     block_bytes: int = 1
+    file_system: object = None  # equal for folders that draw on the same space
+    is_nominal: bool = False  # then it limits nothing
 
 
 class Upload(NamedTuple):
@@ -160,6 +162,16 @@ class OptionalOperations:
     def remove_folder(self, folder: str = "") -> None:
         """Remove a folder if it is there and empty."""
 
+    def is_folder(self, folder: str = "") -> bool:
+        """Whether files can be put there with no `make_folder`."""
+        return True
+
+    # Sparse files
+
+    def skip_hole(self, key: str, offset: int, size_bytes: int) -> int:
+        """The first offset from that one on at which the file may hold data, or its size if there is none."""
+        return offset
+
     # A cache on this host
 
     def refresh(self, key: str = "") -> None:
@@ -183,15 +195,6 @@ class OptionalOperations:
     def abort_upload(self, upload: Upload) -> None:
         """Drop its parts."""
 
-    # Locks that end with their process
-
-    def is_locked(self, key: str) -> bool:
-        """Whether a living process is known to hold the key."""
-        return False
-
-    def unlock(self, key: str) -> None:
-        """Give up a key that `Storage.lock` may have taken, without removing it."""
-
 
 class Storage(OptionalOperations, ABC):
     """A folder, or its like. Keys are relative to it, with `/` between their parts.
@@ -201,6 +204,7 @@ class Storage(OptionalOperations, ABC):
     """
 
     traits: Traits
+    _activity: Activity
 
     @abstractmethod
     def locate(self, key: str = "") -> str:
@@ -230,8 +234,8 @@ class Storage(OptionalOperations, ABC):
         """Of whatever has that name: a link is not followed. None if there is nothing."""
 
     @abstractmethod
-    def list(self, folder: str = "") -> Iterator[str]:
-        """The names directly in a folder; none if it does not exist."""
+    def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
+        """The names directly in a folder that start so; none if it does not exist."""
 
     @abstractmethod
     def remove(self, key: str) -> None:
@@ -256,16 +260,24 @@ class Storage(OptionalOperations, ABC):
         status = self.status(key)
         return status.size_bytes if status else None
 
-    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Sequence[bytes]:
         """A look at parts of a file, at any offsets."""
+        contents = []
         with closing(self.open(key)) as reader:
             for piece in pieces:
                 reader.read_into(piece.start, content := np.empty(len(piece), np.uint8))
-                yield content.tobytes()
+                contents.append(content.tobytes())
+        return contents
 
-    def lock(self, key: str, content: bytes) -> None:
-        """Store `content` under the key, and hold it. Of several that try at once, one's content stays."""
-        self.put(key, content, durable=True)  # with no way to tell whether a holder is alive, the last one wins
+    def add(self, key: str, content: bytes) -> None:
+        """Store a small file under a new name, for any user to read."""
+        self.put(key, content, durable=False)
+
+    def reporting_to(self, activity: Activity) -> "Storage":
+        """The same folder, for a thread whose progress is not the job's."""
+        other = copy.copy(self)
+        other._activity = activity
+        return other
 
 
 def draft_of(key: str) -> str:

@@ -46,7 +46,7 @@ class DiscardStorage(Storage):
     def status(self, key: str) -> FileStatus | None:
         return None
 
-    def list(self, folder: str = "") -> Iterator[str]:
+    def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
         return iter(())
 
     def remove(self, key: str) -> None:

@@ -2,9 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -33,6 +32,7 @@ _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_thre
 _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
 # A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
 _FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
+_USUAL_BLOCK_BYTES = 4096
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
 
 
@@ -44,6 +44,11 @@ def _traits_of(mount: machine.Mount) -> Traits:
     return _MEMORY if mount.is_memory else _DISK
 
 
+def _limit(free: int, total: int) -> int | None:
+    """A file system with no limit gives a total of 0, or like CephFS and DAOS sets every bit of the free count."""
+    return free if total and 0 <= free < 2**63 - 1 else None
+
+
 class PosixStorage(Storage):
     def __init__(self, folder: str, activity: Activity, network: bool = False, write_behind: bool = True) -> None:
         self._folder = folder
@@ -52,7 +57,6 @@ class PosixStorage(Storage):
         self._write_behind = write_behind and not self._mount.is_memory
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = MountAbilities()
-        self._locks: dict[str, int] = {}
         self.traits = replace(_NETWORK if network else _traits_of(self._mount), is_file_system=True)
 
     def locate(self, key: str = "") -> str:
@@ -78,7 +82,7 @@ class PosixStorage(Storage):
         path = self.locate(key)
         draft = self.locate(hidden_draft_of(key)) if self._abilities.rename else path
         fd = self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        return DraftWriter(self._growing_writer(fd, path), draft, path)
+        return DraftWriter(self._growing_writer(fd, path), draft, path, self._activity)
 
     def sync_all(self) -> None:
         if not self._mount.is_memory:
@@ -105,13 +109,22 @@ class PosixStorage(Storage):
             on_failure.pop_all()
         return self._reader(fd, path, found_bytes)
 
-    def read_pieces(self, key: str, pieces: Iterable[range]) -> Iterator[bytes]:
+    def read_pieces(self, key: str, pieces: Iterable[range]) -> Sequence[bytes]:
         path = self.locate(key)
-        with explained("read", path), namecache.retrying(path, lambda: open(path, "rb")) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            for piece in pieces:
-                file.seek(piece.start)
-                yield file.read(len(piece))
+        with explained("read", path):
+            fd = namecache.retrying(path, partial(os.open, path, os.O_RDONLY))
+            try:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+                return [os.pread(fd, len(piece), piece.start) for piece in pieces]
+            finally:
+                os.close(fd)
+
+    def skip_hole(self, key: str, offset: int, size_bytes: int) -> int:
+        with explained("read", self.locate(key)), open(self.locate(key), "rb", 0) as file:
+            try:
+                return file.seek(offset, os.SEEK_DATA)
+            except OSError as error:
+                return size_bytes if error.errno == errno.ENXIO else offset
 
     def status(self, key: str) -> FileStatus | None:
         return self._status_if_there(self.locate(key), follow_links=False)
@@ -123,13 +136,14 @@ class PosixStorage(Storage):
             raise InputError("a file belongs here, but this is something else. Move it away.", self.locate(key))
         return status.size_bytes if status else None
 
-    def list(self, folder: str = "") -> Iterator[str]:
+    def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
         self.refresh(folder)
         path = self.locate(folder)
         with explained("list", path), contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
-            yield from (entry.name for entry in entries)
+            yield from (entry.name for entry in entries if entry.name.startswith(prefix))
 
     def remove(self, key: str) -> None:
+        self._activity.before_change()
         path = self.locate(key)
         with explained("remove", path):
             try:
@@ -144,6 +158,7 @@ class PosixStorage(Storage):
                     os.unlink(path)
 
     def make_folder(self, folder: str = "") -> bool:
+        self._activity.before_change()
         path = self.locate(folder)
         with explained("making the folder", path):
             try:
@@ -156,10 +171,16 @@ class PosixStorage(Storage):
         return True
 
     def remove_folder(self, folder: str = "") -> None:
+        self._activity.before_change()
         with contextlib.suppress(OSError):  # it holds someone else's files, or is a mount point
             os.rmdir(self.locate(folder))
 
+    def is_folder(self, folder: str = "") -> bool:
+        self.refresh(folder)
+        return os.path.isdir(self.locate(folder))
+
     def put(self, key: str, content: bytes, durable: bool) -> None:
+        self._activity.before_change()
         with explained("write", self.locate(key)):
             small_files.replace(self.locate(key), content, durable)
 
@@ -171,33 +192,13 @@ class PosixStorage(Storage):
             return file.read(limit_bytes)
         return None
 
-    def is_locked(self, key: str) -> bool:
-        """A shared lock needs no right to write, and the hosts of one job can all try it at once."""
-        try:
-            with open(self.locate(key), "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
-    def lock(self, key: str, content: bytes) -> None:
+    def add(self, key: str, content: bytes) -> None:
         path = self.locate(key)
         with explained("write", path):
-            try:
-                small_files.write_new(path, content, durable=False)
-            except FileExistsError:
-                return
-        # It was closed first, as some mounts show a file to others only then.
-        with contextlib.suppress(OSError):
-            os.chmod(path, 0o644)  # whatever the umask, another user must be able to see that it is dead
-        with contextlib.suppress(OSError):  # without locks, the content still shows who came last
-            self._locks[key] = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-            fcntl.flock(self._locks[key], fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it when a job is killed
-
-    def unlock(self, key: str) -> None:
-        if key in self._locks:
-            with contextlib.suppress(OSError):
-                os.close(self._locks.pop(key))
+            small_files.write_new(path, content, durable=False)
+        if content:
+            with contextlib.suppress(OSError):  # some mounts have no modes
+                os.chmod(path, 0o644)
 
     def evict(self, key: str) -> Eviction:
         path = self.locate(key)
@@ -214,14 +215,20 @@ class PosixStorage(Storage):
 
     def free_space(self) -> Space:
         with explained("statvfs", self._folder):
-            found = os.statvfs(machine.nearest_existing(self._folder))
-        free_bytes = found.f_bavail * found.f_frsize if found.f_blocks else None
+            folder = machine.nearest_existing(self._folder)
+            found, device = os.statvfs(folder), os.stat(folder).st_dev
+        free_blocks = _limit(found.f_bavail, found.f_blocks)
+        free_bytes = free_blocks and free_blocks * found.f_frsize
         if self._mount.is_memory and (room_bytes := machine.container_room_bytes()) is not None:
             # Files in memory count against the writer's container, which is killed when it overflows.
             free_bytes = room_bytes if free_bytes is None else min(free_bytes, room_bytes)
-        # A network file system gives its transfer size in place of a block size.
         return Space(
-            free_bytes, found.f_favail if found.f_files else None, found.f_frsize if self._mount.is_local else 1
+            free_bytes,
+            _limit(found.f_favail, found.f_files),
+            # A network file system gives its transfer size in place of a block size, and ZFS its largest block.
+            min(found.f_frsize, _USUAL_BLOCK_BYTES) if self._mount.is_local else 1,
+            device,
+            self._mount.is_bucket,
         )
 
     def describe(self) -> dict[str, str | bool | None]:
@@ -248,6 +255,7 @@ class PosixStorage(Storage):
     def _open(self, path: str, flags: int) -> int:
         with explained("open", path):
             if flags & os.O_CREAT:
+                self._activity.before_change()
                 return small_files.open_new(path, flags)
             return namecache.retrying(path, partial(os.open, path, flags))
 

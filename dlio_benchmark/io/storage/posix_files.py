@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, repeat, starmap
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.errors import StorageError
+from dlio_benchmark.errors import BenchmarkError, StorageError
 from dlio_benchmark.io.buffers import Buffer, Slots
 from dlio_benchmark.io.storage import pagecache
 from dlio_benchmark.io.storage.base import Reader, Writer
@@ -175,8 +175,8 @@ class WriteBehindWriter(FileWriter):
 class DraftWriter(Writer):
     """Writes under a hidden name, and gives the file its own when it is whole. Without rename the two are one."""
 
-    def __init__(self, writer: Writer, draft: str, path: str) -> None:
-        self._writer, self._draft, self._path = writer, draft, path
+    def __init__(self, writer: Writer, draft: str, path: str, activity: Activity) -> None:
+        self._writer, self._draft, self._path, self._activity = writer, draft, path, activity
 
     def write_at(self, offset: int, data: Buffer) -> None:
         self._writer.write_at(offset, data)
@@ -187,12 +187,14 @@ class DraftWriter(Writer):
     def close(self) -> None:
         self._writer.close()
         if self._draft != self._path:
+            self._activity.before_change()
             with explained("rename", self._path):
                 os.rename(self._draft, self._path)
 
     def abort(self) -> None:
         self._writer.abort()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, BenchmarkError):
+            self._activity.before_change()
             os.unlink(self._draft)
 
 

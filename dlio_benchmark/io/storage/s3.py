@@ -1,6 +1,7 @@
 """A prefix in a bucket, on any store that speaks S3."""
 
 import contextlib
+import copy
 import secrets
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -90,9 +91,9 @@ class S3Storage(Storage):
             return self._head(key)
         return None
 
-    def list(self, folder: str = "") -> Iterator[str]:
-        prefix = f"{self._location.object_key(folder)}/".lstrip("/")
-        request: dict[str, Any] = {"Bucket": self._location.bucket, "Prefix": prefix, "Delimiter": "/"}
+    def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
+        above = f"{self._location.object_key(folder)}/".lstrip("/")
+        request: dict[str, Any] = {"Bucket": self._location.bucket, "Prefix": above + prefix, "Delimiter": "/"}
         while True:
             page = self._call("listing", self.locate(folder), partial(self._api.list_objects_v2, **request))
             if "IsTruncated" not in page:
@@ -100,17 +101,19 @@ class S3Storage(Storage):
             keys = [entry["Key"] for entry in page.get("Contents", [])] + [
                 entry["Prefix"] for entry in page.get("CommonPrefixes", [])
             ]
-            yield from filter(None, (key.removeprefix(prefix).rstrip("/") for key in keys))
+            yield from filter(None, (key.removeprefix(above).rstrip("/") for key in keys))
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
             self._activity.advance()
 
     def remove(self, key: str) -> None:
+        self._activity.before_change()
         with contextlib.suppress(MissingError):
             self._call("DELETE", self.locate(key), lambda: self._api.delete_object(**self._place(key)))
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
+        self._activity.before_change()
         self._call("PUT", self.locate(key), lambda: self._api.put_object(**self._place(key), Body=content))
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
@@ -145,7 +148,14 @@ class S3Storage(Storage):
         return parts_of(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
 
     def abort_upload(self, upload: Upload) -> None:
+        self._activity.before_change()
         abort_upload(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
+
+    def reporting_to(self, activity: Activity) -> Storage:
+        other = copy.copy(self)
+        other._activity, other._client = activity, self._client.reporting_to(activity)
+        other._call = other._client.call
+        return other
 
     def _place(self, key: str) -> dict[str, str]:
         return {"Bucket": self._location.bucket, "Key": self._location.object_key(key)}

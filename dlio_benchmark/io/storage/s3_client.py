@@ -1,5 +1,6 @@
 """botocore, set up for bulk data, with our own retries: bounded, counted, and covering a body's download too."""
 
+import copy
 import http.client
 import math
 import os
@@ -114,6 +115,11 @@ class Client:
             )
             raise InputError(f"the S3 settings are wrong: {reason}.") from None
         self.endpoint: str = self.api.meta.endpoint_url
+
+    def reporting_to(self, activity: Activity) -> "Client":
+        other = copy.copy(self)
+        other._activity = activity
+        return other
 
     def call(
         self, verb: str, url: str, request: Callable[[], T], attempts: int = ATTEMPTS, cancellable: bool = True

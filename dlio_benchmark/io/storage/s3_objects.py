@@ -63,6 +63,7 @@ class ObjectWriter(Writer):
         if number > MOST_PARTS:
             raise StorageError(f"an object has at most {MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
         if offset == 0 and len(data) < self._part_bytes:
+            self._activity.before_change()
             call("PUT", self._url, lambda: api.put_object(**self._place, Body=_Body(data, self._activity)))
         else:
             part = {**self._place, "UploadId": self._start(), "PartNumber": number}
@@ -76,6 +77,7 @@ class ObjectWriter(Writer):
     def commit(self, durable: bool) -> None:
         """An object counts once the store has completed it and shows its right length. That is always durable."""
         api, call = self._client.api, self._client.call
+        self._activity.before_change()
         own_tag = None
         if self._upload_id:
             parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._parts.items())]
@@ -111,6 +113,7 @@ class ObjectWriter(Writer):
         with self._lock:
             self._activity.advance()  # nothing may be started once the job is ending
             if not self._upload_id:
+                self._activity.before_change()
                 self._activity.on_cancel.add(self.abort)
                 self._upload_id = self._create_upload()
             return self._upload_id

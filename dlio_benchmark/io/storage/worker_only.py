@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from dlio_benchmark.io.storage.base import Storage
 
-_WITHOUT_IO = ("traits", "locate", "adapt")
+_WITHOUT_IO = ("traits", "locate", "adapt", "reporting_to")
 
 
 def worker_only(storage: Storage) -> Storage:

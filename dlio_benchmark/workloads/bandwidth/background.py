@@ -10,9 +10,11 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.ownership.claim import changed_meanwhile
+from dlio_benchmark.ownership.proof import OwnershipChecker
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import MIB
-from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles
+from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, WrittenFiles
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
 from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
 
@@ -31,9 +33,8 @@ class BackgroundWrites:
     def __init__(self, context: RunContext, storage: Storage, name: str, read_bytes: int) -> None:
         self._pattern = background_pattern(context.ranks, read_bytes)
         self._context, self._storage, self._name = context, storage, f"{name}_writes"
-        self._files = BandwidthFiles(context, storage, self._name, self._pattern)
-        self._files.prepare(changes_files=True)
-        self._files.check_for_writing(self._pattern.rank_bytes)
+        self._files = BandwidthFiles(context, storage, self._name, self._pattern, changes=True)
+        self._files.check_for_writing(name, self._pattern.rank_bytes, is_kept=False)
         self._must_stop = threading.Event()
         self._rate: Future[float] = Future()
 
@@ -62,14 +63,18 @@ class BackgroundWrites:
             self._context.activity.error = error  # the reads must not go on as if they had company
             self._rate.set_exception(error)
 
+    def _fail_on(self, key: str) -> None:
+        raise changed_meanwhile(self._storage.locate(key))
+
     def _keep_writing(self, manifest: BandwidthManifest) -> float:
         pattern, rank, watch = self._pattern, self._context.rank, Stopwatch(1)
         transfers = RankTransfers(pattern, rank, pattern.transfers, manifest.payload_of(rank))
         transferrer = Transferrer(Tuning(_TRANSFER_BYTES, 1, _TRANSFER_BYTES), _TRANSFER_BYTES, Activity())
-        key = pattern.key(self._name, rank)
+        key, written = pattern.key(self._name, rank), WrittenFiles(self._name, manifest)
+        checker = OwnershipChecker(self._storage, written, Activity())
         while not (self._must_stop.is_set() and watch.settled_bytes()):
             if watch.settled_bytes():
-                self._storage.remove(key)
+                checker.remove(written.files(slice(rank, rank + 1)), self._fail_on)
             writer = self._storage.update(key, _TRANSFER_BYTES)
             try:
                 transferrer.write(writer, transfers, math.inf, watch)

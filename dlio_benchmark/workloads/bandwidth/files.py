@@ -1,61 +1,108 @@
-"""The life of a bandwidth probe's files. Only files that a manifest shows to be ours are ever removed."""
+"""The life of a bandwidth probe's files, none of which is timed."""
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from operator import or_
 
-from dlio_benchmark.errors import CorruptError, InputError
+import numpy as np
+
+from dlio_benchmark.errors import CorruptError, InputError, refusing
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.runtime.checks import refusing
-from dlio_benchmark.runtime.claim import Claim, take_claim
-from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import (
-    Coverage,
-    Examiner,
-    NotOurs,
-    remove_manifest,
+from dlio_benchmark.ownership.proof import (
+    ALL,
+    KnownBytes,
+    ListedFile,
+    ManifestFiles,
+    Usage,
     require_absent,
     require_own_manifest,
 )
-from dlio_benchmark.runtime.ownership.uploads import abort_own_uploads
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.bandwidth import pattern as manifests
-from dlio_benchmark.workloads.bandwidth.coverage import bandwidth_coverage
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
 
 _REMEDY = "Choose another name or folder."
 
 
+@dataclass(frozen=True)
+class WrittenFiles(ManifestFiles):
+    name: str
+    written: BandwidthManifest
+
+    @classmethod
+    def load(cls, storage: Storage, name: str) -> list["WrittenFiles"]:
+        written = manifests.load(storage, name)
+        return [cls(name, written)] if written else []
+
+    @property
+    def manifest_key(self) -> str:
+        return manifests.manifest_key(self.name)
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.written.transfers)
+
+    def store_manifest(self, storage: Storage, is_finished: bool, durable: bool) -> None:
+        written = self.written if is_finished else replace(self.written, transfers=(), file_bytes=())
+        manifests.store(storage, self.name, written, durable)
+
+    def files(self, share: slice = ALL) -> Iterator[ListedFile]:
+        pattern = self.written.pattern
+        size_bytes = pattern.rank_bytes * (1 if pattern.file_per_process else pattern.ranks)
+        has_holes = set(self.written.transfers) != {pattern.transfers}  # after a crash, or a deadline
+        for number in range(pattern.ranks if pattern.file_per_process else 1)[share]:
+            content = partial(KnownBytes, partial(self._fill, number), size_bytes, has_holes)
+            yield ListedFile(pattern.key(self.name, number), content)
+
+    def _fill(self, number: int, out: Buffer, offset: int) -> None:
+        """Each transfer holds a run of its rank's payload."""
+        pattern, done = self.written.pattern, 0
+        while done < len(out):
+            rank, position = number, offset + done
+            if not pattern.file_per_process:
+                block, within = divmod(position, pattern.block_bytes)
+                segment, rank = divmod(block, pattern.ranks)
+                position = segment * pattern.block_bytes + within
+            if position >= pattern.rank_bytes:
+                out[done:] = 0
+                return
+            run_bytes = pattern.transfer_bytes if pattern.random else pattern.block_bytes
+            piece = out[done:][: run_bytes - position % run_bytes]
+            self.written.payload_of(rank).fill(piece, int(pattern.stream_offsets(rank, np.array([position]))[0]))
+            done += len(piece)
+
+
 class BandwidthFiles:
-    """Every public method is a collective."""
+    """Making one claims the name, and finds the manifest of what is there. That and every method is a collective."""
 
     def __init__(
-        self, context: RunContext, storage: Storage, name: str, pattern: Pattern, overwrite: bool = False
+        self, context: RunContext, storage: Storage, name: str, pattern: Pattern, changes: bool, overwrite: bool = False
     ) -> None:
         """With `overwrite`, a file that is empty, or ours and of the same layout, is written into and not replaced."""
         self._context, self._storage, self._name, self._pattern = context, storage, name, pattern
-        self._overwrite = overwrite
-        self.claim: Claim | None = None
-        self.written: BandwidthManifest | None = None
+        self._changes, self._overwrite = changes, overwrite
+        scope = f"bandwidth_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+        if changes:
+            self._claim = context.claim_for_writing(storage, scope, partial(WrittenFiles.load, storage, name))
+        else:
+            self._claim = context.claim_for_reading(storage, scope)
+        self._stored = self._claim.read_once(self._load)
+        # Node-local folders may differ, and the ranks must agree on what they read.
+        self.written: BandwidthManifest | None = self._stored[0].written if self._stored else None
+        if not self._claim.is_shared:
+            self.written = context.group.broadcast(self.written)
 
-    def prepare(self, changes_files: bool) -> None:
-        """Find the manifest of what is there. A job that will write or remove files claims their name first."""
-        if changes_files:
-            lock_name = f".dlio-lock-{hashlib.sha256(self._name.encode(errors='replace')).hexdigest()[:8]}"
-            self.claim = take_claim(self._context, self._storage, self._earlier, lock_name)
-        with refusing():
-            self.written = self._context.group.from_root(self._load)
-
-    def check_for_writing(self, needed_bytes: int) -> None:
-        claim, group = self.claim, self._context.group
-        assert claim
-        if not self._pattern.file_per_process and not claim.is_shared:
+    def check_for_writing(self, stage: str, needed_bytes: int, is_kept: bool) -> None:
+        if not self._pattern.file_per_process and not self._claim.is_shared:
             raise InputError("one shared file needs a folder that every host sees. Use a file per process (-F).")
         with refusing():
-            replaced_bytes = sum(group.run(self._old_files).values())
-            group.run(self._require_free_names)
-        claim.require_space(needed_bytes, replaced_bytes, "Free some, or lower the block size or run.scale.")
+            replaced = self._check()
+        needed = Usage(int(self._pattern.file_per_process or self._context.is_root), needed_bytes)
+        self._claim.reserve(stage, needed, replaced, "lower the block size or run.scale", is_kept)
 
     def check_for_reading(self, transfers: int) -> None:
         """For a job that writes nothing. Another tool's files may be read, if they are long enough."""
@@ -86,11 +133,7 @@ class BandwidthFiles:
 
     def announce(self, fresh: BandwidthManifest, durable: bool) -> BandwidthManifest:
         """Remove the earlier files, and record the new ones as ours before they exist. It returns that record."""
-        assert self.claim
-        group = self._context.group
-        old_files = group.run(self._old_files)  # again, as an earlier probe or iteration may have taken long
-        group.run(self._require_free_names)
-        group.barrier()
+        self._check()  # again, as an earlier probe or iteration may have taken long
         if self._overwrite and (old := self.written) and old.pattern == fresh.pattern:
             # The same data again: a file that held two writes' bytes could not be shown to be ours.
             fresh = replace(fresh, recipe=old.recipe)
@@ -102,84 +145,56 @@ class BandwidthFiles:
                     "-E (bandwidth.overwrite) has no effect: the earlier files had another layout, and were replaced."
                 )
                 self._context.warn("ignored_key", finding)
-            self._remove(old_files)
-        self.written = fresh
-        self.claim.as_folder_owner(lambda: manifests.store(self._storage, self._name, fresh, durable))
-        group.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, group.rank)))
+            self._remove(durable)
+        self._context.group.barrier()
+        self._claim.announce(self._note(fresh), durable)
+        self._context.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, self._context.rank)))
         return fresh
 
     def commit(self, transfers: int, durable: bool) -> None:
         group, written = self._context.group, self.written
-        assert self.claim and written
+        assert written
         pattern, key = written.pattern, written.pattern.key(self._name, group.rank)
         has_file = pattern.file_per_process or group.is_root
         own = transfers, group.run(lambda: self._storage.size(key) or 0) if has_file else 0
         done = group.combine({group.rank: own}, or_)
         counts, sizes = zip(*(done[rank] for rank in range(group.size)), strict=True)
-        final = self.written = replace(written, transfers=counts, file_bytes=sizes[: len(pattern.keys(""))])
-        self.claim.as_folder_owner(lambda: manifests.store(self._storage, self._name, final, durable))
+        final = replace(written, transfers=counts, file_bytes=sizes[: len(pattern.keys(""))])
+        self._claim.commit(self._note(final), durable)
 
     def remove(self) -> None:
         """At the end of the run. If one file is not ours, all are left, with a warning."""
-        group, files, stranger = self._context.group, dict[str, int](), ""
-        try:
-            files = group.run(self._old_files)
-        except NotOurs as error:
-            stranger = error.file or ""
-        if stranger := group.combine(stranger, max):
-            message = f"The files were left in place, as the benchmark cannot show that it wrote {stranger}."
+        if foreign := self._claim.first_foreign(self._stored):
+            message = f"The files were left in place, as the benchmark cannot show that it wrote {foreign}."
             self._context.warn("foreign_files", message)
         else:
-            self._remove(files)
+            self._remove(durable=False)
 
-    def _remove(self, files: dict[str, int]) -> None:
-        assert self.claim
-        group, storage = self._context.group, self._storage
+    def _note(self, written: BandwidthManifest) -> WrittenFiles:
+        self.written, self._stored = written, [WrittenFiles(self._name, written)]
+        return self._stored[0]
 
-        def remove_files() -> None:
-            for key in files:
-                group.activity.file = storage.locate(key)
-                storage.remove(key)
-                group.activity.advance()
+    def _remove(self, durable: bool) -> None:
+        self._context.activity.enter("removing the files")
+        self._claim.remove(self._stored, durable)
+        self.written, self._stored = None, []
 
-        def forget() -> None:
-            for coverage in self._earlier():
-                abort_own_uploads(storage, coverage)
-            remove_manifest(storage, manifests.manifest_key(self._name))
-
-        group.activity.enter("removing the files")
-        self.claim.confirm()
-        group.run(remove_files)
-        group.barrier()
-        self.claim.as_folder_owner(forget)
-        self.written = None
-
-    def _load(self) -> BandwidthManifest | None:
-        if self.claim:
+    def _load(self) -> list[WrittenFiles]:
+        if self._changes:
             require_own_manifest(self._storage, manifests.manifest_key(self._name), _REMEDY)
-        return manifests.load(self._storage, self._name)
+        return WrittenFiles.load(self._storage, self._name)
 
-    def _earlier(self) -> Iterator[Coverage]:
-        if old := self._load():
-            yield bandwidth_coverage(self._name, old)
+    def _check(self) -> Usage:
+        """This rank's share of the old files must be ours, and its own name must be free or one of theirs."""
+        found = self._claim.check(self._stored, _REMEDY)
+        self._context.run(self._require_free_name)
+        return found
 
-    def _old_files(self) -> dict[str, int]:
-        """The sizes of this rank's share of the files that the stored manifest covers. Each must be ours."""
-        assert self.claim
-        sizes = {}
-        for coverage in self._earlier():
-            examiner = Examiner(self._storage, coverage, self._context.activity)
-            for file, status in examiner.present(coverage.files(self.claim.share)):
-                if not examiner.is_ours(file, status):
-                    raise NotOurs(self._storage.locate(file.key), _REMEDY)
-                sizes[file.key] = status.size_bytes
-        return sizes
-
-    def _require_free_names(self) -> None:
-        """This rank's file may exist only if the stored manifest covers it."""
-        key, old = self._pattern.key(self._name, self._context.rank), self._load()
+    def _require_free_name(self) -> None:
+        rank, key = self._context.rank, self._pattern.key(self._name, self._context.rank)
         status = self._storage.status(key) if self._overwrite else None
         if status and status.is_file and not status.size_bytes:  # made beforehand, to give it its striping
             return
-        if not old or key not in old.pattern.keys(self._name):
+        old = self._stored[0].written.pattern if self._stored else None
+        if not old or old.key(self._name, min(rank, old.ranks - 1)) != key:
             require_absent(self._storage, [key], self._context.activity, _REMEDY)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from dlio_benchmark.config.schema import BandwidthSettings
-from dlio_benchmark.errors import InputError
+from dlio_benchmark.errors import InputError, refusing
 from dlio_benchmark.io.storage.base import Reader, Writer
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.spanlog import SpanLog
@@ -18,7 +18,7 @@ from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.trust import trust_table
-from dlio_benchmark.runtime.checks import refusing, require_buffer_memory, warn_if_reducible
+from dlio_benchmark.runtime.checks import require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
@@ -60,8 +60,8 @@ class BandwidthProbe:
         self._storage = storage = context.open_storage(context.settings.run.folder, options.direct or None)
         self._io_mode = str(context.run(storage.describe)["io_mode"]) if context.is_root else ""
         writes = options.write or options.prepare
-        self._files = BandwidthFiles(context, storage, self._name, pattern, options.overwrite)
-        self._files.prepare(changes_files=writes or not options.keep_files)
+        changes_files = writes or not options.keep_files
+        self._files = BandwidthFiles(context, storage, self._name, pattern, changes_files, options.overwrite)
         if not writes:
             with refusing():
                 context.run(lambda: storage.try_reading(pattern.key(self._name, context.rank)))
@@ -78,7 +78,8 @@ class BandwidthProbe:
         check_order_of_writes(options, pattern, storage, self._tuning.threads)
         if not options.write:
             self._preparation_tuning = preparation_tuning(context, storage, pattern)
-        self._files.check_for_writing(0 if options.deadline and options.write else pattern.rank_bytes)
+        needed_bytes = 0 if options.deadline and options.write else pattern.rank_bytes
+        self._files.check_for_writing(self._name, needed_bytes, options.keep_files)
 
     def run(self) -> None:
         context, options = self._context, self._options

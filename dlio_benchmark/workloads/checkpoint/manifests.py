@@ -5,6 +5,7 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 """
 
 import dataclasses
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Count, Format, check_hosts, checked_recipe
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
-from dlio_benchmark.workloads.checkpoint.names import ENDLESS
+from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
 from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
@@ -35,6 +36,14 @@ class ChainLink:
 
 
 @dataclass(frozen=True)
+class Series:
+    """The checkpoints that a run set out to write, so that a lost one can be named."""
+
+    names: Names
+    keep: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     plan: Plan
@@ -46,6 +55,7 @@ class Manifest:
     run_started_utc: str = ""
     link: ChainLink | None = None
     drains_to: str | None = None  # in scratch, the checkpoint folder that this belongs to
+    series: Series | None = None  # None in scratch, and from releases that did not record it
 
     @property
     def method(self) -> str:
@@ -79,8 +89,15 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "run_started_utc": manifest.run_started_utc,
         "drains_to": manifest.drains_to,
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
+        "series": manifest.series and _series_of(manifest.series),
     }
-    storage.put(f"{name}/{FILE_NAME}", _FORMAT.encode(content, 2 if manifest.plan.is_by_tensor else 1), durable)
+    encoded = _FORMAT.encode(content, 2 if manifest.plan.is_by_tensor else 1)
+    storage.put(posixpath.join(name, FILE_NAME), encoded, durable)
+
+
+def _series_of(series: Series) -> dict[str, Any]:
+    steps, epochs = ((each.start, each.stop, each.step) for each in (series.names.steps, series.names.epochs))
+    return {"steps": steps, "epochs": epochs, "keep": series.keep}
 
 
 def _layout_of(plan: Plan) -> dict[str, Any]:
@@ -93,7 +110,7 @@ def _layout_of(plan: Plan) -> dict[str, Any]:
 
 
 def load(storage: Storage, name: str) -> Manifest | None:
-    return _FORMAT.load(storage, f"{name}/{FILE_NAME}".lstrip("/"))
+    return _FORMAT.load(storage, posixpath.join(name, FILE_NAME))
 
 
 def require_whole(manifest: Manifest, where: str) -> None:
@@ -120,6 +137,15 @@ class _StoredLink(msgspec.Struct):
     earlier: tuple[str, ...]
 
 
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+
+
+class _StoredSeries(msgspec.Struct):
+    steps: tuple[_Positive, _Positive, _Positive]
+    epochs: tuple[_Positive, _Positive, _Positive]
+    keep: _Positive
+
+
 class _Stored(msgspec.Struct):
     state: str
     name: str
@@ -132,6 +158,7 @@ class _Stored(msgspec.Struct):
     run_started_utc: str = ""
     drains_to: str | None = None
     incremental: _StoredLink | None = None
+    series: _StoredSeries | None = None
 
 
 def _convert(stored: _Stored) -> Manifest:
@@ -153,7 +180,15 @@ def _convert(stored: _Stored) -> Manifest:
         stored.run_started_utc,
         _link(stored.incremental) if stored.incremental else None,
         stored.drains_to,
+        _series(stored.series, stored.name) if stored.series else None,
     )
+
+
+def _series(stored: _StoredSeries, name: str) -> Series:
+    names = Names(range(*stored.steps), range(*stored.epochs))
+    if name not in names or len(names.steps) * len(names.epochs) > 2**62:
+        raise ValueError("it is not one of its own series")
+    return Series(names, stored.keep)
 
 
 def _link(stored: _StoredLink) -> ChainLink:

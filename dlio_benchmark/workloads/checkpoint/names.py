@@ -21,6 +21,10 @@ class Names:
         epoch, step = divmod(number, len(self.steps))
         return checkpoint_name(self.steps[step], self.epochs[epoch])
 
+    def number_of(self, name: str) -> int:
+        epoch, step = checkpoint_order(name) or (0, 0)
+        return self.epochs.index(epoch) * len(self.steps) + self.steps.index(step)
+
     def __contains__(self, name: str) -> bool:
         order = checkpoint_order(name)
         return bool(

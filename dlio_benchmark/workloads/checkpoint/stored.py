@@ -6,6 +6,8 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.plan import checkpoint_order
 
+SCOPE = "checkpoints"  # of the lease on their folder
+
 _DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
 
 

@@ -9,16 +9,19 @@ from dlio_benchmark.errors import CorruptError, InputError, StorageError
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.ownership.lease import SoleLeases
 from dlio_benchmark.units import counted, format_size
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
-from dlio_benchmark.workloads.checkpoint.stored import holds_checkpoint, stored_names
+from dlio_benchmark.workloads.checkpoint.gaps import find_gaps
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.stored import SCOPE, holds_checkpoint, stored_names
 from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 
 @dataclass(frozen=True)
 class Verification:
-    verdict: str  # ok, corrupt or unverified
+    verdict: str  # ok, corrupt, missing or unverified
     checkpoint: str
     detail: str
 
@@ -30,18 +33,28 @@ def verify_folder(
     names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)]
     if not names and not holds_checkpoint(storage, ""):
         raise InputError("no checkpoint is here. Give the folder that holds global_epoch1_step1.", storage.locate())
-    with contextlib.suppress(CorruptError):  # reported below
-        if not names and (found := manifests.load(storage, "")) and found.link:
-            above, _, name = storage.locate().rstrip("/").rpartition("/")
-            storage, names = open_folder(above or "/"), [name]
-    for name in names or [""]:
-        yield from _verify(storage, streamer, name)
+    is_one, above, own_name = not names, *storage.locate().rstrip("/").rpartition("/")[::2]
+    parent = open_folder(above or "/") if is_one and not above.endswith(":/") else storage
+    with SoleLeases(streamer.activity, SCOPE, "read").holding(parent):
+        with contextlib.suppress(CorruptError):  # reported below
+            if is_one and (found := manifests.load(storage, "")) and found.link:
+                storage, names = parent, [own_name]
+        sound: list[Manifest] = []
+        for name in names or [""]:
+            yield from _verify(storage, streamer, name, sound.append)
+        if not is_one:
+            for gap in find_gaps(sound, set(names)):
+                yield Verification("missing" if gap.is_lost else "unverified", storage.locate(gap.name), gap.detail)
 
 
-def _verify(storage: Storage, streamer: Streamer, name: str) -> Iterator[Verification]:
+def _verify(
+    storage: Storage, streamer: Streamer, name: str, note: Callable[[Manifest], None]
+) -> Iterator[Verification]:
     where = storage.locate(name)
     try:
         if found := manifests.load(storage, name):
+            if found.name == name:
+                note(found)
             manifests.require_whole(found, where)
     except CorruptError as error:
         yield Verification("corrupt", where, error.message)

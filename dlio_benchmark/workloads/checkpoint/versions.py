@@ -29,9 +29,18 @@ class Versions:
         """To keep a checkpoint is to keep everything from here up to it."""
         return self.footprint.chain_start(max(0, number))
 
+    @property
+    def most_held(self) -> int:
+        """The number of checkpoints in the checkpoint folder at one time."""
+        return min(self.count, self._held + self._chain_length - 1)
+
+    @property
+    def most_in_scratch(self) -> int:
+        return min(self.count, self._scratch_versions + self._chain_length - 1)
+
     def space_bytes(self, state_bytes: int) -> int:
         """The most that a rank holds in the checkpoint folder."""
-        return self._peak_bytes(state_bytes, self.keep if self.removes_before_writing else self.keep + 1)
+        return self._peak_bytes(state_bytes, self._held)
 
     def scratch_bytes(self, state_bytes: int) -> int:
         """The most that a rank holds in scratch."""
@@ -41,6 +50,10 @@ class Versions:
         """What is left when the run ends."""
         kept = range(self.chain_start(self.count - self.keep), self.count)
         return sum(self.footprint.stored_bytes(number, state_bytes) for number in kept)
+
+    @property
+    def _held(self) -> int:
+        return self.keep if self.removes_before_writing else self.keep + 1
 
     def _peak_bytes(self, state_bytes: int, held: int) -> int:
         count = min(self.count, held + 2 * self._chain_length)  # from there on, the pattern repeats

@@ -122,6 +122,7 @@ class Items:
         for folder, all_numbers in self._shape.spread(self._root, iteration, rank):
             numbers = all_numbers[part.first : part.end]
             path = self._activity.file = self._storage.locate(folder)
+            self._activity.before_change()
             with Directory(path) as directory:
                 while batch := numbers[: size.count]:
                     began, ends = act(directory, item_names(kind, rank, batch), batch)

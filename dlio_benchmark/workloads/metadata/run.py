@@ -6,15 +6,16 @@ from functools import partial
 
 from dlio_benchmark.config.schema import MetadataSettings
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.io.buffers import round_up
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.proof import Usage
 from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.symptoms import CACHED_METADATA
-from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for
@@ -91,8 +92,7 @@ class MetadataProbe:
         self._storage = context.open_storage(context.settings.run.folder, direct=False)
         if not self._storage.traits.is_file_system:
             raise InputError("the metadata probe needs a file system. Set storage.storage_type=local_fs.")
-        self._tree = tree = StoredTree(context, self._storage, options.name)
-        tree.prepare()
+        self._tree = tree = StoredTree(context, self._storage, options.name, options.create or options.remove)
         self._rank_table.prepare()
         if options.create:
             self._status.prepare_to_store()
@@ -100,14 +100,10 @@ class MetadataProbe:
         else:
             self._shape = shape = replace(shape, items=self._status.load() or shape.items)
             self._manifest = tree.earlier_like(shape, options.remove)
-        with refusing():
-            replaced_bytes = context.run(tree.examine_earlier) if options.create or options.remove else 0
+        replaced = tree.check_earlier() if options.create or options.remove else Usage()
         if options.read and options.files and options.read_size > self._manifest.shape.write_bytes:
             raise InputError(f"the files are too short to read {options.read_size} bytes. Write more (-w).")
-        kept_iterations = 1 if options.remove else options.iterations
-        makes_all_files = options.create and shape.files and not options.deadline
-        needed_bytes = shape.items * shape.write_bytes * kept_iterations if makes_all_files else 0
-        tree.claim.require_space(needed_bytes, replaced_bytes, "Free some, or make fewer or smaller files.")
+        tree.claim.reserve(options.name, self._room(), replaced, "make fewer or smaller files", not options.remove)
         self._plan_shift()
         self._caches = caches_of_hosts(context, self._storage)
         self._observer = observer_of(context, self._storage, writes=True)  # every request is something sent
@@ -117,9 +113,9 @@ class MetadataProbe:
         context.say(f"{self._title()}, in {self._storage.locate(tree.root)}")
         self._rank_table.begin(METADATA_COLUMNS)
         if options.create:
-            tree.clear_earlier(self._shape)
+            tree.clear_earlier()
         if options.create or options.remove:
-            tree.mark(self._manifest, complete=False)
+            tree.announce(self._manifest)
         context.recorder.outline(options.name, to_json(self._outline()))
         for lap in self._laps:
             iteration = lap % options.iterations  # a soak goes round the folders that the manifest names
@@ -130,13 +126,23 @@ class MetadataProbe:
                 for operation in operations_on(options, kind):
                     self._time(kind, operation, iteration, self._laps.label(lap))
             if options.remove:
-                tree.remove_folders(self._shape, iteration)
+                tree.remove_folders(self._manifest, iteration)
         if options.remove:
-            tree.forget()
+            tree.forget(self._manifest)
         elif options.create:
-            tree.mark(self._manifest, complete=True)
+            tree.commit(self._manifest)
         if options.create:
             self._status.store(self._shape.spread_items)
+
+    def _room(self) -> Usage:
+        """The most that this rank holds. With a deadline, that is not known."""
+        options, shape = self._options, self._shape
+        if not options.create or options.deadline:
+            return Usage()
+        block_bytes = self._context.run(self._storage.free_space).block_bytes
+        items = shape.spread_items * (1 if options.remove else options.iterations)
+        kinds = 1 if options.remove else len(shape.kinds)  # the directories are gone before the files are made
+        return Usage(items * kinds, items * round_up(shape.write_bytes, block_bytes) if shape.files else 0)
 
     def _outline(self) -> MetadataSection:
         options, shape = self._options, self._manifest.shape
@@ -227,6 +233,10 @@ class MetadataProbe:
         items = Items(self._storage, self._tree.root, self._manifest, options, context.activity)
         maker = self._maker(operation, context.rank)
         cache_counts: Counter[str] = Counter()
+        if (kind, operation) == ("file", "remove"):
+            # By the rank that touched them last, so that no host learns of a file that it would not have known.
+            last = [each for each in ("create", *operations_on(options, kind)[:-1]) if each != "list"][-1]
+            self._tree.check_before_removal(self._manifest, iteration, self._maker(last, context.rank))
         context.run(partial(self._tree.refresh, shape, iteration, maker))
         if operation == "read" and options.read_size:
             context.activity.enter("eviction before the reads")
@@ -269,7 +279,7 @@ class MetadataProbe:
         """As in mdtest, the count that the first creation reached holds for all that follows."""
         self._shape, self._deadline = replace(self._shape, items=items), 0
         self._manifest = replace(self._manifest, shape=self._shape)
-        self._tree.mark(self._manifest, complete=False)
+        self._tree.announce(self._manifest)
         self._context.recorder.outline(self._options.name, to_json(self._outline()))
 
     def _operate(self, items: Items, kind: str, operation: str, iteration: int, maker: int, meter: Meter) -> None:

@@ -1,38 +1,115 @@
-"""The life of a metadata probe's tree, none of which is timed. Only what a manifest shows to be ours is removed."""
+"""The life of a metadata probe's tree, none of which is timed."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
-from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.errors import CorruptError, InputError, refusing
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Storage, draft_of
-from dlio_benchmark.runtime.checks import refusing
-from dlio_benchmark.runtime.claim import take_claim
+from dlio_benchmark.ownership.claim import changed_meanwhile
+from dlio_benchmark.ownership.proof import (
+    ALL,
+    Content,
+    KnownBytes,
+    ListedFile,
+    ManifestFiles,
+    OwnershipChecker,
+    Usage,
+    require_own_manifest,
+)
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import Coverage, Examiner, require_own_manifest
 from dlio_benchmark.workloads.metadata import tree
-from dlio_benchmark.workloads.metadata.coverage import tree_coverage
 from dlio_benchmark.workloads.metadata.tree import Shape, TreeManifest
 
 _REMEDY = "Move it, or work elsewhere."
 
 
-class StoredTree:
-    def __init__(self, context: RunContext, storage: Storage, name: str) -> None:
-        self.root = f"{name}.tree"
-        self._context, self._storage, self._name = context, storage, name
+@dataclass(frozen=True)
+class TreeFiles(ManifestFiles):
+    root: str
+    manifest: TreeManifest
 
-    def prepare(self) -> None:
-        """A collective: claim the folder, and find an earlier run's tree."""
-        self.claim = take_claim(self._context, self._storage, self._coverages, f".dlio-lock-{self._name}")
-        with refusing():
-            self._earlier = self._context.run(self._find_earlier)
+    @classmethod
+    def load(cls, storage: Storage, root: str) -> list["TreeFiles"]:
+        manifest = tree.load(storage, root)
+        return [cls(root, manifest)] if manifest else []
+
+    @property
+    def manifest_key(self) -> str:
+        return tree.manifest_key(self.root)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.manifest.complete
+
+    def store_manifest(self, storage: Storage, is_finished: bool, durable: bool) -> None:
+        tree.store(storage, self.root, replace(self.manifest, complete=is_finished))
+
+    def files(self, share: slice = ALL) -> Iterator[ListedFile]:
+        """They are numbered rank by rank in turn, so that a rank's share is those that it made."""
+        shape = self.manifest.shape
+        for number in range(shape.iterations * shape.spread_items * shape.ranks if shape.files else 0)[share]:
+            rest, rank = divmod(number, shape.ranks)
+            iteration, item = divmod(rest, shape.spread_items)
+            folder = shape.folder(self.root, iteration, rank, shape.holders[item // shape.items_per_folder])
+            yield self._file(folder, iteration, rank, item)
+
+    def files_of(self, iteration: int, rank: int) -> Iterator[ListedFile]:
+        for folder, items in self.manifest.shape.spread(self.root, iteration, rank):
+            yield from (self._file(folder, iteration, rank, item) for item in items)
+
+    def inner_folders(self, share: slice = ALL) -> Iterator[str]:
+        shape = self.manifest.shape
+        for iteration in range(shape.iterations):
+            for rank in range(shape.ranks)[share]:
+                for folder, items in shape.spread(self.root, iteration, rank) if shape.directories else ():
+                    yield from (f"{folder}/directory.{rank}.{item}" for item in items)
+                if shape.directory_per_rank:
+                    yield from self.nodes(iteration, rank)
+
+    def folders(self) -> Iterator[str]:
+        for iteration in range(self.manifest.shape.iterations):
+            if not self.manifest.shape.directory_per_rank:
+                yield from self.nodes(iteration, 0)
+            yield tree.iteration_folder(self.root, iteration)
+        yield self.root
+
+    def nodes(self, iteration: int, rank: int) -> Iterable[str]:
+        """The folders of a rank's tree, innermost first."""
+        shape = self.manifest.shape
+        return (shape.folder(self.root, iteration, rank, node) for node in reversed(range(shape.folders)))
+
+    def _file(self, folder: str, iteration: int, rank: int, item: int) -> ListedFile:
+        return ListedFile(f"{folder}/file.{rank}.{item}", partial(self._content, iteration, rank, item))
+
+    def _content(self, iteration: int, rank: int, item: int) -> Content:
+        size_bytes = self.manifest.shape.write_bytes
+
+        def fill(out: Buffer, offset: int) -> None:
+            self.manifest.payload_of(iteration, rank).fill(out, item * size_bytes + offset)
+
+        return KnownBytes(fill, size_bytes, cut_off=not self.is_finished)
+
+
+class StoredTree:
+    """Making one claims the folder, and finds an earlier run's tree. That and every public method is a collective."""
+
+    def __init__(self, context: RunContext, storage: Storage, name: str, changes_tree: bool) -> None:
+        self.root, scope = f"{name}.tree", f"metadata_{name}"
+        self._context, self._storage = context, storage
+        if changes_tree:
+            self.claim = context.claim_for_writing(storage, scope, lambda: TreeFiles.load(storage, self.root))
+        else:
+            self.claim = context.claim_for_reading(storage, scope)
+        self._earlier = self.claim.read_once(self._find_earlier)
 
     def earlier_like(self, asked: Shape, removes: bool) -> TreeManifest:
         """For a job that creates nothing, and so works on what an earlier job left."""
-        earlier, where = self._earlier, self._storage.locate(self.root)
-        if not earlier:
+        where = self._storage.locate(self.root)
+        if not self._earlier:
             raise InputError("there is no tree here. Create it first (-C), without removing it.", where)
+        earlier = self._earlier[0].manifest
         if not earlier.complete:
             message = "this tree was left unfinished. A run that creates and removes (-C -r) clears it."
             raise CorruptError(message, where)
@@ -46,46 +123,44 @@ class StoredTree:
             raise InputError(f"it was created otherwise ({'; '.join(changes)}). Give the same settings.", where)
         return earlier
 
-    def examine_earlier(self) -> int:
-        """Returns the size of this rank's share of an earlier tree's files, all of which must be ours."""
-        if not self._earlier:
-            return 0
-        coverage = tree_coverage(self.root, self._earlier)
-        examiner = Examiner(self._storage, coverage, self._context.activity)
-        for iteration in range(self._earlier.shape.iterations):
-            for rank in self.share_of(self._earlier.shape.ranks):
-                self.refresh(self._earlier.shape, iteration, rank)
-        return examiner.require_ours(coverage.files(self.claim.share), _REMEDY).size_bytes
+    def check_earlier(self) -> Usage:
+        """This rank's share of an earlier tree, all of whose files must be ours."""
+        with refusing():
+            found = self.claim.check(self._earlier, _REMEDY)
+        for old in self._earlier:
+            if old.is_finished and old.manifest.shape.directories:
+                shape = old.manifest.shape
+                found += Usage(shape.iterations * shape.spread_items * len(self.share_of(shape.ranks)))
+        return found
 
-    def clear_earlier(self, own_shape: Shape) -> None:
-        """A collective. In node-local folders, only some hosts may have an earlier tree."""
-        context, old = self._context, self._earlier
-        iterations = context.group.combine(old.shape.iterations if old else 0, max)
-        if not iterations:
-            return
-        context.activity.enter("removing an earlier tree")
-        self.mark(old, complete=False)
-        if old:
-            context.run(partial(self._remove_items, old))
-        for iteration in range(iterations):
-            self.remove_folders(old.shape if old else own_shape, iteration)
+    def clear_earlier(self) -> None:
+        self._context.activity.enter("removing an earlier tree")
+        self.claim.remove(self._earlier, durable=False)
 
-    def mark(self, manifest: TreeManifest | None, complete: bool) -> None:
-        """A collective."""
+    def announce(self, manifest: TreeManifest) -> None:
+        self.claim.announce(TreeFiles(self.root, manifest), False, [self.root])
 
-        def store() -> None:
-            if manifest:
-                self._storage.make_folder(self.root)
-                tree.store(self._storage, self.root, replace(manifest, complete=complete))
+    def commit(self, manifest: TreeManifest) -> None:
+        self.claim.commit(TreeFiles(self.root, manifest), durable=False)
 
-        self.claim.as_folder_owner(store)
+    def forget(self, manifest: TreeManifest) -> None:
+        """Once the tree is empty."""
+        self.claim.forget([TreeFiles(self.root, manifest)])
 
-    def forget(self) -> None:
-        """A collective, once the tree is empty."""
-        self.claim.as_folder_owner(lambda: tree.forget(self._storage, self.root))
+    def check_before_removal(self, manifest: TreeManifest, iteration: int, maker: int) -> None:
+        """The timed removal goes by name, so the files are proved just before it."""
+        context, made = self._context, TreeFiles(self.root, replace(manifest, complete=False))
+
+        def fail(key: str) -> None:
+            raise changed_meanwhile(self._storage.locate(key))
+
+        context.activity.enter("the checks before the removal")
+        checker = OwnershipChecker(self._storage, made, context.activity)
+        context.run(lambda: checker.check(made.files_of(iteration, maker), fail))
+        self.claim.as_folder_owner(lambda: None)
 
     def make_folders(self, shape: Shape, iteration: int) -> None:
-        """A collective: make the folders that hold the items."""
+        """Make the folders that hold the items."""
 
         def make() -> None:
             for rank in [self._context.rank] if shape.directory_per_rank else self.share_of(1):
@@ -95,66 +170,42 @@ class StoredTree:
 
         self._between_barriers("making the tree", iteration, make)
 
-    def remove_folders(self, shape: Shape, iteration: int) -> None:
-        """A collective."""
-        if shape.directory_per_rank and not self.claim.is_shared:  # an earlier job may have placed its ranks otherwise
-            ranks = range(shape.ranks if self.claim.is_folder_owner else 0)
-        else:
-            ranks = self.share_of(shape.ranks if shape.directory_per_rank else 1)
+    def remove_folders(self, manifest: TreeManifest, iteration: int) -> None:
+        shape = manifest.shape
 
         def remove() -> None:
-            for rank in ranks:
+            for rank in [self._context.rank] if shape.directory_per_rank else self.share_of(1):
                 self.refresh(shape, iteration, rank)
-                for node in reversed(range(shape.folders)):
-                    self._storage.remove_folder(shape.folder(self.root, iteration, rank, node))
+                for folder in TreeFiles(self.root, manifest).nodes(iteration, rank):
+                    self._storage.remove_folder(folder)
                     self._context.activity.advance()
 
         self._between_barriers("removing the tree", iteration, remove)
-        self.claim.as_folder_owner(lambda: self._storage.remove_folder(f"{self.root}/iteration.{iteration}"))
+        self.claim.as_folder_owner(lambda: self._storage.remove_folder(tree.iteration_folder(self.root, iteration)))
 
     def refresh(self, shape: Shape, iteration: int, rank: int) -> None:
-        """Before this rank works in folders that another host made or changed."""
+        """No collective. Before this rank works in folders that another host made or changed."""
         for node in range(shape.folders):
             self._storage.refresh(shape.folder(self.root, iteration, rank, node))
             self._context.activity.advance()
 
     def share_of(self, count: int) -> range:
-        """This rank's part of numbered work that the ranks of one folder do between them."""
+        """No collective. This rank's part of numbered work that the ranks of one folder do between them."""
         return range(count)[self.claim.share]
 
     def _between_barriers(self, label: str, iteration: int, work: Callable[[], None]) -> None:
         context = self._context
         context.activity.enter(label)
         context.group.barrier()
-        context.run(lambda: self._storage.refresh(f"{self.root}/iteration.{iteration}"))
+        context.run(lambda: self._storage.refresh(tree.iteration_folder(self.root, iteration)))
         context.run(work)
         context.group.barrier()
 
-    def _find_earlier(self) -> TreeManifest | None:
+    def _find_earlier(self) -> list[TreeFiles]:
         key = tree.manifest_key(self.root)
         require_own_manifest(self._storage, key, _REMEDY)
-        earlier = tree.load(self._storage, self.root)
-        others = (name for name in self._storage.list(self.root) if f"{self.root}/{name}" != draft_of(key))
-        if not earlier and self.claim.is_folder_owner and any(others):
+        earlier = TreeFiles.load(self._storage, self.root)
+        if not earlier and any(f"{self.root}/{name}" != draft_of(key) for name in self._storage.list(self.root)):
             message = "this folder holds files that the benchmark did not make. Move them, or work elsewhere."
             raise InputError(message, self._storage.locate(self.root))
         return earlier
-
-    def _coverages(self) -> Iterator[Coverage]:
-        if earlier := tree.load(self._storage, self.root):
-            yield tree_coverage(self.root, earlier)
-
-    def _remove_items(self, manifest: TreeManifest) -> None:
-        """By the manifest's own names alone."""
-        shape, activity = manifest.shape, self._context.activity
-        for file in tree_coverage(self.root, manifest).files(self.claim.share):
-            self._storage.remove(file.key)
-            activity.advance()
-        if not shape.directories:
-            return
-        for iteration in range(shape.iterations):
-            for rank in self.share_of(shape.ranks):
-                for folder, numbers in shape.spread(self.root, iteration, rank):
-                    for number in numbers:
-                        self._storage.remove_folder(f"{folder}/directory.{rank}.{number}")
-                        activity.advance()

@@ -14,7 +14,6 @@ from dlio_benchmark.config.schema import Iterations, Ways
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Format, checked_recipe
-from dlio_benchmark.runtime.ownership.proof import remove_manifest
 
 MAX_FOLDERS = 10_000_000
 _MANIFEST = ".manifest.json"
@@ -62,7 +61,7 @@ class Shape:
             parts.append(f"tree.{node}")
             node = (node - 1) // self.branching
         top = f"rank.{rank}" if self.directory_per_rank else "shared"
-        return posixpath.join(root, f"iteration.{iteration}", top, *reversed(parts))
+        return posixpath.join(iteration_folder(root, iteration), top, *reversed(parts))
 
     def spread(self, root: str, iteration: int, rank: int) -> Iterator[tuple[str, range]]:
         """Each folder, with the numbers of the rank's items in it."""
@@ -74,6 +73,10 @@ class Shape:
         """The least that a listing of the folder must show, once that many ranks have made their items in it."""
         children = self.branching if node * self.branching + 1 < self.folders else 0
         return children + (makers * self.items_per_folder if node in self.holders else 0)
+
+
+def iteration_folder(root: str, iteration: int) -> str:
+    return posixpath.join(root, f"iteration.{iteration}")
 
 
 def item_names(kind: str, rank: int, numbers: Sequence[int]) -> list[bytes]:
@@ -106,11 +109,6 @@ def store(storage: Storage, root: str, manifest: TreeManifest) -> None:
 
 def load(storage: Storage, root: str) -> TreeManifest | None:
     return _FORMAT.load(storage, manifest_key(root))
-
-
-def forget(storage: Storage, root: str) -> None:
-    remove_manifest(storage, manifest_key(root))
-    storage.remove_folder(root)
 
 
 class _Stored(msgspec.Struct):

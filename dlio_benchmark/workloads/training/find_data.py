@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from dlio_benchmark.activity import CHECKS
-from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.runtime.checks import refusing, warn_if_reducible
+from dlio_benchmark.runtime.checks import warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.training.dataset import manifest
 from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat

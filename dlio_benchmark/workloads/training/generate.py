@@ -4,24 +4,25 @@ import math
 from dataclasses import replace
 
 from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.errors import InputError, StorageError
+from dlio_benchmark.errors import InputError, StorageError, refusing
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, Recipe
 from dlio_benchmark.io.streaming import tune
 from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.ownership.proof import Usage
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.runtime.checks import refusing, require_buffer_memory
+from dlio_benchmark.runtime.checks import require_buffer_memory
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.training.dataset import manifest
+from dlio_benchmark.workloads.training.dataset.files import DatasetFiles
 from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest, content_of
 from dlio_benchmark.workloads.training.dataset.streams import Sink
-from dlio_benchmark.workloads.training.stored_files import StoredSplit, claim_dataset, refresh_folders
+from dlio_benchmark.workloads.training.stored_files import REMEDY, claim_dataset, find_earlier, refresh_folders
 
 
 def splits_of(settings: Settings) -> list[Split]:
@@ -63,68 +64,56 @@ class Generation(Workload):
         require_buffer_memory(context, self._tuning)
         if self._tuning.chunk_bytes % BLOCK_BYTES:
             raise InputError(f"streaming.chunk_size must be a multiple of {BLOCK_BYTES} to generate data. Change it.")
-        self._stored = [StoredSplit(context, storage, self.claim, split) for split in self._splits]
-        with refusing():
-            for stored in self._stored:
-                context.run(stored.examine)
-            self._require_space()
+        self._earlier = self.claim.read_once(
+            lambda: [find_earlier(storage, split, context.activity) for split in self._splits]
+        )
+        for split, old in zip(self._splits, self._earlier, strict=True):
+            with refusing():
+                self._reserve(split, old, self.claim.check([old] if old else [], REMEDY))
 
     def run(self) -> None:
         """Every old split goes before a new one is written, as the check of the free space assumed."""
-        pairs = list(zip(self._splits, self._stored, strict=True))
-        for split, stored in pairs:
-            stored.remove_drafts()
-            if self._context.group.combine(bool(stored.generated) and not self._can_resume(split, stored), max):
-                stored.remove()
+        pairs = list(zip(self._splits, self._earlier, strict=True))
+        resumed = [old if self._can_resume(split, old) else None for split, old in pairs]
+        self._context.activity.enter("removing the dataset")
+        self.claim.remove([old for old in self._earlier if old and old not in resumed], durable=True)
+        self.claim.remove_drafts([old for old in resumed if old])
         self.claim.as_folder_owner(lambda: self._storage.make_folder("valid"))  # DLIO lists it, even if it is empty
-        self._lines = [self._generate(split, stored.generated) for split, stored in pairs]
+        self._lines = [self._generate(split, old) for split, old in zip(self._splits, resumed, strict=True)]
 
     def report(self, outcome: Outcome) -> None:
         outcome.tables += self._lines
 
-    def _require_space(self) -> None:
-        """An old file is either kept or removed, so its space counts either way."""
+    def _reserve(self, split: Split, old: DatasetFiles | None, found: Usage) -> None:
+        """`found` is this rank's share of the old files. Each is either kept or removed, so it counts either way."""
         block_bytes = self._context.run(self._storage.free_space).block_bytes
-        needed_bytes = replaced_bytes = more_files = 0
-        for split, stored in zip(self._splits, self._stored, strict=True):
-            own_files = len(range(split.files)[self.claim.share])
-            file_bytes = math.ceil(split.record_bytes * split.settings.num_samples_per_file)
-            file_bytes = 1 if split.settings.format == "synthetic" else file_bytes
-            more_files += max(0, own_files * len(split.suffixes) - stored.usage.files)
-            if self._can_resume(split, stored):
-                needed_bytes += max(0, own_files - stored.usage.files // len(split.suffixes)) * buffers.round_up(
-                    file_bytes, block_bytes
-                )
-            else:
-                needed_bytes += own_files * buffers.round_up(file_bytes, block_bytes)
-                old_bytes = stored.usage.size_bytes // max(1, stored.usage.files)
-                replaced_bytes += stored.usage.files * buffers.round_up(old_bytes, block_bytes)
-        remedy = "Free some, or lower dataset.num_files_train."
-        self.claim.require_space(needed_bytes, replaced_bytes, remedy, more_files)
+        own_files = len(range(split.files)[self.claim.share])
+        file_bytes = math.ceil(split.record_bytes * split.settings.num_samples_per_file)
+        file_bytes = buffers.round_up(1 if split.settings.format == "synthetic" else file_bytes, block_bytes)
+        if self._can_resume(split, old):
+            old_bytes = min(own_files, found.files // len(split.suffixes)) * file_bytes
+        else:
+            old_bytes = found.files * buffers.round_up(found.size_bytes // max(1, found.files), block_bytes)
+        needed = Usage(own_files * len(split.suffixes), own_files * file_bytes)
+        self.claim.reserve("dataset", needed, Usage(found.files, old_bytes), "lower dataset.num_files_train")
 
-    def _can_resume(self, split: Split, stored: StoredSplit) -> bool:
-        if not (old := stored.generated):
+    def _can_resume(self, split: Split, earlier: DatasetFiles | None) -> bool:
+        if not earlier:
             return False
+        old = earlier.generated
         same_payload = replace(old.recipe, seed=self._context.run_id) == self._context.recipe
         same_files = old.content == content_of(split) and max(1, old.subfolders) == split.folders
         return same_payload and same_files and (old.complete or old.whole_files)
 
-    def _generate(self, split: Split, earlier: DatasetManifest | None) -> str:
+    def _generate(self, split: Split, earlier: DatasetFiles | None) -> str:
         """Returns a line for the user. A set that is resumed keeps the seed in its `earlier` manifest."""
         context, storage = self._context, self._storage
-        record = earlier or DatasetManifest(content_of(split), split.subfolders, context.recipe)
-        record = replace(record, complete=False, whole_files=storage.traits.whole_files)
+        record = earlier.generated if earlier else DatasetManifest(content_of(split), split.subfolders, context.recipe)
+        new = DatasetFiles(split, replace(record, whole_files=storage.traits.whole_files))
         context.say(
             f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}"
         )
-
-        def announce() -> None:
-            for folder in map(split.folder, range(split.folders)):
-                storage.make_folder(folder)
-                context.activity.advance()
-            manifest.store(storage, split, record)
-
-        self.claim.as_folder_owner(announce)
+        self.claim.announce(new, True, map(split.folder, range(split.folders)))
         if context.leads_host:
             context.run(lambda: refresh_folders(storage, split, context.activity))
         step, pool = self._writing(split, record.recipe, resuming=bool(earlier))
@@ -132,7 +121,7 @@ class Generation(Workload):
             context, f"generating {split.name}", split.stored_files, 1, step, show="{:,.0f} files".format
         )
         pool.close()
-        self.claim.as_folder_owner(lambda: manifest.store(storage, split, replace(record, complete=True)))
+        self.claim.commit(new, durable=True)
         files, size_bytes = tally.totals["files"], tally.totals["bytes"]
         kept = f"; {tally.totals['kept']:,} were already there" if tally.totals["kept"] else ""
         rate = (

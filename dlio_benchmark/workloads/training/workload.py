@@ -9,9 +9,9 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.extras import require_engine
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.streaming import Tuning, tune
+from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.runtime.checks import require_buffer_memory
-from dlio_benchmark.runtime.claim import Claim
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.witness.observer import observer_of
@@ -28,7 +28,7 @@ from dlio_benchmark.workloads.training.find_data import FoundSplit, find_data
 from dlio_benchmark.workloads.training.generate import Generation, refuse_scale
 from dlio_benchmark.workloads.training.record import TrainingRecord
 from dlio_benchmark.workloads.training.schedule import schedules_of, share_of
-from dlio_benchmark.workloads.training.stored_files import claim_dataset, remove_if_ours
+from dlio_benchmark.workloads.training.stored_files import SCOPE, claim_dataset, remove_if_ours
 
 _MOST_AUTOMATIC_THREADS = 8
 _SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended
@@ -65,16 +65,18 @@ class Training(Workload):
         self._reads_files = self._storage.traits.keeps_data and not is_synthetic
         if self._generation:
             self._storage.adapt(self._generation.claim.abilities)
+        self._removal_claim = self._claim_dataset()
         self._found = None if self._generation else self._find_data()
         self._tuning = self._tune()
         self._checkpoint_names = checkpoint_names(settings, self._schedules["train"].steps)
         self._placement = self._prepare_checkpoints()
-        self._removal_claim = self._claim_for_removal()
 
     def run(self) -> None:
         context, settings = self._context, self.settings
         if self._generation:
             self._generation.run()
+            if not self._removal_claim:
+                self._generation.claim.keep_for_reading()
         found = self._found or self._find_data()
         self._buffers = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
         self._record = TrainingRecord(context, self._schedules, found["train"].dataset, self._tuning)
@@ -140,12 +142,16 @@ class Training(Workload):
         placement.prepare()
         return placement
 
-    def _claim_for_removal(self) -> Claim | None:
-        if self.settings.dataset.keep_files or not self._reads_files:
-            return None
+    def _claim_dataset(self) -> Claim | None:
+        """Returns the claim under which the dataset is removed at the end, if it is."""
+        context, removes = self._context, self._reads_files and not self.settings.dataset.keep_files
         if self._generation:
-            return self._generation.claim
-        return claim_dataset(self._context, self._storage, [schedule.split for schedule in self._schedules.values()])
+            return self._generation.claim if removes else None
+        if removes:
+            return claim_dataset(context, self._storage, [schedule.split for schedule in self._schedules.values()])
+        if self._reads_files:
+            context.claim_for_reading(self._storage, SCOPE)
+        return None
 
     def _run_pass(self, name: str, epoch: int, found: FoundSplit) -> None:
         context, schedule = self._context, self._schedules[name]

@@ -61,7 +61,7 @@ def test_a_write_that_the_storage_dropped(runner):
 
 
 @pytest.mark.slow
-def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a_rerun(runner, written):
+def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_only_if_the_user_says_so(runner, written):
     for path in runner.data.glob("*/.manifest.json"):
         path.unlink()
     done = written()
@@ -70,7 +70,9 @@ def test_checkpoints_without_a_manifest_are_read_as_unverified_and_replaced_by_a
     written(ranks=1).error(2, "another model or rank count")
     written(ranks=3).error(1, "another model or rank count")
     runner.checkpoints(2, 2, ranks=2).error(2, "will not touch it")  # they are not of this run's size
-    assert runner.checkpoints(2, 2, {"run.scale": 0.2}, ranks=2).summary["checkpointing"]["load"]["verified"]
+    runner.checkpoints(2, 2, {"run.scale": 0.2}, ranks=2).error(2, "run.replace_unmarked")
+    replacing = {"run.scale": 0.2, "run.replace_unmarked": True}
+    assert runner.checkpoints(2, 2, replacing, ranks=2).summary["checkpointing"]["load"]["verified"]
 
 
 @pytest.mark.slow
@@ -136,3 +138,26 @@ def test_a_link_in_place_of_a_file_is_not_written_through(runner):
 
 def test_a_version_1_checkpoint_still_opens(runner):
     assert [finding["verdict"] for finding in runner.dlio("verify", SAMPLES / "checkpoint-v1", "--json").json] == ["ok"]
+
+
+def verdicts_of(dlio, folder):
+    done = dlio("verify", folder, "--json")
+    return done.status, {found["checkpoint"].rpartition("step")[2]: found["verdict"] for found in done.json}
+
+
+def test_verify_names_a_checkpoint_that_is_missing_from_a_run(runner, dlio):
+    assert runner.checkpoints(6, 0, {"run.scale": 0.001, "run.keep_checkpoints": 4}).status == 0
+    whole = dict.fromkeys("3456", "ok")
+    assert verdicts_of(dlio, runner.data) == (0, whole)
+    for step, status, verdict in (("3", 1, "missing"), ("5", 1, "missing"), ("6", 3, "unverified")):
+        (folder := runner.data / f"global_epoch1_step{step}").rename(runner.folder / "away")
+        assert verdicts_of(dlio, runner.data) == (status, whole | {step: verdict})
+        (runner.folder / "away").rename(folder)
+    assert runner.checkpoints(4, 0, {"run.scale": 0.001, "run.keep_checkpoints": 1}).status == 0
+    assert verdicts_of(dlio, runner.data) == (0, dict.fromkeys("456", "ok"))
+
+
+def test_verify_finds_a_gap_in_what_an_earlier_release_wrote(tmp_path, dlio):
+    shutil.copytree(SAMPLES / "incremental-v1", tmp_path / "data")
+    shutil.rmtree(tmp_path / "data/global_epoch1_step2")
+    assert verdicts_of(dlio, "data")[1]["2"] == "missing"

@@ -8,9 +8,9 @@ from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import TimedStep
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.proof import ListedFile
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import CoveredFile
 from dlio_benchmark.workloads.checkpoint.footprint import Footprint
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.plan import Plan
@@ -56,8 +56,12 @@ class Encoding(ABC):
         """They read a rank's part of the checkpoint in `folder`, and check it as `streaming.verify` says."""
 
     @abstractmethod
-    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
+    def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
         """A rank's files, each with what shows that it is the benchmark's."""
+
+    def temporary_files(self, storage: Storage, folder: str, manifest: Manifest) -> list[ListedFile]:
+        """What a save that was cut off may have left under other names."""
+        return []
 
     def restore(self, tier: Tier, folder: str, manifest: Manifest, writers: list[int], verify: str) -> Restore:
         """How a rank of a run reads those ranks' parts."""

@@ -5,8 +5,7 @@ from functools import partial
 
 from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
-from dlio_benchmark.runtime.ownership.content import KnownBytes
-from dlio_benchmark.runtime.ownership.proof import Content, CoveredFile
+from dlio_benchmark.ownership.proof import Content, KnownBytes, ListedFile
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, key_in
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.plan import File, Plan
@@ -44,13 +43,12 @@ class Full(Encoding):
             steps.append(partial(tier.streamer.read, tier.storage, key_in(folder, name), size_bytes, check))
         return steps
 
-    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
+    def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
         def content_of(file: File) -> Content:
             return KnownBytes(manifest.payload_of(file.name).fill, file.size_bytes, cut_off=not manifest.complete)
 
         return [
-            CoveredFile(key_in(folder, file.name), file.size_bytes, partial(content_of, file))
-            for file in manifest.plan.files_of(rank)
+            ListedFile(key_in(folder, file.name), partial(content_of, file)) for file in manifest.plan.files_of(rank)
         ]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from dlio_benchmark.io.tensorfiles.distributed import INDEX
 from dlio_benchmark.io.tensorfiles.source import Source, TensorReader
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.proof import ListedFile, first_data
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import CoveredFile
 from dlio_benchmark.units import KIB, MIB
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, key_in
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
@@ -30,6 +31,7 @@ from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 _MARK_WITHIN_BYTES = 16 * KIB
 _CHECKED_BYTES = 4 * MIB
+_TEMPORARY_NAME = re.compile(r"\.tmp[0-9A-Za-z]{6}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class _Marked:
 
     mark: str
     cut_off: bool
+    size_bytes = 0
 
     def fill(self, out: Buffer, offset: int) -> None:
         out[:] = 0  # only uploads are made again, and an engine makes none
@@ -46,11 +49,17 @@ class _Marked:
         if not status.size_bytes:
             return self.cut_off
         (head,) = storage.read_pieces(key, [range(min(status.size_bytes, _MARK_WITHIN_BYTES))])
-        return self.mark.encode() in head
+        # A library may give the file its length before any of its bytes.
+        return self.mark.encode() in head or (self.cut_off and not first_data(storage, key, status.size_bytes))
 
 
 def mark_of(manifest: Manifest) -> str:
     return hashlib.sha256(f"{manifest.recipe.seed}/{manifest.name}".encode()).hexdigest()[:32]
+
+
+def _marked(folder: str, manifest: Manifest, names: Iterable[str]) -> list[ListedFile]:
+    content = _Marked(mark_of(manifest), cut_off=not manifest.complete)
+    return [ListedFile(key_in(folder, name), lambda: content) for name in names]
 
 
 class RealTensors(Encoding):
@@ -102,10 +111,12 @@ class RealTensors(Encoding):
         )
         return [partial(_check_file, where / INDEX, pieces, manifest)] if pieces else []
 
-    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
-        content, sizes = _Marked(mark_of(manifest), cut_off=not manifest.complete), dict(manifest.plan.files_of(rank))
-        names = sorted(self.file_names(manifest.plan, [rank]))
-        return [CoveredFile(key_in(folder, name), sizes.get(name, 0), lambda: content) for name in names]
+    def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
+        return _marked(folder, manifest, sorted(self.file_names(manifest.plan, [rank])))
+
+    def temporary_files(self, storage: Storage, folder: str, manifest: Manifest) -> list[ListedFile]:
+        """safetensors writes to a hidden file, and then renames it."""
+        return _marked(folder, manifest, filter(_TEMPORARY_NAME.fullmatch, storage.list(folder, ".tmp")))
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
         return [Notice("engine", f"These figures are what {section.engine} gets, and the storage may be faster.")]

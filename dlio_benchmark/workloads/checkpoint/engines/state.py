@@ -10,8 +10,8 @@ from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
+from dlio_benchmark.ownership.proof import require_absent
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.ownership.proof import require_absent
 from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
 from dlio_benchmark.workloads.checkpoint.engines import libraries
 from dlio_benchmark.workloads.checkpoint.engines.calls import library_call
@@ -45,6 +45,7 @@ class RankState:
         def save(watch: Stopwatch) -> None:
             for name, tensors in self._files.items():
                 began, self._activity.file = clock(), str(folder / name)
+                self._activity.before_change()
                 with library_call("write", folder / name, self._activity):
                     self._library.save(folder / name, tensors, mark, durable, watch)
                 self._note(watch, began, tensors)

@@ -7,14 +7,14 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, CheckpointSpan
-from dlio_benchmark.runtime.claim import Claim, take_claim
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import pause, time_span
 from dlio_benchmark.runtime.witness.observer import Observer, observer_of
-from dlio_benchmark.workloads.checkpoint.earlier import stored_coverages
+from dlio_benchmark.workloads.checkpoint.earlier import stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
 from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
@@ -22,6 +22,7 @@ from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.placement.memory import require_encoding_memory, tuning_for
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
+from dlio_benchmark.workloads.checkpoint.stored import SCOPE
 from dlio_benchmark.workloads.checkpoint.tier import Tier
 from dlio_benchmark.workloads.checkpoint.versions import Versions
 
@@ -105,9 +106,11 @@ class Placement(ABC):
             tier.streamer.retune(tuning)
 
     def _open_tier(self, storage: Storage, memory_share: float = 1.0) -> tuple[Tier, Claim | None]:
-        """Only a job that writes claims the folder. That comes first, as it finds out what the mount can do."""
+        """The claim comes first, as it finds out what the mount can do. It is returned only to a job that writes."""
         context, writes = self._context, bool(self.names)
-        claim = take_claim(context, storage, partial(stored_coverages, storage)) if writes else None
+        claim = context.claim_for_writing(storage, SCOPE, partial(stored_checkpoints, storage)) if writes else None
+        if not writes:
+            context.claim_for_reading(storage, SCOPE)
         streamer = Streamer(
             tuning_for(context, self.plan, self.encoding, storage, memory_share, writes), context.activity
         )
@@ -126,8 +129,9 @@ class Placement(ABC):
         context, storage = self._context, self.persistent.storage
         self.folder = CheckpointFolder(context, storage, claim, self.plan, self.names)
         self.folder.prepare(
-            self.versions.space_bytes(self.plan.bytes_by_rank[context.rank]),
-            "Free some, or lower run.scale, run.keep_checkpoints or the number of checkpoints.",
+            self.versions.most_held,
+            self.versions.space_bytes,
+            "lower run.scale, run.keep_checkpoints or the number of checkpoints",
         )
         self._writer = self.encoding.writer(first_tier, context.rank, self.is_durable)
         self._threads = first_tier.streamer.tuning.threads

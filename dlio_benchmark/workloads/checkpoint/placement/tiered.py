@@ -13,8 +13,8 @@ from dlio_benchmark.machine import same_file_system
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
-from dlio_benchmark.runtime.claim import Claim
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
 from dlio_benchmark.units import format_seconds, format_size
@@ -148,8 +148,7 @@ class Tiered(Placement):
         target = context.run(partial(true_location, self.persistent.storage))
         self._scratch_folder = CheckpointFolder(context, scratch, claim, self.plan, self.names, drains_to=target)
         self._scratch_folder.prepare(
-            self.versions.scratch_bytes(self.plan.bytes_by_rank[context.rank]),
-            "Free some, or lower run.scale or tiering.scratch_versions.",
+            self.versions.most_in_scratch, self.versions.scratch_bytes, "lower tiering.scratch_versions"
         )
 
     def _start_drain(self, scratch: Storage, claim: Claim) -> None:

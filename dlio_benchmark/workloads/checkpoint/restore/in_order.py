@@ -1,9 +1,8 @@
 """The choice of a plain read-only job: the folder's first checkpoints, ours or DLIO's."""
 
 from dlio_benchmark.activity import CHECKS
-from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, require_whole
 from dlio_benchmark.workloads.checkpoint.plan import Plan

@@ -4,9 +4,8 @@ from dataclasses import replace
 from functools import partial
 from operator import and_, or_
 
-from dlio_benchmark.errors import CorruptError, InputError
+from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage, true_location
-from dlio_benchmark.runtime.checks import refusing
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement

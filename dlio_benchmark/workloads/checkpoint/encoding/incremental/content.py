@@ -1,15 +1,14 @@
 """Recognising a `.delta` file as the one that a manifest describes."""
 
-import contextlib
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import FileStatus, Storage
+from dlio_benchmark.ownership.proof import LEAST_PROOF_BYTES, KnownBytes
 from dlio_benchmark.permutation import Indices
-from dlio_benchmark.runtime.ownership.content import LEAST_PROOF_BYTES, KnownBytes
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import decode
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import Delta, decode
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.gather import gather
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.save import identity_of
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
@@ -18,23 +17,14 @@ from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 class DeltaContent:
     """`version` is the file's place in its chain, and `number` its place in the run."""
 
+    size_bytes = 0
+
     def __init__(self, state: State, version: int, number: int, cut_off: bool) -> None:
         self._state, self._version, self._number, self._cut_off = state, version, number, cut_off
 
     def fill(self, out: Buffer, offset: int) -> None:
         """The chunks that changed, which is what every method stores unless chunks repeat. Then zeros."""
-        data = out[: max(0, self._data_bytes - offset)]
-        out[len(data) :] = 0
-        if len(data):
-            chunk_bytes = self._state.chunk_bytes
-            gather(
-                data,
-                offset,
-                self._changed * chunk_bytes,
-                chunk_bytes,
-                self._state.fill,
-                np.empty(len(data) + 1, np.uint8),
-            )
+        self._fill_with(self._changed, self._data_bytes, out, offset)
 
     def is_in(self, storage: Storage, key: str, status: FileStatus, thorough: bool) -> bool:
         """A whole file ends in a header that names the run. One that was cut off has only its data to show."""
@@ -42,9 +32,13 @@ class DeltaContent:
         def read(offset: int, size_bytes: int) -> bytes:
             return b"".join(storage.read_pieces(key, [range(offset, offset + size_bytes)]))
 
-        with contextlib.suppress(ValueError):
-            decode(read, status.size_bytes, identity_of(self._state, self._version, self._number))
-            return True
+        try:
+            delta = decode(read, status.size_bytes, identity_of(self._state, self._version, self._number))
+        except ValueError:
+            pass
+        else:
+            # Making the data again takes longer the longer the run was, so it is done only where there is doubt.
+            return not (thorough or self._cut_off) or self._holds_data(storage, key, status, delta, thorough)
         if not self._cut_off or not status.size_bytes:
             return self._cut_off
         if status.size_bytes < LEAST_PROOF_BYTES:
@@ -55,6 +49,18 @@ class DeltaContent:
         # Its start may be a hole. The entries that follow the data cannot be made again, so they are left out.
         data = status._replace(size_bytes=min(status.size_bytes, self._data_bytes or status.size_bytes))
         return KnownBytes(self.fill, self._data_bytes, cut_off=True).is_in(storage, key, data, thorough)
+
+    def _holds_data(self, storage: Storage, key: str, status: FileStatus, delta: Delta, thorough: bool) -> bool:
+        self._state.evolve_to(self._number)
+        size_bytes = delta.stored_bytes(self._state.chunk_bytes, self._state.size_bytes)
+        data = KnownBytes(partial(self._fill_with, delta.stored_chunks, size_bytes), size_bytes, self._cut_off)
+        return data.is_in(storage, key, status._replace(size_bytes=size_bytes), thorough)
+
+    def _fill_with(self, chunks: Indices, size_bytes: int, out: Buffer, offset: int) -> None:
+        data, chunk_bytes = out[: max(0, size_bytes - offset)], self._state.chunk_bytes
+        out[len(data) :] = 0
+        if len(data):
+            gather(data, offset, chunks * chunk_bytes, chunk_bytes, self._state.fill, np.empty(len(data) + 1, np.uint8))
 
     @cached_property
     def _changed(self) -> Indices:

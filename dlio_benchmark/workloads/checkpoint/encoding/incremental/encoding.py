@@ -6,9 +6,9 @@ from functools import partial
 from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.ownership.proof import Content, ListedFile
 from dlio_benchmark.results.break_even import curve_of
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection, IncrementalFigures
-from dlio_benchmark.runtime.ownership.proof import Content, CoveredFile
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, key_in
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.content import DeltaContent
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.restart import restart
@@ -59,12 +59,12 @@ class Incremental(Encoding):
         target = identity_of(state, version, number)
         return [partial(restart, tier.storage, keys, target, tier.streamer, checker(state, verify))]
 
-    def covered_files(self, folder: str, manifest: Manifest, rank: int) -> list[CoveredFile]:
+    def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
         def content() -> Content:
             number, version = _place_of(manifest)
             return DeltaContent(self.first_state(manifest, rank), version, number, cut_off=not manifest.complete)
 
-        return [CoveredFile(key_in(folder, name), 0, content) for name in self.file_names(manifest.plan, [rank])]
+        return [ListedFile(key_in(folder, name), content) for name in self.file_names(manifest.plan, [rank])]
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
         settings = self.settings

@@ -17,6 +17,8 @@ class FormatTraits:
     one_sample: bool = False  # a file holds no more
     own_checksums: bool = False  # so files that another tool wrote can be checked too
     holds_payload: bool = False  # as it is, so that `Source.confirm_origin` can tell one file from another
+    by_library: bool = False  # then another version of the library may frame the same noise otherwise
+    size_varies: bool = False  # between files of one shape, or versions of a library
     compressions: tuple[str, ...] = ()
 
 

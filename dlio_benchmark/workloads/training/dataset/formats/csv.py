@@ -8,7 +8,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits()
+TRAITS = FormatTraits(size_varies=True)
 
 _VALUES_AT_ONCE = 2**16
 _CELLS = np.array([f"{value},".encode() for value in range(256)], "S4")

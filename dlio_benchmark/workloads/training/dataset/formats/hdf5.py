@@ -12,7 +12,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
-TRAITS = FormatTraits(holds_payload=True, compressions=("gzip",))
+TRAITS = FormatTraits(holds_payload=True, by_library=True, size_varies=True, compressions=("gzip",))
 
 
 def write(sink: Sink, split: Split, index: int) -> None:

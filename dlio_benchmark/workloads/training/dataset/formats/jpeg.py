@@ -12,7 +12,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
-TRAITS = FormatTraits(one_sample=True, holds_payload=True)
+TRAITS = FormatTraits(one_sample=True, holds_payload=True, by_library=True)
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SEGMENT = struct.Struct(">2sH")

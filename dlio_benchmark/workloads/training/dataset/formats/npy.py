@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from functools import lru_cache
 
 from numpy.lib import format as npy_format
 
@@ -16,6 +17,7 @@ _MAGIC = b"\x93NUMPY"
 _FIELDS = re.compile(rb"'descr':\s*'.[a-zA-Z](\d+)'.*'shape':\s*\(([\d,\s]*)\)")
 
 
+@lru_cache
 def header(shape: tuple[int, ...], descr: str) -> bytes:
     npy_format.write_array_header_1_0(out := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape})
     return out.getvalue()

@@ -20,7 +20,7 @@ from dlio_benchmark.workloads.training.dataset.formats.thrift import read_struct
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
-TRAITS = FormatTraits(compressions=("gzip", "snappy", "lz4", "zstd"))
+TRAITS = FormatTraits(by_library=True, size_varies=True, compressions=("gzip", "snappy", "lz4", "zstd"))
 
 _MAGIC = b"PAR1"
 _STORED_SIZE, _CRC = 3, 4  # fields of a page's header

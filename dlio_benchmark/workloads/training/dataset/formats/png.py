@@ -7,7 +7,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
-TRAITS = FormatTraits(one_sample=True)
+TRAITS = FormatTraits(one_sample=True, by_library=True, size_varies=True)
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 

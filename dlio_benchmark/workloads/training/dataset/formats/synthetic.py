@@ -4,7 +4,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits()
+TRAITS = FormatTraits(size_varies=True)
 
 
 def write(sink: Sink, split: Split, index: int) -> None:

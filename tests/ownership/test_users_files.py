@@ -1,26 +1,18 @@
 """Only what is provably a benchmark's is replaced or removed."""
 
-import io
 import json
 import os
-import pickle
 import random
+import re
 import shutil
 import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SAMPLES, Runner, files_in, overwrite, tracing, wait_until
-
-from dlio_benchmark.activity import Activity
-from dlio_benchmark.config.schema import StorageSettings
-from dlio_benchmark.io.storage import open_storage
-from dlio_benchmark.runtime.ownership.headers import has_real_header
 
 SMALL = {"run.scale": 0.02}
 WEIGHTS = "global_epoch1_step1/zero_pp_rank_0_mp_rank_0_model_states.pt"
@@ -29,12 +21,6 @@ GENERATE = {"workflow.train": False, "dataset.record_length_bytes": 10_000}
 
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
-
-
-def zipped(data):
-    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
-        archive.writestr("archive/data.pkl", data)
-    return out.getvalue()
 
 
 def contents(folder):
@@ -70,6 +56,11 @@ WORKLOADS = {
         generate=size == 1,
         **options,
     ),
+    "indexed": lambda runner, size, **options: runner.training(
+        GENERATE | {"dataset.record_length_bytes": 9000 * size, "dataset.format": "indexed_binary"},
+        generate=True,
+        **options,
+    ),
     "ior": lambda runner, size, **options: runner.dlio(
         "ior", "-o", runner.data / "f", "-w", "-b", f"{8 * size}k", "-t", "4k", *["-k"] * (size == 1), **options
     ),
@@ -97,19 +88,16 @@ def written(tmp_path_factory):
 @pytest.mark.parametrize(
     "workload", [pytest.param(name, marks=[pytest.mark.slow] * (name != "checkpoints")) for name in WORKLOADS]
 )
-@settings(max_examples=8)
+@settings(max_examples=int(os.environ.get("DLIO_TEST_EXAMPLES", 8)))
 @given(data=st.data())
-def test_foreign_files_under_our_own_names_survive_every_workload(tmp_path, written, workload, data):
+def test_a_users_files_under_our_own_names_survive_every_workload(tmp_path, written, workload, data):
     runner = Runner(Path(tempfile.mkdtemp(dir=tmp_path)))
     shutil.copytree(written(workload), runner.data)
-    ours = sorted(contents(runner.data))
-    manifests = [path for path in ours if path.name.startswith(".")]
-    drafts = [path.with_name(f"{path.name}.draft" if path in manifests else f".{path.name}.draft") for path in ours]
-    locks = [runner.data / f".dlio-lock{ending}" for ending in ("", "-dataset", "-metadata", "-252f10c8")]
-    names = st.sampled_from([path for path in ours if path not in manifests]) | st.sampled_from(
-        manifests + drafts + locks
-    )
-    sizes = {path: path.stat().st_size for path in ours}
+    ours = contents(runner.data)
+    manifests = sorted(path for path in ours if path.name.startswith("."))
+    files = sorted(path for path in ours if path not in manifests)
+    drafts = [path.with_name(f"{path.name}.draft") for path in manifests]
+    drafts += [path.with_name(name) for path in files for name in (f".{path.name}.draft", ".tmpAbc123")]
     history = data.draw(st.sampled_from(["finished", "cut off", "no manifests", "only manifests"]))
     for path in ours:
         if history == ("no manifests" if path in manifests else "only manifests"):
@@ -118,16 +106,24 @@ def test_foreign_files_under_our_own_names_survive_every_workload(tmp_path, writ
             changes = {"state": "writing", "complete": False, "transfers": [], "file_bytes": []}
             path.write_text(json.dumps(json.loads(path.read_text()) | changes, separators=(",", ":")))
     planted = {}
+    names = st.sampled_from(files) | st.sampled_from(manifests + sorted(set(drafts)))
     for path in data.draw(st.lists(names, min_size=1, max_size=3, unique=True)):
-        size = data.draw(st.sampled_from([sizes.get(path, 512), 20, 5000]))
-        # Bare bytes of a checkpoint file's planned size would pass for DLIO's.
-        header = zipped(b"") if path.suffix == ".pt" else b""
-        planted[path] = (header + noise(size, path.name))[: max(size, len(header))]
+        old, sibling = ours.get(path, bytes(512)), ours[data.draw(st.sampled_from(files))]
+        own, half = noise(len(old), path.name), len(old) // 2
+        kinds = [own, own[:20], own[:half], own[:half] + bytes(half), bytes(half) + own[:half]]
+        if path in files and path.suffix != ".idx":
+            kinds += [own[:half] + old[half:], old + b"appended", *[sibling] * (sibling != old)]
+        if path.suffix == ".npy":  # real samples of the same shape have our header
+            kinds.append(old[:128] + own[128:])
+        planted[path] = data.draw(st.sampled_from(kinds))
         plant(path, planted[path])
-        if data.draw(st.booleans()):
-            os.utime(path, (1e9, 1e9))
-    done = WORKLOADS[workload](runner, data.draw(st.integers(1, 2)))
-    assert "Traceback" not in done.err and {path: path.read_bytes() for path in planted} == planted
+    # Copying and touching leave any order of times.
+    for path in data.draw(st.sampled_from([[], manifests, list(planted)])):
+        if path.exists():
+            os.utime(path, (moment := data.draw(st.sampled_from([1e9, 4e9])), moment))
+    if data.draw(st.booleans()):
+        done = WORKLOADS[workload](runner, data.draw(st.integers(1, 2)))
+        assert "Traceback" not in done.err and {path: path.read_bytes() for path in planted} == planted
     assert runner.dlio("clean", runner.data, "--yes").status == 0
     assert {path: path.read_bytes() for path in planted} == planted
 
@@ -144,44 +140,16 @@ def test_real_checkpoints_are_refused_before_any_change_unless_the_user_says_so(
     assert runner.checkpoints(2, 1, SMALL | {"run.replace_unmarked": True}, ranks=2).status == 0
 
 
-@pytest.mark.slow
-def test_dlios_files_are_replaced_but_not_a_real_one_of_the_same_size(runner):
+@pytest.mark.parametrize("has_manifest", [True, False], ids=["beside our manifest", "as DLIO leaves it"])
+def test_a_file_of_the_planned_name_and_size_is_not_ours(runner, has_manifest):
     assert runner.checkpoints(1, 0, SMALL).status == 0
-    (runner.data / "global_epoch1_step1/.manifest.json").unlink()
-    for number, (name, size) in enumerate(files_in(runner.data).items()):
-        plant(runner.data / name, noise(size) if number else bytes(size))
-    assert runner.checkpoints(1, 0, SMALL).status == 0
-    overwrite(runner.data / WEIGHTS, 0, zipped(b"tensors"))
-    runner.checkpoints(1, 0, SMALL).error(2, WEIGHTS)
-
-
-@pytest.mark.parametrize(
-    ("start", "is_real"),
-    [
-        (zipped(b"tensors"), True),
-        (safetensors.numpy.save({"weight": np.ones(3)}), True),
-        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), True),  # how torch.save's older format starts
-        *((pickle.dumps({"weight": [1.0, 2.0]}, protocol), True) for protocol in range(6)),
-        *((pickle.dumps({"weight": noise(100_000)}, protocol), True) for protocol in range(2, 6)),
-        (pickle.dumps(np.ones(20_000)), True),
-        (b"PK\3\4", False),
-        (b"\x80\x02\xff", False),
-        (b"\x80\x04.", False),
-        ((100).to_bytes(8, "little") + b"{", False),
-        (bytes(70_000), False),
-    ],
-    ids=lambda value: str(value)[:12],
-)
-def test_a_header_counts_only_if_it_parses(tmp_path, start, is_real):
-    size = plant(tmp_path / "file", start + noise(5000)).stat().st_size
-    assert has_real_header(open_storage(StorageSettings(), str(tmp_path), Activity()), "file", size) == is_real
-
-
-def test_noise_is_not_taken_for_a_header(tmp_path):
-    storage = open_storage(StorageSettings(), str(tmp_path), Activity())
-    for seed in range(3000):
-        plant(tmp_path / "file", noise(2000, seed))
-        assert not has_real_header(storage, "file", 2000)
+    if not has_manifest:
+        (runner.data / "global_epoch1_step1/.manifest.json").unlink()
+    plant(runner.data / WEIGHTS, noise(files_in(runner.data)[WEIGHTS]))
+    before = contents(runner.data)
+    runner.checkpoints(1, 0, SMALL).error(2, WEIGHTS, "run.replace_unmarked")
+    assert contents(runner.data) == before
+    assert runner.checkpoints(1, 1, SMALL | {"run.replace_unmarked": True}).summary["checkpointing"]["load"]["verified"]
 
 
 def test_a_folder_of_real_checkpoints_behind_a_link(runner):
@@ -240,23 +208,66 @@ def test_a_manifest_that_outlived_its_files_does_not_speak_for_another_layout(ru
     assert len(files_in(runner.data)) == 12
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("crashed", [False, True])
-def test_one_foreign_file_among_many_is_found_without_reading_them_all(runner, crashed):
-    many = GENERATE | {"dataset.num_files_train": 3000, "dataset.record_length_bytes": 400, "dataset.format": "npy"}
-    assert (
-        runner.training(many, generate=True, faults=dies_at("img", 2500) if crashed else None).status != 0
-    ) == crashed
-    victim = runner.data / "train/img_1234_of_3000.npy"
-    ours, times = victim.read_bytes(), victim.stat()
+@pytest.mark.parametrize("crashed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_sample_of_the_users_among_many_is_found_whatever_its_time(runner, dlio, crashed):
+    many = GENERATE | {"dataset.num_files_train": 1000, "dataset.record_length_bytes": 400, "dataset.format": "npy"}
+    done = runner.training(many, generate=True, faults=dies_at("img", 800) if crashed else None)
+    assert (done.status != 0) == crashed
+    victim = runner.data / "train/img_0345_of_1000.npy"
     overwrite(victim, 128, noise(400))
-    os.utime(victim, ns=(times.st_atime_ns, times.st_mtime_ns))
-    larger = many | {"dataset.record_length_bytes": 900}
-    runner.training(larger, generate=True).error(2, victim)
-    victim.write_bytes(ours)
-    launcher, trace = tracing(runner, "openat")
-    assert runner.training(larger, generate=True, launcher=launcher).status == 0
-    assert 0 < trace().count('_of_3000.npy", O_RDONLY') < 300
+    for path in (*runner.data.glob("train/img_000*"), *runner.data.glob(".*.json")):
+        os.utime(path, (4e9, 4e9))  # as after a copy that came to these last
+    runner.training(many | {"dataset.record_length_bytes": 900}, generate=True).error(2, victim)
+    assert dlio("clean", runner.data, "--yes").status == 0 and list(contents(runner.data)) == [victim]
+
+
+@pytest.mark.slow
+def test_the_ranks_share_one_small_read_of_each_file_and_only_one_reads_the_manifest(runner):
+    many = GENERATE | {"dataset.num_files_train": 300, "dataset.format": "npy"}
+    assert runner.training(many, generate=True).status == 0
+    launcher, _ = tracing(runner, "openat,pread64")
+    assert runner.training(many, generate=True, ranks=3, launcher=launcher).status == 0
+    traces = [path.read_text() for path in runner.folder.glob("trace.*")]
+    reads = [re.findall(r"pread64\(\d+<.*/img_.*= (\d+)", trace) for trace in traces]
+    assert sorted(filter(None, reads)) == [["4096"] * 100] * 3
+    assert sum('.npy.json", O_RDONLY' in trace for trace in traces) == 1
+
+
+def test_an_index_stays_with_the_users_data_file(runner, dlio):
+    assert runner.training(GENERATE | {"dataset.format": "indexed_binary"}, generate=True).status == 0
+    theirs = plant(runner.data / "train/img_03_of_12.indexed_binary", noise(10_000))
+    assert dlio("clean", runner.data, "--yes").status == 0
+    assert sorted(map(str, contents(runner.data))) == [f"{theirs}{ending}" for ending in ("", ".off.idx", ".sz.idx")]
+
+
+def test_data_among_the_holes_of_an_unfinished_checkpoint_is_looked_for(runner, dlio):
+    assert runner.checkpoints(1, 0, SMALL, faults=dies_at("optim")).status != 0
+    size = files_in(runner.data)[WEIGHTS]
+    theirs = plant(runner.data / WEIGHTS, bytes(size // 2) + b"a disk image" + bytes(size // 3))
+    assert dlio("clean", runner.data, "--yes").status == 0 and list(contents(runner.data)) == [theirs]
+
+
+def test_a_file_replaced_before_a_timed_removal_stays(runner):
+    mark, gate = runner.folder / "reached", runner.folder / "gate"
+    hold = [{"call": "stat", "path": "file.0.2", "touch": str(mark), "until": str(gate), "times": 1}]
+    job = runner.start("dlio", ["mdtest", "-d", runner.data, "-n", 3, "-F", "-C", "-T", "-r"], faults=hold)
+    wait_until(mark.exists)
+    theirs = plant(runner.data / "metadata.tree/iteration.0/shared/file.0.1", b"REAL")
+    gate.touch()
+    job.finish().error(1, theirs, "not removed")
+    assert theirs.read_bytes() == b"REAL"
+
+
+@pytest.mark.parametrize("command", ["clean", pytest.param("rerun", marks=pytest.mark.slow)])
+def test_a_librarys_temporary_files_go_only_if_they_are_ours(runner, dlio, command):
+    shutil.copytree(SAMPLES / "checkpoint-v2", runner.data, copy_function=shutil.copyfile)
+    step = runner.data / "global_epoch1_step1"
+    (manifest := step / ".manifest.json").write_text(manifest.read_text().replace('"complete"', '"writing"'))
+    next(step.glob("*optim*")).rename(step / ".tmpOurs01")
+    plant(step / ".tmpOurs02", bytes(5000))  # safetensors gives the file its length first
+    theirs = plant(step / ".tmpTheirs", noise(5000))
+    done = dlio("clean", runner.data, "--yes") if command == "clean" else runner.checkpoints(1, 0, SMALL)
+    assert done.status == 0 and list(step.glob(".tmp*")) == [theirs] and not list(step.glob("*.safetensors"))
 
 
 @pytest.mark.slow
@@ -277,23 +288,20 @@ def test_each_format_is_recognised_even_as_a_copy(runner, dlio, name):
     assert dlio("clean", runner.data, "--yes").status == 0 and not os.listdir(runner.data)
 
 
-def test_what_the_first_release_wrote_is_ours(runner, dlio):
-    """Its dataset was generated twice, which left a seed in the manifest that none of the files was made from."""
-    for name in ("checkpoint-v1", "incremental-v1", "dataset-v1", "dataset-v1-resumed", "probes-v1"):
+def test_what_the_releases_wrote_is_ours(runner, dlio):
+    for name in ("checkpoint-v1", "checkpoint-v2", "incremental-v1", "dataset-v1", "probes-v1", "probes-v2"):
         shutil.copytree(SAMPLES / name, runner.data / name, copy_function=shutil.copyfile)
-    for path in runner.data.glob("dataset-v1-resumed/.*.json"):
-        path.touch()  # git keeps no times, and the manifest is the last to be written
     done = dlio("clean", runner.data, "--yes")
     assert "not ours" not in done.out and not contents(runner.data)
 
 
-def test_a_file_of_another_size_is_not_taken_for_one_whose_seed_was_lost(runner, dlio):
+def test_a_dataset_whose_seed_was_lost_cannot_be_shown_to_be_ours(runner, dlio):
+    """The first release generated it twice, which left a seed in the manifest that none of the files was made from."""
     shutil.copytree(SAMPLES / "dataset-v1-resumed", runner.data, copy_function=shutil.copyfile)
-    theirs = runner.data / "train/img_1_of_2.tfrecord"
-    theirs.write_bytes(theirs.read_bytes()[:700])
     for path in runner.data.glob(".*.json"):
         path.touch()
-    assert f"not ours: {theirs}" in dlio("clean", runner.data, "--yes").out and theirs.exists()
+    before = files_in(runner.data)
+    assert dlio("clean", runner.data, "--yes").out.count("not ours") == 6 and files_in(runner.data) == before
 
 
 def test_a_manifest_that_appears_during_the_run_is_not_replaced(runner):
@@ -303,12 +311,6 @@ def test_a_manifest_that_appears_during_the_run_is_not_replaced(runner):
     theirs = plant(runner.data / "global_epoch1_step2/.manifest.json", b"REAL")
     job.finish().error(1, theirs)
     assert theirs.read_bytes() == b"REAL"
-
-
-def test_clean_takes_only_our_own_lock_names(runner, dlio):
-    for name in (".dlio-lock", ".dlio-lock.1", ".dlio-lock-dataset", ".dlio-lockfile"):
-        plant(runner.data / name, b"")
-    assert dlio("clean", runner.data, "--yes").status == 0 and os.listdir(runner.data) == [".dlio-lockfile"]
 
 
 def test_clean_lists_before_it_removes_and_leaves_the_rest(runner, dlio):
@@ -322,14 +324,3 @@ def test_clean_lists_before_it_removes_and_leaves_the_rest(runner, dlio):
     assert "Removed 5 files" in dlio("clean", "data", "--yes").out
     assert set(runner.data.rglob("*")) == {mine, mine.parent, runner.data / "deeper"}
     dlio("clean", "bucket/prefix").error(2, "no such folder", "s3://")
-
-
-def test_clean_refuses_while_a_job_is_writing(runner, dlio):
-    hold = [{"call": "fsync", "path": "optim", "sleep": 600, "touch": str(mark := runner.folder / "reached")}]
-    job = runner.start_checkpoints(1, 0, SMALL, faults=hold)
-    wait_until(mark.exists)
-    for folder in (runner.data, runner.data / "global_epoch1_step1"):
-        dlio("clean", folder, "--yes").error(2, "another job")
-    job.kill()
-    job.finish()
-    assert dlio("clean", runner.data, "--yes").status == 0 and not os.listdir(runner.data)

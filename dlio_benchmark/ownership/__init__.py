@@ -1,0 +1,1 @@
+"""Private: what the benchmark may replace or remove, and when. docs/your-data.md states it for users."""
