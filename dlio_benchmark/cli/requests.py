@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
+from dlio_benchmark.config import fields
 from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
@@ -98,6 +99,11 @@ def _request(
     subfolder: str = "",
     has_own_probes: bool = False,
 ) -> Request:
+    for key, path in (("hydra.sweep.dir", composed.sweep_dir), ("hydra.run.dir", composed.run_dir)):
+        try:
+            fields.output_path(path)
+        except ValueError as error:
+            raise InputError(f"{key} is {path!r}: {error}.") from None
     settings, notices = load_settings(composed.workload)
     settings = with_model_loaded(settings)
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))

@@ -61,6 +61,13 @@ def file_name(value: Any) -> str:
     return name
 
 
+def output_path(value: Any) -> str:
+    """A URL would be taken for a relative path, and the output lost in a folder named `s3:`."""
+    if re.match(r"[A-Za-z][\w+.-]*://", path := text(value)):
+        raise ValueError("expected a path, not a URL. Write to a local or mounted folder, and copy it afterwards")
+    return path
+
+
 def command(value: Any) -> str:
     shlex.split(line := text(value))  # raises on an open quote
     return line

@@ -35,7 +35,7 @@ def known_keys(section: type = Settings, prefix: str = "") -> dict[str, Any]:
 
 
 def is_text_key(key: str) -> bool:
-    return known_keys().get(key) in (fields.text, fields.command, fields.file_name)
+    return known_keys().get(key) in (fields.text, fields.command, fields.file_name, fields.output_path)
 
 
 def load_settings(raw: Mapping[str, Any]) -> tuple[Settings, list[Notice]]:

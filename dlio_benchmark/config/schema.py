@@ -17,7 +17,7 @@ from dlio_benchmark.config.fields import (
     whole,
     word,
 )
-from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
+from dlio_benchmark.config.kinds import FileName, Flag, OutputPath, Positive, Text
 from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
 from dlio_benchmark.config.tensors import MAX_EXPERTS, MAX_LAYERS, TensorGroup, tensor_group
 from dlio_benchmark.config.training import (
@@ -143,7 +143,7 @@ class RunSettings:
     engine: Annotated[str, choice("stream", "torch", "dcp", "safetensors")] = "stream"
     engine_async: Flag = False
     duration: Annotated[float | None, seconds(0.001)] = None
-    metrics_file: Text = ""
+    metrics_file: OutputPath = ""
     probes: Annotated[tuple[str, ...], list_of(text)] = ()
     folder: Text = "probes"
     training_ranks: Annotated[int | None, whole(1, MAX_RANKS)] = None
@@ -184,8 +184,8 @@ class BandwidthSettings:
     shuffle_readers: Flag = False
     deadline: Annotated[float, seconds()] = 0.0
     wear_out: Flag = False
-    status_file: Text = ""
-    rank_file: Text = ""
+    status_file: OutputPath = ""
+    rank_file: OutputPath = ""
     delay: Annotated[float, seconds()] = 0.0
     time_limit: Annotated[float, seconds()] = 0.0
     overwrite: Flag = False
@@ -219,15 +219,15 @@ class MetadataSettings:
     random_stat: Flag = False
     sync: Flag = False
     deadline: Annotated[float, seconds()] = 0.0
-    status_file: Text = ""
-    rank_file: Text = ""
+    status_file: OutputPath = ""
+    rank_file: OutputPath = ""
     delay: Annotated[float, seconds()] = 0.0
     iterations: Iterations = 1
 
 
 @dataclass(frozen=True)
 class Output:
-    folder: Text = ""
+    folder: OutputPath = ""
     log_file: FileName = "dlio.log"
     metric: ExcludedSteps = field(default_factory=ExcludedSteps)
 

@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from dlio_benchmark.cli.commands._output_flags import output_text
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.harmless import harmless_arguments
@@ -20,7 +21,9 @@ def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="start nothing that would end after this long (30 min)",
     )
-    parser.add_argument("--results", metavar="FOLDER", help="where the runs go (hydra_log/COMMAND/DATE-TIME)")
+    parser.add_argument(
+        "--results", type=output_text, metavar="FOLDER", help="where the runs go (hydra_log/COMMAND/DATE-TIME)"
+    )
     parser.add_argument("--config-dir", metavar="FOLDER", help="also look for workloads in FOLDER/workload/")
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dlio_benchmark.cli.commands._output_flags import output_text
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config.harmless import harmless_arguments
 from dlio_benchmark.config.load import load_settings
@@ -64,7 +65,9 @@ def configure_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-a", dest="api", default="POSIX", type=str.upper, choices=["POSIX"], help="the API")
     parser.add_argument("-i", dest="iterations", default=1, metavar="N", help="iterations")
     add_without_effect(parser, ["-G"], FRESH_DATA)
-    parser.add_argument("--results", metavar="FOLDER", help="where summary.json goes (hydra_log/TOOL/DATE-TIME)")
+    parser.add_argument(
+        "--results", type=output_text, metavar="FOLDER", help="where summary.json goes (hydra_log/TOOL/DATE-TIME)"
+    )
     parser.add_argument("--stall-timeout", metavar="TIME", help="end the job after this long without progress (300 s)")
 
 

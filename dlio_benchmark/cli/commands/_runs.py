@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.discover import Found
 from dlio_benchmark.results.run import Run
@@ -14,7 +15,7 @@ from dlio_benchmark.results.run import Run
 def add_baselines_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baselines",
-        type=Path,
+        type=output_path,
         default=Path("baselines"),
         metavar="FOLDER",
         help="where baselines are kept (./baselines)",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
@@ -49,7 +50,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--chunk-size", type=flag_type(fields.size(8, 64 * MIB)), default=256 * KIB, metavar="SIZE", help="256KiB"
     )
     parser.add_argument(
-        "--trees", type=Path, metavar="FOLDER", help="keep the digests here, so that a second comparison reads little"
+        "--trees",
+        type=output_path,
+        metavar="FOLDER",
+        help="keep the digests here, so that a second comparison reads little",
     )
     parser.add_argument("--json", action="store_true")
 

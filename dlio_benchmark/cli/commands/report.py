@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dlio_benchmark.analysis.compare import compare
 from dlio_benchmark.analysis.metrics import Question
+from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_threshold_flag
 from dlio_benchmark.cli.commands.accept import acceptance_of, add_spec_flags
@@ -19,7 +20,7 @@ _OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or a baseline's name")
-    parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), metavar="FILE.html")
+    parser.add_argument("-o", "--output", type=output_path, default=Path("report.html"), metavar="FILE.html")
     parser.add_argument(
         "--baseline", metavar="BASE", help="judge the newest runs against this, and show it in the trend"
     )
