@@ -1,4 +1,7 @@
-"""A run's result folder: the files that mlpstorage requires, and nothing stale among them."""
+"""A run's result folder: the files that mlpstorage requires, and nothing stale among them.
+
+A file is moved, replaced or added to only if its content shows that a benchmark wrote it.
+"""
 
 import contextlib
 import errno
@@ -11,21 +14,29 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from dlio_benchmark.io.output_files import append, move, write_atomically
+from dlio_benchmark.results import signatures
+from dlio_benchmark.results.signatures import is_foreign, is_signed
+
 SUMMARY = "summary.json"
 FAILURE = "failure.json"
 UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only if nothing was left alive to report
 EPOCH_STATS = "0_per_epoch_stats.json"
 RANK_OUTPUT = "0_output.json"
 
+_SIGNATURES = {
+    SUMMARY: signatures.SUMMARY,
+    FAILURE: signatures.NOTES,
+    UNFINISHED: signatures.NOTES,
+    EPOCH_STATS: signatures.EPOCH_STATS,
+    RANK_OUTPUT: signatures.RANK_OUTPUT,
+}
+_RANK_FILE = re.compile(r"\d+(_per_epoch_stats|_output)\.json")  # DLIO leaves these for every rank
+
 
 def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
     """Strict JSON, whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        draft.write_text(json.dumps(document, indent=indent, allow_nan=False) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, (json.dumps(document, indent=indent, allow_nan=False) + "\n").encode())
 
 
 def make_numbered(folder: Path) -> Path:
@@ -46,32 +57,33 @@ class ResultFolder:
         self.path = Path(path)
         self.is_open = False
         self._log_name, self._config_files, self._numbered = log_name or "dlio.log", config_files, numbered
+        self._signatures = (
+            _SIGNATURES | {self._log_name: signatures.LOG} | dict.fromkeys(config_files, signatures.CONFIG)
+        )
         self._lock_fd: int | None = None
 
+    def obstacle(self) -> Path | None:
+        """A file of someone else's that has a name which the run needs. It changes nothing."""
+        if self._numbered:
+            return None
+        for name, signature in self._signatures.items():
+            path = self.path / name
+            nearest = next(folder for folder in path.parents if os.path.lexists(folder))
+            if not os.path.isdir(nearest):
+                return nearest
+            if is_foreign(path, signature):
+                return path
+        return None
+
     def open(self) -> None:
-        """Move an earlier run's files aside, so that none can pass for this run's, and none is lost."""
+        if obstacle := self.obstacle():
+            raise _in_the_way(obstacle)
         self._make_and_lock()
-        names = {SUMMARY, FAILURE, UNFINISHED, self._log_name, *self._config_files}
-        for pattern in ("[0-9]*_per_epoch_stats.json", "[0-9]*_output.json"):  # DLIO leaves these for every rank
-            names |= {path.name for path in self.path.glob(pattern)}
-        present = [name for name in names if os.path.lexists(self.path / name)]
-        for number in itertools.count(1):
-            # Config files go to a folder of their own, as mlpstorage allows no others beside them.
-            moves = {
-                self.path / name: self.path / re.sub("/|$", f".earlier-{number}\\g<0>", name, count=1)
-                for name in present
-            }
-            if not any(map(os.path.lexists, moves.values())):
-                break
-        if odd := [path for path in moves if not path.is_file()]:
-            raise OSError(errno.EEXIST, f"{odd[0]} is not a plain file")
-        for earlier, aside in moves.items():
-            aside.parent.mkdir(exist_ok=True)
-            earlier.rename(aside)
+        self._move_earlier_run_aside()
         for name, content in self._config_files.items():
             (self.path / name).parent.mkdir(exist_ok=True)
-            (self.path / name).write_text(content, encoding="utf-8")
-        (self.path / self._log_name).touch()
+            write_atomically(self.path / name, (signatures.YAML_MARK + content).encode())
+        self.log("")
         self.is_open = True
 
     def close(self) -> None:
@@ -92,19 +104,44 @@ class ResultFolder:
         except OSError:
             pass  # a file system that cannot lock a folder
 
+    def _move_earlier_run_aside(self) -> None:
+        """So that none of its files can pass for this run's, and none is lost."""
+        of_ranks = {
+            name: _SIGNATURES[f"0{match[1]}.json"]
+            for name in os.listdir(self.path)
+            if (match := _RANK_FILE.fullmatch(name))
+        }
+        names = [name for name, known in (of_ranks | self._signatures).items() if is_signed(self.path / name, known)]
+        # Config files go to a folder of their own, as mlpstorage allows no others beside them.
+        tops = {name.partition("/")[0] for name in names}
+        suffix = next(
+            suffix
+            for suffix in (f".earlier-{number}" for number in itertools.count(1))
+            if not any(os.path.lexists(self.path / f"{top}{suffix}") for top in tops)
+        )
+        for name in names:
+            top, _, inside = name.partition("/")
+            aside = self.path / f"{top}{suffix}" / inside
+            aside.parent.mkdir(exist_ok=True)
+            move(self.path / name, aside)
+
     def log(self, text: str) -> None:
-        with (self.path / self._log_name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(f"{datetime.now().isoformat()} {line}\n" for line in text.splitlines() if line)
+        path, now = self._own(self._log_name), datetime.now().isoformat()
+        is_new = not path.exists()
+        lines = [signatures.LOG_MARK, *text.splitlines()] if is_new else text.splitlines()
+        content = "".join(f"{now} {line}\n" for line in lines if line).encode(errors="backslashreplace")
+        (write_atomically if is_new else append)(path, content)  # a log never lacks its mark
 
     def note_progress(self, document: dict[str, Any]) -> None:
-        write_json(self.path / UNFINISHED, document, indent=None)
+        write_json(self._own(UNFINISHED), document, indent=None)
 
     def succeed(self, summary: dict[str, Any] | None, epoch_stats: dict[str, Any], output: dict[str, Any]) -> None:
         if summary:
-            write_json(self.path / EPOCH_STATS, epoch_stats)
-            write_json(self.path / RANK_OUTPUT, output, indent=None)
-            write_json(self.path / SUMMARY, summary)
-        (self.path / UNFINISHED).unlink(missing_ok=True)
+            # A probe has no epochs, and an empty file could not be told from a user's.
+            write_json(self._own(EPOCH_STATS), epoch_stats or {"1": {key: summary[key] for key in ("start", "end")}})
+            write_json(self._own(RANK_OUTPUT), output, indent=None)
+            write_json(self._own(SUMMARY), summary)
+        self._remove_notes()
 
     def fail(self, failure: dict[str, Any]) -> bool:
         """Any rank may call this: what was timed so far comes from rank 0's notes on disk.
@@ -119,14 +156,29 @@ class ResultFolder:
             earlier = {}  # another run's, in a folder that rank 0's host does not share
         if earlier.get("error", {}).get("rank") is not None:
             return False
-        with contextlib.suppress(FileNotFoundError):  # the fault came just as it was being written
-            (self.path / SUMMARY).rename(self.path / f"{SUMMARY}.withdrawn")
-        write_json(self.path / FAILURE, earlier | failure)
-        (self.path / UNFINISHED).unlink(missing_ok=True)
+        if is_signed(self.path / SUMMARY, signatures.SUMMARY):  # the fault came just as it was being written
+            names = (f"{SUMMARY}.withdrawn{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+            move(self.path / SUMMARY, next(self.path / name for name in names if not os.path.lexists(self.path / name)))
+        write_json(self._own(FAILURE), earlier | failure)
+        self._remove_notes()
         return True
 
+    def _own(self, name: str) -> Path:
+        """Asked before each write: a file may come during the run, and another host may have another folder here."""
+        if is_foreign(path := self.path / name, self._signatures[name]):
+            raise _in_the_way(path)
+        return path
+
+    def _remove_notes(self) -> None:
+        if is_signed(self.path / UNFINISHED, signatures.NOTES):
+            (self.path / UNFINISHED).unlink(missing_ok=True)
+
     def _read(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / name).read_text()))
-        except (OSError, ValueError):
-            return {}
+        with contextlib.suppress(OSError, ValueError):
+            if is_signed(self.path / name, self._signatures[name]):
+                return dict(json.loads((self.path / name).read_text()))
+        return {}
+
+
+def _in_the_way(path: Path) -> OSError:
+    return OSError(errno.EEXIST, f"{path} is in the way, and the benchmark did not write it")

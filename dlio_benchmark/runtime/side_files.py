@@ -7,11 +7,12 @@ import csv
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import add
 from pathlib import Path
 
 from dlio_benchmark.errors import InputError, refusing
+from dlio_benchmark.io.output_files import append, write_atomically
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.ownership.proof import NotOurs
 from dlio_benchmark.runtime.context import RunContext
@@ -43,10 +44,10 @@ class _SideFile:
             with refusing():
                 self._context.group.from_root(lambda: check(path))
 
-    def _write(self, text: str, mode: str) -> None:
+    def _write(self, text: str, how: Callable[[Path, bytes], None] = write_atomically) -> None:
         def write(path: Path) -> None:
-            with explained("write", str(path)), path.open(mode) as file:
-                file.write(text)
+            with explained("write", str(path)):
+                how(path, text.encode())
 
         if path := self._path:
             self._context.group.from_root(lambda: write(path))
@@ -60,7 +61,7 @@ class StatusFile(_SideFile):
 
     def store(self, count: int) -> None:
         self._require_ours(_OWN_STATUS)
-        self._write(f"{count}\t\n", "w")
+        self._write(f"{count}\t\n")
 
     def load(self) -> int | None:
         if not (path := self._path):
@@ -83,12 +84,12 @@ class RankTable(_SideFile):
 
     def begin(self, columns: Sequence[str]) -> None:
         self.prepare()
-        self._write(_as_csv([columns]), "w")
+        self._write(_as_csv([columns]))
 
     def add(self, own_row: Sequence[object]) -> None:
         if self._path:
             rows = self._context.group.reduce([(self._context.rank, own_row)], add)
-            self._write(_as_csv([row for _, row in sorted(rows)]), "a")
+            self._write(_as_csv([row for _, row in sorted(rows)]), append)
 
 
 def _head_of(path: Path) -> bytes:

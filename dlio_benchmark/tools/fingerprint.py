@@ -12,6 +12,7 @@ import numpy as np
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.io.output_files import write_atomically
 from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, raw_tensor
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of_each
@@ -98,7 +99,4 @@ class HashedSource:
 
     def _store(self, kept: Path, leaves: Digests) -> None:
         kept.parent.mkdir(parents=True, exist_ok=True)
-        (draft := kept.with_suffix(f".{os.getpid()}.draft")).write_bytes(
-            self._heading(leaves.tobytes()) + leaves.tobytes()
-        )
-        draft.replace(kept)
+        write_atomically(kept, self._heading(leaves.tobytes()) + leaves.tobytes())

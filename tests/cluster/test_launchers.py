@@ -199,12 +199,15 @@ def test_a_host_reports_in_a_result_folder_that_it_has_cached_as_missing(tmp_pat
     for found in map(strict_json, ran.stdout.splitlines()):
         assert found == {
             "names": ["dlio.log", "failure.json", "summary.json.withdrawn"],
-            "failure": {"started_utc": "now", "spans": [1], "error": {"rank": 0}},
+            "failure": _NOTES | {"spans": [1], "error": {"rank": 0}},
         }
     assert len(ran.stdout.splitlines()) == 2
 
 
-_TWO_HOSTS = """
+_NOTES = {"schema_version": 1, "tool": {"name": "dlio_benchmark"}, "started_utc": "now"}
+_TWO_HOSTS = (
+    f"NOTES = {_NOTES}"
+    + """
 import json, os
 from pathlib import Path
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED, ResultFolder
@@ -214,9 +217,10 @@ for folder in ("old/results", "new/results"):
     rank0, rank1 = (ResultFolder(f"/mnt/{host}/{folder}", "", {}) for host in "ab")
     assert not any((rank1.path / name).exists() for name in (FAILURE, SUMMARY, UNFINISHED))
     rank0.open()
-    rank0.note_progress({"started_utc": "now", "spans": [1]})
-    (rank0.path / SUMMARY).write_text("{}")
-    rank1.fail({"started_utc": "now", "error": {"rank": 0}})
+    rank0.note_progress(NOTES | {"spans": [1]})
+    (rank0.path / SUMMARY).write_text('{"start": "2026-01-01T00:00:00", "metric": {}, "num_accelerators": 1}')
+    rank1.fail(NOTES | {"error": {"rank": 0}})
     stored = Path("/mnt/server", folder)
     print(json.dumps({"names": sorted(os.listdir(stored)), "failure": json.loads((stored / FAILURE).read_text())}))
 """
+)

@@ -4,11 +4,10 @@ import contextlib
 import errno
 import os
 
+from dlio_benchmark.io.output_files import try_rename
 from dlio_benchmark.io.storage import namecache
 from dlio_benchmark.io.storage.base import draft_of
 from dlio_benchmark.io.storage.oserrors import NO_ROOM
-
-_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EEXIST, errno.EINVAL)
 
 
 def open_new(path: str, flags: int) -> int:
@@ -47,11 +46,7 @@ def replace(path: str, content: bytes, durable: bool) -> None:
         # A full disk must not stop the removals that will free it, and those begin with a new manifest.
         _write_and_close(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), content, durable)
         return
-    try:
-        os.replace(draft, path)
-    except OSError as error:
-        if error.errno not in _CANNOT_RENAME:
-            raise
+    if not try_rename(draft, path):
         _remove(path)  # readers take the draft while the file is missing
         write_new(path, content, durable)
         _remove(draft)
