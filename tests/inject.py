@@ -6,6 +6,9 @@ DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os m
 share of the span so far) and `touch` (a file to make, so that a test knows that the call was reached), and `until` (a
 file to wait for).
 
+A fault with `function` in place of `call` names one of the package's, such as "experiments.tune.race". Its first
+call then computes for `spin` seconds. It may have `rank` and `touch`.
+
 DLIO_CONSTANTS may hold a JSON object of constants to change, such as {"mpi.tree.FAN_OUT": 2} for a deep tree of
 few ranks. With DLIO_CLOCK=simulated, a job of one rank measures with the clock in simulated_clock.py.
 DLIO_DEVICE may hold the arguments of mock_device.install, as a JSON list.
@@ -46,6 +49,22 @@ def note_span_starts():
 
     Stopwatch.__init__ = noting
     return started
+
+
+def make_busy(fault):
+    module, _, name = f"dlio_benchmark.{fault['function']}".rpartition(".")
+    real = getattr(importlib.import_module(module), name)
+
+    def busy(*arguments, **options):
+        setattr(sys.modules[module], name, real)
+        if "touch" in fault:
+            Path(fault["touch"]).touch()
+        end = time.monotonic() + fault["spin"]
+        while time.monotonic() < end:
+            pass
+        return real(*arguments, **options)
+
+    setattr(sys.modules[module], name, busy)
 
 
 def install(fault):
@@ -89,7 +108,7 @@ if __name__ == "__main__":
         mock_device.install(*json.loads(os.environ["DLIO_DEVICE"]))
     for fault in json.loads(os.environ.get("DLIO_INJECT", "[]")):
         if fault.get("rank", rank) == rank:
-            install(fault)
+            (make_busy if "function" in fault else install)(fault)
     for name, value in json.loads(os.environ.get("DLIO_CONSTANTS", "{}")).items():
         module, _, constant = f"dlio_benchmark.{name}".rpartition(".")
         assert hasattr(importlib.import_module(module), constant), name

@@ -1,13 +1,18 @@
-"""What the experiments share. Rank 0 leads in plain, sequential code, and the other ranks do as it says."""
+"""What the experiments share. Rank 0 leads in plain, sequential code, and the other ranks do as it says.
+
+That code has a thread of its own, as it may compose or compute for long. The main thread keeps watch meanwhile, and
+makes every call that needs the other ranks.
+"""
 
 import itertools
 import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from dlio_benchmark.activity import START_UP
 from dlio_benchmark.analysis.metrics import Question
@@ -15,14 +20,13 @@ from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.experiments.switch import Switch, SwitchCommands
 from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.mpi.main_thread import MainThread
 from dlio_benchmark.results.folder import SUMMARY, make_numbered
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.registry import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
-
-T = TypeVar("T")
 
 
 def conduct(lead: Callable[["Experiment"], int]) -> int:
@@ -32,7 +36,7 @@ def conduct(lead: Callable[["Experiment"], int]) -> int:
         runner.group.allow_narrowing()
         experiment = Experiment(runner)
         if runner.group.is_root:
-            status = lead(experiment)
+            status = experiment.serve(lead)
             runner.group.broadcast(None)
             return status
         while order := runner.group.broadcast(None):
@@ -49,10 +53,14 @@ class Experiment:
         self.ranks = runner.group.size
         self._runner, self._group = runner, runner.group
         self._switch: Switch | None = None
+        self._main = MainThread(runner.group)
+
+    def serve(self, lead: Callable[["Experiment"], int]) -> int:
+        return self._main.serve(partial(lead, self))
 
     def check(self, request: Request, question: Question) -> None:
         """Refuse what cannot work, before any I/O."""
-        self._runner.check([request])
+        self._main.call(partial(self._runner.check, [request]))
         if not (rates := [name for workload in workloads_for(request) for name in workload.rate_names()]):
             raise InputError("this workload only generates data, so it measures nothing. Choose one that trains.")
         question.thresholds(rates)
@@ -63,10 +71,6 @@ class Experiment:
         document = self._on_every_rank("_run", request, ranks or self.ranks)
         self._group.activity.enter(START_UP)  # what is refused from here on is no fault of that run's
         return Run(folder, document, folder / SUMMARY)
-
-    def under_watch(self, step: Callable[[], T]) -> T:
-        """For a step of rank 0's that touches the storage."""
-        return self._group.run(step)
 
     def say(self, text: str) -> None:
         tell(redact_text(text))
@@ -80,7 +84,7 @@ class Experiment:
             self._on_every_rank("_switch_to", side)
 
     def _on_every_rank(self, method: str, *arguments: object) -> Any:
-        return self._group.broadcast(methodcaller(method, *arguments))(self)
+        return self._main.call(lambda: self._group.broadcast(methodcaller(method, *arguments))(self))
 
     def _run(self, request: Request, ranks: int) -> object:
         if self._group.rank >= ranks:

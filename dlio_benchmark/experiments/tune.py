@@ -57,8 +57,7 @@ def tune(
     experiment.say(f"warming up, to tune {metric}")
     first_run = experiment.run(default, top / "warm-up" / str(first_free_number(top / "warm-up")))
     if not grid:
-        own_grid = experiment.under_watch(lambda: default_grid(default, first_run))
-        candidates = _candidates(experiment, request_for, own_grid, metric)
+        candidates = _candidates(experiment, request_for, default_grid(default, first_run), metric)
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
     if winner and (winner.request.settings, winner.request.probes) != (default.settings, default.probes):

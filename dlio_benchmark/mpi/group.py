@@ -120,7 +120,11 @@ class Group:
         while self._cleanups:
             self.run(self._cleanups.pop())
 
-    def run(self, step: Callable[[], T]) -> T:
+    def compute(self, step: Callable[[], T]) -> T:
+        """`run`, for a step that notes no progress, such as statistics. It is stuck only if it uses no CPU time."""
+        return self.run(step, computes=True)
+
+    def run(self, step: Callable[[], T], computes: bool = False) -> T:
         """Run a step of this rank's under the watchdog."""
         if not self._worker:
             self._worker = threading.Thread(target=self._work, daemon=True)
@@ -129,16 +133,24 @@ class Group:
         finished = threading.Event()
         outcome.add_done_callback(lambda _: finished.set())
         self._steps.put((step, outcome))
-        self.wait_for_own(finished.wait)
-        return outcome.result()
+        self.wait_for_own(finished.wait, self._worker if computes else None)
+        result = outcome.result()
+        if time.monotonic() > self._watched_at + _HEARTBEAT_SECONDS:  # many steps, each too short to be watched
+            self.watch()
+        return result
 
-    def wait_for_own(self, ready: Callable[[float], bool]) -> None:
-        """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument."""
+    def wait_for_own(self, ready: Callable[[float], bool], computing: threading.Thread | None = None) -> None:
+        """Wait on this rank's own threads, which must keep moving. `ready` blocks for at most its argument.
+
+        The CPU time of the `computing` thread counts as progress. That thread must outlive the call.
+        """
         self._last_progress = self.activity.signs_of_life, time.monotonic()
+        cpu_ns = 0
         while not ready(self._watch_seconds):
             self.watch()
             signs_of_life, since = self._last_progress
-            if self.activity.signs_of_life != signs_of_life:
+            earlier_cpu_ns, cpu_ns = cpu_ns, _cpu_ns(computing)
+            if self.activity.signs_of_life != signs_of_life or cpu_ns != earlier_cpu_ns:
                 self._last_progress = self.activity.signs_of_life, self._watched_at
             elif self._watched_at - since > self.stall_timeout:
                 background = self._background
@@ -308,3 +320,7 @@ class Group:
             is_tidy=lambda: not any(tidier.is_alive() for tidier in tidiers),
             has_open_uploads=lambda: bool(self.activity.on_cancel),
         ).end_job(fault, report)
+
+
+def _cpu_ns(thread: threading.Thread | None) -> int:
+    return time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident)) if thread and thread.ident else 0
