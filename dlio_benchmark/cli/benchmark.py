@@ -118,15 +118,22 @@ def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -
             requests, runs[:] = without_done(requests, runner.group.size)
         return requests
 
-    requests = runner.group.from_root(read)
-    runner.check(requests)
-    for request in requests:
-        if (document := runner.run(request)) and arguments.multirun and "trust" in document:
-            runs.append(Run(Path(request.result_folder), document, Path(request.result_folder)))
-    if runs:
+    def table() -> str:
         from dlio_benchmark.cli.multirun import closing_table
 
-        tell(f"\n{closing_table(runs)}", sys.stdout)
+        return closing_table(runs)
+
+    group = runner.group
+    requests = group.broadcast(group.compute(read) if group.is_root else None)
+    runner.check(requests)
+    for request in requests[1:]:  # so that a sweep is not refused halfway
+        runner.check_result_folder(request)
+    for request in requests:
+        if (document := runner.run(request)) and arguments.multirun and "trust" in document:
+            folder = Path(request.result_folder)
+            runs.append(group.compute(partial(Run, folder, document, folder)))
+    if runs:
+        tell(f"\n{group.compute(table)}", sys.stdout)
     return EXIT_OK
 
 

@@ -2,21 +2,28 @@
 
 import contextlib
 import os
+import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.course import Course
+from dlio_benchmark.io.output_files import write_atomically
+from dlio_benchmark.results.signatures import is_foreign
 from dlio_benchmark.units import GIB
 
+if TYPE_CHECKING:  # the kill reporter uses this module, and must stay small
+    from dlio_benchmark.results.course import Course
+
 _INTERVAL_SECONDS = 2.0
-_CLOSING_SECONDS = 0.3
-_MARK = "# HELP dlio_"
+_STALE_SECONDS = 3 * _INTERVAL_SECONDS
+_CLOSING_SECONDS = 5.0
+_SIGNATURE = re.compile(rb"# HELP dlio_running 1 while the (job|run) lasts\.\n")
 _HELP = {
-    "running": "1 while the run lasts.",
-    "failed": "1 if the run failed or was stopped.",
+    "running": "1 while the job lasts.",
+    "failed": "1 if the job failed, or was refused or stopped.",
     "updated_timestamp_seconds": "When this file was written.",
     "progress_total": "The bytes or items that all ranks have got through, also within a span.",
     "spans_total": "The checkpoints, iterations or epochs that were timed.",
@@ -32,63 +39,70 @@ _HELP = {
 Sample = tuple[str, dict[str, str], float]
 
 
+def require_usable(path: Path) -> None:
+    if is_foreign(path, _SIGNATURE):
+        raise InputError("run.metrics_file names a file that the benchmark did not write. Choose another.", str(path))
+    if not os.path.isdir(path.parent):
+        raise InputError("the folder of run.metrics_file does not exist. Make it, or choose another.", str(path))
+
+
+def mark_failed(path: Path) -> None:
+    """In the place of a writer that has died. Its figures stay."""
+    with contextlib.suppress(OSError, InputError):
+        if _value_of("running", text := _read(path)):
+            for name, _, value in _state(is_running=False, has_failed=True):
+                text = _line_of(name).sub(rf"\g<1>{value!r}", text)
+            _store(path, text)
+
+
+def mark_failed_to_start(path: Path, labels: dict[str, str]) -> None:
+    """Unless a running job has the file, which may be the very reason why this one was refused."""
+    with contextlib.suppress(OSError, InputError):
+        text = _read(path)
+        age_seconds = time.time() - _value_of("updated_timestamp_seconds", text)
+        if not _value_of("running", text) or age_seconds > _STALE_SECONDS:
+            _store(path, _as_text(_state(is_running=False, has_failed=True), labels))
+
+
 class MetricsFile:
     """Rank 0 has one. A thread of its own writes it, so that a slow disk under it cannot hold the run up."""
 
-    def __init__(self, path: str, labels: dict[str, str], courses: Mapping[str, Course]) -> None:
-        """It refuses a file that is not ours. `courses` is looked at afresh each time."""
+    def __init__(self, path: Path, labels: dict[str, str], courses: "Mapping[str, Course]") -> None:
         self.progress = 0
-        self._path, self._labels, self._courses = Path(path).expanduser(), labels, courses
-        self._has_ended, self._has_failed = threading.Event(), False
+        self._path, self._has_ended, self._has_failed = path, threading.Event(), False
+        self.show(labels, courses)
         try:
-            self._require_ours()
             self._write()
         except OSError as error:
-            raise InputError(f"run.metrics_file cannot be written: {error.strerror}. Choose another.", path) from None
+            message = f"run.metrics_file cannot be written: {error.strerror}. Choose another."
+            raise InputError(message, str(path)) from None
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
+
+    def show(self, labels: dict[str, str], courses: "Mapping[str, Course]") -> None:
+        """A run's figures. `courses` is looked at afresh each time."""
+        self._run = labels, courses
 
     def close(self, has_failed: bool) -> None:
         self._has_failed = has_failed
         self._has_ended.set()
         self._thread.join(_CLOSING_SECONDS)
 
-    def _require_ours(self) -> None:
-        if os.path.lexists(self._path):
-            is_plain = self._path.is_file() and not self._path.is_symlink()
-            with self._path.open("rb") if is_plain else contextlib.nullcontext() as file:
-                if not file or file.read(len(_MARK)) not in (_MARK.encode(), b""):
-                    message = "run.metrics_file names a file that the benchmark did not write. Choose another."
-                    raise InputError(message, str(self._path))
-
     def _keep_writing(self) -> None:
         has_ended = False
         while not has_ended:
             has_ended = self._has_ended.wait(_INTERVAL_SECONDS)
             with contextlib.suppress(OSError, InputError):  # the run does not depend on it
-                self._require_ours()
                 self._write()
 
     def _write(self) -> None:
-        samples, lines = list(self._samples()), []
-        for name, meaning in _HELP.items():
-            if own := [(labels, value) for each, labels, value in samples if each == name]:
-                kind = "counter" if name.endswith("_total") else "gauge"
-                lines += [f"{_MARK}{name} {meaning}", f"# TYPE dlio_{name} {kind}"]
-                lines += [f"dlio_{name}{{{_label_text(self._labels | labels)}}} {value!r}" for labels, value in own]
-        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}.draft")  # the collector reads only *.prom
-        try:
-            draft.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
-            draft.replace(self._path)
-        finally:
-            draft.unlink(missing_ok=True)
+        labels, courses = self._run
+        state = _state(not self._has_ended.is_set(), self._has_failed)
+        _store(self._path, _as_text([*state, *self._figures(courses)], labels))
 
-    def _samples(self) -> Iterator[Sample]:
-        yield "running", {}, int(not self._has_ended.is_set())
-        yield "failed", {}, int(self._has_failed)
-        yield "updated_timestamp_seconds", {}, time.time()
+    def _figures(self, courses: "Mapping[str, Course]") -> Iterator[Sample]:
         yield "progress_total", {}, self.progress
-        for name, course in list(self._courses.items()):
+        for name, course in list(courses.items()):
             labels = {"metric": name}
             if course.unit == "%":
                 yield "last_utilisation_ratio", labels, course.last_rate / 100
@@ -99,6 +113,39 @@ class MetricsFile:
             yield "last_span_seconds", labels, course.last_seconds
             yield f"{what}_total", labels, round(course.amount * factor)
             yield f"last_{what}_per_second", labels, course.last_rate * factor
+
+
+def _state(is_running: bool, has_failed: bool) -> list[Sample]:
+    values = {"running": int(is_running), "failed": int(has_failed), "updated_timestamp_seconds": time.time()}
+    return [(name, {}, value) for name, value in values.items()]
+
+
+def _as_text(samples: Sequence[Sample], common_labels: dict[str, str]) -> str:
+    lines = []
+    for name, meaning in _HELP.items():
+        if own := [(labels, value) for each, labels, value in samples if each == name]:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            lines += [f"# HELP dlio_{name} {meaning}", f"# TYPE dlio_{name} {kind}"]
+            lines += [f"dlio_{name}{{{_label_text(common_labels | labels)}}} {value!r}" for labels, value in own]
+    return "\n".join(lines) + "\n"
+
+
+def _store(path: Path, text: str) -> None:
+    require_usable(path)
+    write_atomically(path, text.encode(errors="replace"))  # the collector reads only *.prom, and so no draft
+
+
+def _read(path: Path) -> str:
+    require_usable(path)
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def _line_of(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?m)^(dlio_{name}\{{.*\}} )(\d+(?:\.\d+)?)$")
+
+
+def _value_of(name: str, text: str) -> float:
+    return float(found[2]) if (found := _line_of(name).search(text)) else 0
 
 
 def _label_text(labels: dict[str, str]) -> str:

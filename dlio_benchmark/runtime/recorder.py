@@ -1,6 +1,5 @@
 """The record of one run: its log, its progress, and at the end its summary or its failure."""
 
-import contextlib
 import dataclasses
 import sys
 import time
@@ -15,16 +14,15 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.mpi.launcher import HYDRA, launch_line, stderr_reaches_terminal
+from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
 from dlio_benchmark.results.course import collapses, soak_table
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.kill_reporter import KillReporter
 from dlio_benchmark.results.outcome import Outcome, utc_stamp
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
 from dlio_benchmark.results.trust import worst
-from dlio_benchmark.runtime.metrics_file import MetricsFile
+from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
 from dlio_benchmark.runtime.notes import Notes
 from dlio_benchmark.runtime.progress import Progress
@@ -36,26 +34,44 @@ _SOAK_LINE_SECONDS = 10
 _SOAK_LOGGED_LINES = 1000
 
 
+def results_option(program: str) -> str:
+    return "--results" if program == "dlio" else "hydra.run.dir"
+
+
+def require_free_result_folder(request: Request, program: str) -> None:
+    """It only looks, so that a refused run leaves everything as it was."""
+    remedy = f"choose another folder with {results_option(program)}."
+    try:
+        obstacle = _folder_of(request).obstacle()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}. Check it, or {remedy}", request.result_folder) from None
+    if obstacle:
+        finding = "the results need this name, and the benchmark cannot show that it wrote this file."
+        raise InputError(f"{finding} Move it away, or {remedy}", str(obstacle))
+
+
+def _folder_of(request: Request) -> ResultFolder:
+    log_name = request.settings.output.log_file
+    return ResultFolder(request.result_folder, log_name, request.config_files, request.folder_is_default)
+
+
 class Recorder:
     """Every rank has one. Rank 0's writes the files, but any rank's may report a failure."""
 
-    def __init__(self, group: Group, cluster: Cluster, request: Request, program: str, started: float) -> None:
+    def __init__(
+        self, group: Group, cluster: Cluster, request: Request, status: JobStatus, program: str, started: float
+    ) -> None:
         self.notices = list(request.notices)
         self.progress = Progress(group.is_root and stderr_reaches_terminal())
         self.started_utc = utc_stamp(started)
         self._group, self._cluster, self._request = group, cluster, request
-        self._program, self._started = program, started
-        self.results_option = "--results" if program == "dlio" else "hydra.run.dir"
-        self._log_name = request.settings.output.log_file
-        self._folder = ResultFolder(
-            request.result_folder, self._log_name, request.config_files, request.folder_is_default
-        )
+        self._status, self._started = status, started
+        self.results_option = results_option(program)
+        self._folder = _folder_of(request)
         self._storage_facts: Json = {}
         self._abilities: dict[str, MountAbilities] = {}  # by location
         self._notes = Notes(is_soak=bool(request.settings.run.duration))
-        self._metrics_file: MetricsFile | None = None
         self._lines_said, self._shown_at, self._logged_at = 0, 0.0, 0.0
-        self._kill_reporter: KillReporter | None = None
         self._has_begun = self._has_finished = False
 
     def note_storage(self, storage: Storage) -> None:
@@ -86,10 +102,7 @@ class Recorder:
 
     def show_progress(self, done: int) -> None:
         self.progress.update(done)
-        if self._metrics_file:
-            self._metrics_file.progress = done
-        if self._kill_reporter:
-            self._kill_reporter.note_phase(self._group.activity.phase)
+        self._status.show_progress(done)
 
     def outline(self, name: str, section: Json) -> None:
         """A section without its phases, so that the spans kept under that name can be shown before the run ends."""
@@ -108,14 +121,11 @@ class Recorder:
         """A collective. Every check has passed; from here on the run leaves a result or a failure."""
         group = self._group
         group.barrier()
+        self._status.begin_run(self._notes.courses)
         if group.is_root:
-            head = self.new_outcome(0).summary
-            head.warnings = [ResultWarning(notice.code, notice.message) for notice in dict.fromkeys(self.notices)]
-            self._notes.head = {key: value for key, value in to_json(head).items() if not key.endswith("info")}
-            group.run(self._open_metrics_file)
+            self._notes.head = group.compute(self._head)
             self._open_folder()
-        if group.is_root and group.size > 1 and group.launcher == HYDRA:
-            group.run(self._start_kill_reporter)
+            self._status.guard_results(self._folder.path, self._request.settings.output.log_file)
         self._folder.path = group.broadcast(self._folder.path)
         self._has_begun = True
         for notice in dict.fromkeys(self.notices):  # now, while a long run can still be stopped
@@ -131,6 +141,18 @@ class Recorder:
 
     def publish(self, outcome: Outcome) -> Json:
         """On rank 0. It returns the summary, but a run that only generates data stores none."""
+        document, text = self._group.compute(lambda: self._complete(outcome))
+        stored = document if outcome.summary.sections else None
+        rank_output = {key: document[key] for key in HOST_KEYS} | outcome.rank_output
+        self._write(lambda: self._folder.log(text))
+        self._write(lambda: self._folder.succeed(stored, outcome.epoch_stats, rank_output))
+        self._has_finished = True
+        if not self._request.is_quiet:
+            tell(f"\n{text}", sys.stdout)
+        return document
+
+    def _complete(self, outcome: Outcome) -> tuple[Json, str]:
+        """The summary, and the text for the terminal."""
         summary = outcome.summary
         if soaks := self._notes.soaks:
             summary.soak = soaks
@@ -145,22 +167,11 @@ class Recorder:
         warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
         path = self._folder.path / SUMMARY if summary.sections else self._folder.path
         paragraphs = [*outcome.tables, warnings, f"Results: {path} (on {self._group.host})"]
-        text = redact_text("\n\n".join(filter(None, paragraphs)))
-        rank_output = {key: document[key] for key in HOST_KEYS} | outcome.rank_output
-        self._write(lambda: self._folder.log(text))
-        self._write(
-            lambda: self._folder.succeed(document if summary.sections else None, outcome.epoch_stats, rank_output)
-        )
-        self._has_finished = True
-        if not self._request.is_quiet:
-            tell(f"\n{text}", sys.stdout)
-        return document
+        return document, redact_text("\n\n".join(filter(None, paragraphs)))
 
     def close(self) -> None:
         """A collective."""
-        self._dismiss_kill_reporter()
-        if self._metrics_file:
-            self._metrics_file.close(has_failed=False)
+        self._status.release_results()
         self._folder.close()
         self._group.barrier()
         self._has_finished = True
@@ -178,15 +189,12 @@ class Recorder:
         except OSError:
             return None
         finally:
-            if self._metrics_file:
-                self._metrics_file.close(has_failed=True)
-            self._dismiss_kill_reporter()  # no sooner: this rank may be killed while it writes
+            self._status.release_results()  # no sooner: this rank may be killed while it writes
 
-    def _open_metrics_file(self) -> None:
-        settings = self._request.settings
-        if settings.run.metrics_file:
-            labels = redact({"workload": settings.model.name, "label": settings.run.label})
-            self._metrics_file = MetricsFile(settings.run.metrics_file, labels, self._notes.courses)
+    def _head(self) -> Json:
+        head = self.new_outcome(0).summary
+        head.warnings = [ResultWarning(notice.code, notice.message) for notice in dict.fromkeys(self.notices)]
+        return {key: value for key, value in to_json(head).items() if not key.endswith("info")}
 
     def _open_folder(self) -> None:
         try:
@@ -204,15 +212,6 @@ class Recorder:
             **self._notes.as_json(),
         }
 
-    def _start_kill_reporter(self) -> None:
-        with contextlib.suppress(OSError):  # the run does not depend on it
-            self._kill_reporter = KillReporter(self._program, self._folder.path, self._log_name)
-
-    def _dismiss_kill_reporter(self) -> None:
-        if self._kill_reporter:
-            self._kill_reporter.dismiss()
-            self._kill_reporter = None
-
     def _write(self, step: Callable[[], None]) -> None:
         with explained("writing the results", str(self._folder.path)):
-            self._group.run(step)
+            self._group.compute(step)

@@ -15,7 +15,8 @@ from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.runtime.checks import warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.flush import require_flush_command
-from dlio_benchmark.runtime.recorder import Recorder
+from dlio_benchmark.runtime.job_status import JobStatus
+from dlio_benchmark.runtime.recorder import Recorder, require_free_result_folder
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.base import Workload
@@ -25,14 +26,16 @@ from dlio_benchmark.workloads.registry import workloads_for
 def run_job(program: str, job: Callable[["Runner"], int]) -> int:
     """`job` runs on every rank, and gives that rank's exit status."""
     runner = Runner(program, Group())
-    return runner.group.supervise(lambda: job(runner), runner.report_fault)
+    exit_status = runner.group.supervise(lambda: job(runner), runner.report_fault)
+    runner.status.close()
+    return exit_status
 
 
 class Runner:
     """One rank's way through the runs of one MPI job."""
 
     def __init__(self, program: str, group: Group) -> None:
-        self.group = group
+        self.group, self.status = group, JobStatus(group, program)
         self._program = program
         self._clusters: dict[int, Cluster] = {}
         self._recorder: Recorder | None = None  # of the run in hand
@@ -45,17 +48,23 @@ class Runner:
         return self._clusters[self.group.size]
 
     def check(self, requests: list[Request]) -> None:
-        if self.group.is_root:
+        if self.group.is_root and requests:
+            self.status.expect(requests[0].settings)
             for request in requests:
-                for workload in self.group.run(partial(workloads_for, request)):
-                    self.group.run(partial(workload.check, self.group.size))
+                for workload in self.group.compute(partial(workloads_for, request)):
+                    self.group.compute(partial(workload.check, self.group.size))
+
+    def check_result_folder(self, request: Request) -> None:
+        """A collective."""
+        self.group.from_root(partial(require_free_result_folder, request, self._program))
 
     def run(self, request: Request) -> Json | None:
         """A collective. Rank 0 gets the summary."""
         context = self._new_context(request)
+        self.check_result_folder(request)
         warn_if_reducible(context, context.recipe)
         require_flush_command(context)
-        workloads = workloads_for(request)
+        workloads = self.group.compute(partial(workloads_for, request))
         for workload in workloads:
             workload.prepare(context)
         context.warn_of(context.claimant.require_room())
@@ -70,13 +79,16 @@ class Runner:
         tell(f"{self._program}: error: {fault}")
         if self._recorder and (path := self._recorder.record_failure(fault)):
             tell(f"What was timed so far is in {path}")
+        if not self.group.is_root:
+            self.status.report_lost_root()
 
     def _new_context(self, request: Request) -> RunContext:
         group = self.group
         group.activity.enter(START_UP)
+        self.status.expect(request.settings)
         cluster = self.cluster
         run_id, started = group.broadcast((new_seed(), time.time()))
-        self._recorder = Recorder(group, cluster, request, self._program, started)
+        self._recorder = Recorder(group, cluster, request, self.status, self._program, started)
         group.stall_timeout = request.settings.run.stall_timeout
         group.on_progress = self._recorder.show_progress if group.is_root else None
         return RunContext(request.settings, group, cluster, self._recorder, run_id)
@@ -87,9 +99,9 @@ class Runner:
         retries = self.group.combine(context.activity.retries, add)
         context.activity.retries, document = 0, None
         if context.is_root:
-            outcome = context.recorder.new_outcome(retries)
+            outcome = self.group.compute(partial(context.recorder.new_outcome, retries))
             for workload in workloads:
-                workload.report(outcome)
+                self.group.compute(partial(workload.report, outcome))
             if retries:
                 finding = f"{retries:,} requests failed and were made again; the figures include that time."
                 context.warn("retries", finding)

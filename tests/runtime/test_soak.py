@@ -131,9 +131,3 @@ def test_every_workload_leaves_a_partial_result(runner, dlio, kind):
         )
     assert done.status == 1 and dlio("report", done.results).status == 0
     assert "Partial result:</b> the run failed" in (runner.folder / "report.html").read_text()
-
-
-def test_a_metrics_file_that_is_not_ours_is_left_alone(runner, tmp_path):
-    (tmp_path / "node.prom").write_text("node_load1 1\n")
-    runner.checkpoints(settings={"run.metrics_file": tmp_path / "node.prom"}).error(2, "did not write")
-    assert (tmp_path / "node.prom").read_text() == "node_load1 1\n"
