@@ -85,10 +85,10 @@ def _describe(arguments: argparse.Namespace) -> str:
         return _HELP.format(workloads=textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "))
     from dlio_benchmark.cli.compose import compose_workload
     from dlio_benchmark.cli.requests import as_yaml
-    from dlio_benchmark.config.harmless import harmless_settings
+    from dlio_benchmark.config.secrets import redact_settings
 
     workload = compose_workload(arguments.overrides, arguments.config_dir).workload
-    return as_yaml({"workload": harmless_settings(workload)}).rstrip()
+    return as_yaml({"workload": redact_settings(workload)}).rstrip()
 
 
 def _run(argv: list[str]) -> int:

@@ -18,9 +18,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dlio_benchmark.cli.workload_files import packaged_values, read_workloads, workload_files
-from dlio_benchmark.config.harmless import harmless_arguments, is_harmless
 from dlio_benchmark.config.legacy import modern_key
 from dlio_benchmark.config.load import flatten, is_text_key, known_keys
+from dlio_benchmark.config.secrets import is_public, redact_arguments, redact_settings
 from dlio_benchmark.errors import InputError
 
 MAX_SWEEP_RUNS = 1000
@@ -109,6 +109,7 @@ def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> C
         workload: Any = OmegaConf.to_container(config.workload, resolve=True)
         if not isinstance(workload, dict):
             raise InputError("the workload must hold keys and values.")
+        redact_settings(workload)  # so that its secrets are known before a refusal can quote one
         subdir = config.hydra.output_subdir
         folders = str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir)
     typed = tuple(f"{split_override(override)[0].removeprefix('workload.')}." for override in others)
@@ -122,13 +123,10 @@ def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> C
 
 
 def _require_values(overrides: list[str]) -> None:
-    """A stray word after a key that may be secret is probably its value, and so is not repeated."""
-    for before, override in zip(["workload=", *overrides], overrides, strict=False):
-        if "=" not in override and not override.startswith("~"):
-            key = split_override(before)[0]
-            may_be_secret = key.startswith("workload.") and not is_harmless(key.removeprefix("workload."))
-            shown = f"the word after {key}" if may_be_secret else repr(override)
-            raise InputError(f"{shown} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
+    """The overrides are taken as they may be shown, since a stray secret can itself hold an equals sign."""
+    for shown in redact_arguments(overrides):
+        if "=" not in shown and not shown.startswith("~"):
+            raise InputError(f"{shown!r} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
 
 
 def _check_interpolations(unresolved: object) -> None:
@@ -172,12 +170,12 @@ def _explained() -> Iterator[None]:
             override, reason = str(error).split("'")[1], "A comma makes a sweep: add --multirun, or quote the value."
         elif override:
             reason = "Hydra cannot parse it; put the value in quotes."
-        elif (key := _key_at_fault(error)) and not is_harmless(key):
+        elif (key := _key_at_fault(error)) and not is_public(key):
             reason = f"the value of {key} holds a ${{...}} that cannot be resolved. Correct it, or write it as \\${{."
         else:
             lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line.strip()]
             reason = f"the configuration cannot be composed: {'; '.join(lines[:2])}. Correct that key or override."
-        raise InputError(f"{harmless_arguments([override])[0]}: {reason}" if override else reason) from None
+        raise InputError(f"{redact_arguments([override])[0]}: {reason}" if override else reason) from None
 
 
 def _key_at_fault(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -10,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from dlio_benchmark.config.redact import redact_text
+from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.secrets import start_redacting
 from dlio_benchmark.errors import BenchmarkError, InputError, host_trouble
 from dlio_benchmark.mpi.launcher import launcher_rank
 from dlio_benchmark.terminal import silence, tell
@@ -23,7 +25,7 @@ _HOLD_BACK_SECONDS = 8
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments:"):  # their values may be secrets
-            names = [word.partition("=")[0] for word in message.split()[2:] if word.startswith("-") or "=" in word]
+            names = re.findall(r"(?<= )(?:--[\w.-]+|-\w|[\w.+~]+(?==[^=\s]))", message)
             message = f"unrecognized arguments: {' '.join(names)}" if names else message
         raise InputError(f"{message}. See {self.prog} --help.")
 
@@ -44,6 +46,7 @@ def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    start_redacting(sys.argv[1:])
     try:
         _require_working_directory()
         status = body()
@@ -55,7 +58,7 @@ def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -
         # all share is told once, by rank 0; if the job is still alive after that, the fault is their own.
         time.sleep(0 if speaks() else _HOLD_BACK_SECONDS)
         where = "" if speaks() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
-        tell(f"{program}: error: {where}{redact_text(str(error))}")
+        tell(f"{program}: error: {where}{error}")
         return error.exit_status
     except KeyboardInterrupt:
         tell(f"{program}: interrupted")
@@ -65,7 +68,7 @@ def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -
         if not (trouble := host_trouble(error)):
             raise
         tell("", sys.stdout, end="")
-        tell(f"{program}: error: {redact_text(trouble)}")
+        tell(f"{program}: error: {trouble}")
     return trouble_status
 
 
@@ -89,7 +92,9 @@ def flag_type(parser: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False), flush=True)
+    """Redacted as a document and not as text, so that a number which equals a secret cannot break the JSON."""
+    text = json.dumps(redact(document), indent=2, allow_nan=False)
+    print(text, file=getattr(sys.stdout, "plain", sys.stdout), flush=True)
 
 
 @contextmanager

@@ -10,10 +10,11 @@ import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
+from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
+from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.config.usage import empty_folder_notices, storage_option_notices, unused_key_notices
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
@@ -26,7 +27,7 @@ _UNSYNCED_AT_FIRST = ("small_files", "shared_directory")  # as the first release
 
 
 def read_requests(argv: list[str], overrides: list[str], config_dir: str | None, multirun: bool) -> list[Request]:
-    command = shlex.join(["dlio_benchmark", *harmless_arguments(argv)])
+    command = shlex.join(["dlio_benchmark", *redact_arguments(argv)])
     if not multirun:
         return _repeated(read_request(command, overrides, config_dir))
     runs = [(run, compose_workload(run, config_dir)) for run in expand_sweeps(overrides)]
@@ -39,7 +40,7 @@ def read_requests(argv: list[str], overrides: list[str], config_dir: str | None,
     requests = []
     for number, (run, composed) in enumerate(runs):
         request = _request(command, run, replace(composed, run_dir=sweep_dir), config_dir, str(number))
-        own = harmless_settings({key.removeprefix("workload."): values[number][key] for key in swept})
+        own = redact_settings({key.removeprefix("workload."): values[number][key] for key in swept})
         requests += _repeated(replace(request, sweep=Sweep(sweep_id, number, own)))
     return requests
 
@@ -88,7 +89,7 @@ def _repeated(request: Request) -> list[Request]:
 
 
 def as_yaml(content: object) -> str:
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
 
 
 def _request(
@@ -109,8 +110,8 @@ def _request(
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
     own = [override for override in overrides if not split_override(override)[0].startswith("hydra")]
     records = {
-        "config.yaml": {"workload": harmless_settings(composed.workload)},
-        "overrides.yaml": harmless_arguments(own),
+        "config.yaml": {"workload": redact_settings(composed.workload)},
+        "overrides.yaml": redact_arguments(own),
         "hydra.yaml": {"hydra": {"run": {"dir": folder}, "output_subdir": composed.output_subdir}},
     }
     subdir = composed.output_subdir

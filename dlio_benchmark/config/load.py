@@ -69,7 +69,7 @@ def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice])
 def _shown(key: str, value: Any) -> str:
     if key.rstrip(".") in ("storage", "storage.storage_options", "run.flush_command"):  # they may hold secrets
         return "of the wrong form"
-    shown = repr(redact(value))
+    shown = repr(redact(value))  # before it is cut, perhaps through a secret
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 

@@ -1,38 +1,99 @@
-"""Hides the secrets that can be recognised in any text. What users give is also sifted by `harmless`."""
+"""Hides secrets where text leaves the program: on its two streams, and in the files that it writes.
 
-import os
+Some secrets show by their form, such as a URL's password. The rest are remembered as they come in, by `secrets`.
+"""
+
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, TextIO
 
 HIDDEN = "REDACTED"
 
 _SECRET_NAME = re.compile(
-    r"secret|passw(?:or)?d|passphrase|token(?![a-z])|credential|(?:access|api|account|private)_?key|signature",
+    r"secret|passw(?:or)?d|passphrase|token(?![a-z])|credential|(?:access|api|account|private)[_-]?key|signature"
+    r"|authorization|(?<![a-z])(?:pass|pin)(?![a-z_])",
     re.IGNORECASE,
 )
-_ASSIGNMENT = re.compile(rf"""((?:{_SECRET_NAME.pattern})[\w.-]{{0,50}}=)("[^"]*"|[^\s,]+)""", re.IGNORECASE)
-_URL_USER = re.compile(r"(?<=://)(?:[^/\s:@]{0,200}:\S{0,500}|[^/\s]{1,500})@")  # a password may hold a slash
-_URL_QUERY = re.compile(r"(?i)(https?://[^\s?]{1,2000}\?)[^\s'\"]+")
-_SHORTEST_SECRET = 8  # replacing a shorter value everywhere would garble ordinary words
+# No pattern takes in the quote or the tag that ends its text, so CSV, XML and HTML stay well formed.
+_ASSIGNMENT = re.compile(  # but not a part of a path, nor a remedy's KEY=VALUE
+    rf"""(?<![\w./-])((?=[\w.-]{{1,120}}=)[\w.-]*?(?:{_SECRET_NAME.pattern})[\w.-]*=)"""
+    r"""(?!(?-i:VALUE)\b)(?:"[^"\n]*"|'[^'\n]*'|[^\s,'"<]+)""",
+    re.IGNORECASE,
+)
+_URL_USER = re.compile(r"""://(?:[^/\s:@]{0,200}:(?:(?!</)\S){0,500}|[^/\s"<]{1,500})@""")  # a password may hold a /
+_URL_QUERY = re.compile(r"""((?i:https?:/[^\s?"<]{1,2000}\?)|:/[^\s?"<]{1,2000}\?(?=[\w.-]{1,100}=))[^\s'"<]+""")
+_UNMISTAKABLE_LENGTH = 16
+
+_remembered: dict[str, str] = {}  # each with what is shown in its place
 
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def remember(secret: str, shown: str = HIDDEN) -> None:
+    """Hide it from now on, also where `repr` has escaped it."""
+    if secret.strip() and secret != shown and secret not in _remembered:
+        _remembered.update({repr(secret)[1:-1]: repr(shown)[1:-1], secret: shown})
+        _remembered_pattern.cache_clear()
+
+
+def forget_all() -> None:
+    _remembered.clear()
+    _remembered_pattern.cache_clear()
+
+
 def redact_text(text: str) -> str:
-    """Hide a URL's password and query, and any secret that the environment holds."""
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and value in text and is_secret_name(name) and value[0] != "/":
-            text = text.replace(value, HIDDEN)
-    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(f"{HIDDEN}@", text))
+    if _remembered:
+        text = _remembered_pattern().sub(lambda found: _remembered[found[0]], text)
+    return redact_by_form(text)
+
+
+def redact_by_form(text: str) -> str:
+    if ":/" in text:
+        text = _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(f"://{HIDDEN}@", text))
+    return _ASSIGNMENT.sub(rf"\1{HIDDEN}", text) if "=" in text else text
 
 
 def redact(value: Any) -> Any:
-    """For facts that the host gives, such as mount options. It also hides what is under or after a telling name."""
-    if isinstance(value, Mapping):
-        return {key: HIDDEN if is_secret_name(str(key)) else redact(item) for key, item in value.items()}
+    """For a document. Its keys and its numbers stay as they are."""
+    if isinstance(value, str):
+        return redact_text(value)
     if isinstance(value, list | tuple):
         return [redact(item) for item in value]
-    return redact_text(_ASSIGNMENT.sub(rf"\1{HIDDEN}", value)) if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        return {
+            key: HIDDEN if isinstance(item, str) and is_secret_name(str(key)) else redact(item)
+            for key, item in value.items()
+        }
+    return value
+
+
+class RedactingStream:
+    """Stands in for stdout or stderr, so it also covers tracebacks, and what libraries print."""
+
+    def __init__(self, plain: TextIO) -> None:
+        self.plain = plain
+
+    def write(self, text: str) -> int:
+        self.plain.write(redact_text(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
+
+
+@cache
+def _remembered_pattern() -> re.Pattern[str]:
+    return re.compile("|".join(map(_pattern_of, sorted(_remembered, key=len, reverse=True))))
+
+
+def _pattern_of(secret: str) -> str:
+    """A short secret can be a part of a longer word or figure by chance, and a plain word can be a part of a path."""
+    if len(secret) >= _UNMISTAKABLE_LENGTH and " " not in secret:
+        return re.escape(secret)
+    if secret.isdigit():
+        return rf"(?<!\d)(?<!\d\.){secret}(?!\.?\d)"
+    edge = r"[\w/-]" if secret.isalpha() and secret.islower() else r"\w"
+    return rf"(?<!{edge}){re.escape(secret)}(?!{edge})"

@@ -19,7 +19,7 @@ IGNORED_OPTIONS = {
     "prefetch_window": "reader.prefetch_size sets how far the readers go ahead",
     "secure": "the endpoint's scheme decides whether TLS is used",
 }
-HARMLESS_OPTIONS = {*OBEYED_OPTIONS, *SILENT_OPTIONS, *IGNORED_OPTIONS} - {
+PUBLIC_OPTIONS = {*OBEYED_OPTIONS, *SILENT_OPTIONS, *IGNORED_OPTIONS} - {
     "access_key_id",
     "secret_access_key",
     "session_token",

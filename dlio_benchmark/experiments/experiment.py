@@ -16,7 +16,6 @@ from typing import Any
 
 from dlio_benchmark.activity import START_UP
 from dlio_benchmark.analysis.metrics import Question
-from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.experiments.switch import Switch, SwitchCommands
 from dlio_benchmark.io.storage.oserrors import explained
@@ -73,7 +72,7 @@ class Experiment:
         return Run(folder, document, folder / SUMMARY)
 
     def say(self, text: str) -> None:
-        tell(redact_text(text))
+        tell(text)
 
     def prepare_switch(self, commands: SwitchCommands) -> None:
         self._on_every_rank("_prepare_switch", commands)

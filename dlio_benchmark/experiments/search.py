@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 from dlio_benchmark.analysis.compare_output import amount
 from dlio_benchmark.analysis.metrics import metrics_of
-from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
+from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Sweep
@@ -51,14 +51,14 @@ def race(
     sweep_id, runners = secrets.token_hex(8), list(candidates)
     for round_number in range(1, _MOST_ROUNDS + 1):
         for candidate in random.sample(runners, len(runners)):
-            sweep = Sweep(sweep_id, candidates.index(candidate), harmless_settings(candidate.values))
+            sweep = Sweep(sweep_id, candidates.index(candidate), redact_settings(candidate.values))
             run = experiment.run(replace(candidate.request, sweep=sweep), folder / str(first_free_number(folder)))
             if series := metrics_of(run).get(metric):
                 candidate.measured.append(series)
                 figure = amount(geometric_mean(series.samples), series.unit)
                 experiment.say(
                     f"round {round_number}: {figure}, {series.trust.level}: "
-                    + " ".join(harmless_arguments(candidate.overrides))
+                    + " ".join(redact_arguments(candidate.overrides))
                 )
             if not budget.allows_another():
                 return next(iter(_ranked(runners)), None)

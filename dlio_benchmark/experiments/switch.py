@@ -14,7 +14,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlio_benchmark.config.harmless import harmless_program
+from dlio_benchmark.config.secrets import redact_output, start_redacting
 from dlio_benchmark.errors import BenchmarkError, InputError
 
 _SHOWN_CHARACTERS = 300
@@ -34,10 +34,7 @@ class Switch:
         self.side: str | None = None
         for side, line in commands.by_side.items():
             if not shutil.which(program := shlex.split(line)[0]):
-                raise InputError(
-                    f"--switch-{side} cannot start: there is no such program. No shell is used.",
-                    harmless_program(program),
-                )
+                raise InputError(f"--switch-{side} cannot start: there is no such program. No shell is used.", program)
         # subprocess uses vfork, which is safe once MPI has started. -c keeps the user's working folder.
         code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import {__name__} as m; m.serve()"
         self._process = subprocess.Popen(
@@ -70,6 +67,7 @@ class Switch:
 
 
 def serve() -> None:
+    start_redacting([])
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # Slurm signals every process of a job
         signal.signal(number, lambda *_: None)
     commands, timeout_seconds = json.loads(sys.stdin.readline())
@@ -98,5 +96,6 @@ def _run(line: str, timeout_seconds: float) -> str:
         return f"cannot start: {error.strerror}"
     except subprocess.TimeoutExpired:
         return f"did not end within run.stall_timeout, which is {timeout_seconds:g} s"
-    output = " ".join(done.stdout.decode("ascii", errors="replace").replace("\ufffd", "?").split())[-_SHOWN_CHARACTERS:]
+    printed = redact_output(line, done.stdout.decode(errors="replace"))  # before it is cut, perhaps through a secret
+    output = " ".join(printed.encode("ascii", errors="replace").decode().split())[-_SHOWN_CHARACTERS:]
     return f"exited with status {done.returncode}{output and f' ({output})'}" if done.returncode else ""

@@ -17,6 +17,7 @@ from typing import Any
 from dlio_benchmark.io.output_files import append, move, write_atomically
 from dlio_benchmark.results import signatures
 from dlio_benchmark.results.signatures import is_foreign, is_signed
+from dlio_benchmark.config.redact import redact, redact_text
 
 SUMMARY = "summary.json"
 FAILURE = "failure.json"
@@ -36,7 +37,7 @@ _RANK_FILE = re.compile(r"\d+(_per_epoch_stats|_output)\.json")  # DLIO leaves t
 
 def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
     """Strict JSON, whole or not at all."""
-    write_atomically(path, (json.dumps(document, indent=indent, allow_nan=False) + "\n").encode())
+    write_atomically(path, (json.dumps(redact(document), indent=indent, allow_nan=False) + "\n").encode())
 
 
 def make_numbered(folder: Path) -> Path:
@@ -127,7 +128,7 @@ class ResultFolder:
 
     def log(self, text: str) -> None:
         path, now = self._own(self._log_name), datetime.now().isoformat()
-        is_new = not path.exists()
+        is_new, text = not path.exists(), redact_text(text)
         lines = [signatures.LOG_MARK, *text.splitlines()] if is_new else text.splitlines()
         content = "".join(f"{now} {line}\n" for line in lines if line).encode(errors="backslashreplace")
         (write_atomically if is_new else append)(path, content)  # a log never lacks its mark

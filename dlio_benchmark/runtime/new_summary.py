@@ -6,9 +6,10 @@ import time
 from collections.abc import Mapping
 
 from dlio_benchmark import __version__, machine
-from dlio_benchmark.config.harmless import harmless_settings
 from dlio_benchmark.config.load import flatten
+from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.config.secrets import redact_settings
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results.outcome import local_stamp, utc_stamp
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, HostFacts, Summary, Tool
@@ -61,7 +62,8 @@ def new_summary(
 
 
 def recorded_settings(settings: Settings) -> dict[str, object]:
-    return flatten(harmless_settings(dataclasses.asdict(settings)))
+    """As summary.json will hold them."""
+    return flatten(redact(redact_settings(dataclasses.asdict(settings))))
 
 
 def _suite_settings(request: Request) -> dict[str, dict[str, object]] | None:

@@ -9,8 +9,6 @@ from dlio_benchmark.results.schema.summary import Pair, Sweep
 
 @dataclass(frozen=True)
 class Request:
-    """Its text is free of secrets."""
-
     settings: Settings
     command: str
     result_folder: str

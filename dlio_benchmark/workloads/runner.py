@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from operator import add
 
 from dlio_benchmark.activity import START_UP
+from dlio_benchmark.config.secrets import redact_settings
 from dlio_benchmark.io.payload import new_seed
 from dlio_benchmark.mpi.cluster import Cluster, survey
 from dlio_benchmark.mpi.failure import Fault
@@ -86,6 +88,7 @@ class Runner:
         group = self.group
         group.activity.enter(START_UP)
         self.status.expect(request.settings)
+        redact_settings(asdict(request.settings))  # any rank may report a fault, so each must know the secrets
         cluster = self.cluster
         run_id, started = group.broadcast((new_seed(), time.time()))
         self._recorder = Recorder(group, cluster, request, self.status, self._program, started)

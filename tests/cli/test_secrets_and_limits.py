@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support import SAMPLES, TINY, overrides
 
-from dlio_benchmark.config.harmless import harmless_arguments
+from dlio_benchmark.config.secrets import redact_arguments
 
 OPTIONS = "storage.storage_options"
 SECRETS = {
@@ -17,7 +17,7 @@ SECRETS = {
 }
 
 
-def test_only_what_is_harmless_is_recorded(runner):
+def test_only_what_is_public_is_recorded(runner):
     done = runner.checkpoints(settings=SECRETS | {"run.label": "token: 5", f"{OPTIONS}.region": "north"})
     settings = done.summary["settings"]
     assert (settings["run.label"], settings[f"{OPTIONS}.region"]) == ("token: 5", "north")
@@ -54,7 +54,7 @@ def test_a_first_word_that_is_no_program_is_not_echoed(runner, line):
 
 
 def test_variables_for_the_job_are_not_recorded():
-    assert harmless_arguments(["++hydra.job.env_set.PIN=1", "hydra.run.dir=r"]) == [
+    assert redact_arguments(["++hydra.job.env_set.PIN=1", "hydra.run.dir=r"]) == [
         "++hydra.job.env_set.PIN=REDACTED",
         "hydra.run.dir=r",
     ]

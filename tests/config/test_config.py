@@ -8,9 +8,9 @@ from support import settings_of
 
 from dlio_benchmark.cli.compose import compose_workload, expand_sweeps
 from dlio_benchmark.cli.workload_files import workload_files
-from dlio_benchmark.config.harmless import harmless_arguments
 from dlio_benchmark.config.load import known_keys, load_settings
 from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.secrets import redact_arguments
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import REMEDIES
 
@@ -182,7 +182,7 @@ def test_sweeps_are_bounded():
     ],
 )
 def test_secrets_are_hidden(value):
-    shown = str(harmless_arguments([value]) if "workload" in value else redact(value))
+    shown = str(redact_arguments([value]) if "workload" in value else redact(value))
     assert "hunter" not in shown and "two" not in shown
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from dlio_benchmark.cli.commands._output_flags import output_text
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.harmless import harmless_arguments
+from dlio_benchmark.config.secrets import redact_arguments
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.experiment import results_folder
 
@@ -28,7 +28,7 @@ def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def command_line() -> str:
-    return shlex.join(["dlio", *harmless_arguments(sys.argv[1:])])
+    return shlex.join(["dlio", *redact_arguments(sys.argv[1:])])
 
 
 def folder_for(name: str, arguments: argparse.Namespace) -> Path:

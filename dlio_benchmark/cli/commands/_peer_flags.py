@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from dlio_benchmark.cli.commands._output_flags import output_text
 from dlio_benchmark.cli.program import flag_type
-from dlio_benchmark.config.harmless import harmless_arguments
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.peer_flags import flags_in, peer_size
+from dlio_benchmark.config.secrets import redact_arguments
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.notices import Notice
 
@@ -81,7 +81,7 @@ def launch(
     workload[kind]["iterations"] = arguments.iterations
     workload["run"] |= {"probes": [kind], "stall_timeout": arguments.stall_timeout}
     settings, _ = load_settings(workload | {"model": {"name": tool}})
-    command, probes = shlex.join(["dlio", *harmless_arguments(sys.argv[1:])]), [getattr(settings, kind)]
+    command, probes = shlex.join(["dlio", *redact_arguments(sys.argv[1:])]), [getattr(settings, kind)]
 
     def read() -> Request:
         folder = os.path.abspath(arguments.results or f"hydra_log/{tool}/{time.strftime('%Y-%m-%d-%H-%M-%S')}")

@@ -11,8 +11,8 @@ from dlio_benchmark.cli.commands._experiments import add_experiment_flags, comma
 from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.harmless import harmless_command
 from dlio_benchmark.config.load import flatten
+from dlio_benchmark.config.secrets import redact_command
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.ab import take_turns
 from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, conduct
@@ -76,7 +76,7 @@ def _lead(experiment: Experiment, arguments: argparse.Namespace, switches: dict[
 
 def _as_recorded(switches: dict[str, str]) -> dict[str, str]:
     """Two commands that differ only in what is hidden must still show as a change."""
-    recorded = {side: harmless_command(line) for side, line in switches.items()}
+    recorded = {side: redact_command(line) for side, line in switches.items()}
     if len(set(recorded.values())) < len(set(switches.values())):
         return {side: f"{line} (side {side.upper()})" for side, line in recorded.items()}
     return recorded

@@ -10,6 +10,7 @@ from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_threshold_flag
 from dlio_benchmark.cli.commands.accept import acceptance_of, add_spec_flags
+from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
 from dlio_benchmark.results.discover import Found
@@ -77,6 +78,6 @@ def _write(path: Path, page: str) -> None:
                 if _OUR_MARK not in file.read(1024):
                     raise InputError("exists, and is not a report. Choose another name with -o.", str(path))
         os.makedirs(path.parent, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
+        path.write_text(redact_text(page), encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot be written: {error.strerror}. Choose another place with -o.", str(path)) from None

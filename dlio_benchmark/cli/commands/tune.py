@@ -12,7 +12,7 @@ from dlio_benchmark.analysis.scaling import saturation
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.program import flag_type, print_json
-from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
+from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK
 from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
 from dlio_benchmark.experiments.search import Candidate
@@ -74,7 +74,7 @@ def _as_json(tuned: Tuned) -> Json:
     def point(candidate: Candidate) -> Json:
         measured = candidate.measured
         return {
-            "overrides": harmless_arguments(candidate.overrides),
+            "overrides": redact_arguments(candidate.overrides),
             "runs": len(measured),
             "value": candidate.level if measured else None,
             "trust": to_json(worst(series.trust for series in measured)) if measured else None,
@@ -83,7 +83,7 @@ def _as_json(tuned: Tuned) -> Json:
     full = saturation(tuned.scaling)
     return {
         "metric": tuned.metric,
-        "best": harmless_arguments(tuned.best),
+        "best": redact_arguments(tuned.best),
         "confirmation": tuned.confirmation and tuned.confirmation.verdict,
         "points": list(map(point, tuned.candidates)),
         "scaling": [
@@ -111,7 +111,7 @@ def _points_table(tuned: Tuned) -> str:
             amount(candidate.level, candidate.measured[0].unit),
             worst(each.trust for each in candidate.measured),
         )
-        rows.append([*harmless_settings(candidate.values).values(), figure, str(len(candidate.measured)), str(trust)])
+        rows.append([*redact_settings(candidate.values).values(), figure, str(len(candidate.measured)), str(trust)])
     lines = [format_table([list(map(printable, row)) for row in rows])]
     if len(tried) > _SHOWN_POINTS:
         lines.append(f"{counted(len(tried) - _SHOWN_POINTS, 'other candidate')} did worse.")
@@ -140,5 +140,5 @@ def _best_text(tuned: Tuned) -> str:
     if not tuned.best:
         return f"{evidence}.\nKeep the default settings: no candidate was clearly better."
     is_sure = confirmation.verdict == "improved"
-    best = shlex.join(harmless_arguments(tuned.best))
+    best = shlex.join(redact_arguments(tuned.best))
     return f"{evidence}{'' if is_sure else ', which is not confirmed'}.\nBest: {best}"

@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 
-from dlio_benchmark.config.harmless import harmless_arguments, harmless_settings
 from dlio_benchmark.config.legacy import modernised
 from dlio_benchmark.config.load import flatten
+from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.foreign.peer import parsing, positive
@@ -33,9 +33,9 @@ def recorded_settings(folder: Path) -> tuple[Json, str] | None:
     for name in _CONFIG_FOLDERS:
         if (path := folder / name / "config.yaml").is_file():
             with parsing(path):
-                settings = flatten(harmless_settings(modernised(read_yaml(path)["workload"])[0]))
+                settings = flatten(redact_settings(modernised(read_yaml(path)["workload"])[0]))
             with parsing(path := path.with_name("overrides.yaml")):
-                overrides = harmless_arguments(read_yaml(path)) if path.is_file() else []
+                overrides = redact_arguments(read_yaml(path)) if path.is_file() else []
                 return settings, shlex.join(["dlio_benchmark", *overrides])
     return None
 

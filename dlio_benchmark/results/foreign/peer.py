@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from dlio_benchmark.config.harmless import harmless_peer_command
+from dlio_benchmark.config.secrets import redact_peer_command
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import damaged
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool
@@ -67,7 +67,7 @@ def peer_summary(
     return Summary(
         schema_version=SCHEMA_VERSION,
         tool=tool,
-        command=harmless_peer_command(command),
+        command=redact_peer_command(command),
         start=began.isoformat(),
         end=began.isoformat(),
         num_accelerators=ranks,
