@@ -2,12 +2,36 @@
 
 import argparse
 
-from benchmarks import buffered, checkpoints, engines, objects, probes, strategies, training, trust, tuning, verdicts
+from benchmarks import (
+    buffered,
+    checkpoints,
+    engines,
+    objects,
+    probes,
+    refusals,
+    strategies,
+    training,
+    trust,
+    tuning,
+    verdicts,
+)
 from benchmarks.harness import Bench
 
 SUITES = {
     name: suite
-    for module in (checkpoints, buffered, strategies, engines, probes, training, objects, trust, verdicts, tuning)
+    for module in (
+        checkpoints,
+        buffered,
+        strategies,
+        engines,
+        probes,
+        training,
+        objects,
+        trust,
+        verdicts,
+        tuning,
+        refusals,
+    )
     for name, suite in module.SUITES.items()
 }
 

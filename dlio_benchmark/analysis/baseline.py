@@ -7,19 +7,18 @@ from pathlib import Path
 
 import msgspec
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.discover import Found, discover
 from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
-from dlio_benchmark.units import GIB, format_size
 
 FORMAT = "dlio_benchmark baseline"
 VERSION = 1
 SUFFIX = ".baseline.json"
 
-_MOST_BYTES = GIB
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
@@ -55,7 +54,7 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
     if path.exists():
         if not replace:
             raise InputError("this baseline exists. Choose another name, or add --force to replace it.", str(path))
-        if read_json(path, _MOST_BYTES).get("format") != FORMAT:
+        if _read(path).get("format") != FORMAT:
             raise InputError("is not a baseline, so it is not replaced. Choose another name.", str(path))
     content = _Baseline(
         FORMAT,
@@ -64,9 +63,9 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
         runs=[_StoredRun(str(run.path), run.document) for run in runs],
     )
     document = msgspec.to_builtins(content)
-    if (size_bytes := len(json.dumps(document, indent=1))) >= _MOST_BYTES:
-        sizes = f"{format_size(size_bytes)}, and one over {format_size(_MOST_BYTES)} cannot be read"
-        raise InputError(f"this baseline would take {sizes}. Save fewer runs.", str(path))
+    stored = f"{json.dumps(document, indent=1)}\n".encode()  # one that could not be read is not written
+    limits.BASELINE_BYTES.check(len(stored), path)
+    limits.BASELINE_VALUES.check(limits.count_json_values(stored), path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(path, document, indent=1)
@@ -77,8 +76,12 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
     return path
 
 
+def _read(path: Path) -> Json:
+    return read_json(path, limits.BASELINE_BYTES, limits.BASELINE_VALUES)
+
+
 def load(path: Path) -> list[Run]:
-    document = read_json(path, _MOST_BYTES)
+    document = _read(path)
     heading = parse_as(_Heading, document, path)
     if heading.format == FORMAT and heading.version > VERSION:
         raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))

@@ -12,22 +12,22 @@ from typing import Any
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from dlio_benchmark.cli.references import check_syntax_size, limited_references, texts_with_references
 from dlio_benchmark.cli.workload_files import packaged_values, read_workloads, workload_files
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.legacy import modern_key
 from dlio_benchmark.config.load import flatten, is_text_key, known_keys
 from dlio_benchmark.config.secrets import is_public, redact_arguments, redact_settings
 from dlio_benchmark.errors import InputError
 
-MAX_SWEEP_RUNS = 1000
-MAX_INTERPOLATIONS = 20
-
 _ROOT = "dlio_benchmark"  # not `config`: mlpstorage ships a file of that name
 _EMPTY = "no_workload"
+_COMMAND_LINE = "the command line"
 _TIME = "${now:%Y-%m-%d}-${now:%H-%M-%S}"
 _ROOT_CONFIG = {
     "defaults": ["_self_", {"workload": None}],
@@ -56,26 +56,32 @@ def split_override(override: str) -> tuple[str, str]:
 
 def expand_sweeps(overrides: list[str]) -> list[list[str]]:
     """The override lists of a --multirun, by Hydra's rules."""
-    _require_values(overrides)
+    _check_overrides(overrides)
     with _explained():
         parsed = OverridesParser.create().parse_overrides(
             [_for_hydra(override, sweeping=True) for override in overrides]
         )
         # As in Hydra, a key that is given twice keeps its first place and takes its last value.
         choices = {override.get_key_element(): _choices(override) for override in parsed}
-    if not 0 < math.prod(map(len, choices.values())) <= MAX_SWEEP_RUNS:
-        raise InputError(f"a sweep must have between 1 and {MAX_SWEEP_RUNS:,} runs. Change its values.")
+    if not all(choices.values()):
+        raise InputError("the sweep has no runs. Change its values.")
+    limits.SWEEP_RUNS.check(math.prod(map(len, choices.values())), _COMMAND_LINE)
     return [list(run) for run in itertools.product(*choices.values())]
 
 
 def _choices(override: Override) -> list[str]:
-    """The plain overrides that one stands for, but not many more than a sweep may have."""
+    """The plain overrides that one stands for."""
     key = override.get_key_element()
     if not override.is_sweep_override():
         return [f"{key}={override.get_value_element_as_str()}"]
     if not override.is_discrete_sweep():
         raise InputError(f"{key} cannot be swept over an interval. List its values, or use range().")
-    return [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_SWEEP_RUNS + 1)]
+    if isinstance(sweep := override.value(), RangeSweep):  # Hydra would list a whole range to shuffle it
+        if not sweep.step:
+            raise InputError(f"the range of {key} has a step of 0. Change it.")
+        limits.SWEEP_RUNS.check((sweep.stop - sweep.start) / sweep.step, _COMMAND_LINE)  # type: ignore[operator]
+    values = itertools.islice(override.sweep_string_iterator(), limits.SWEEP_RUNS.most + 1)
+    return [f"{key}={value}" for value in values]
 
 
 def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
@@ -83,32 +89,36 @@ def compose_workload(overrides: list[str], config_dir: str | None) -> Composed:
     if not overrides:
         raise InputError("no workload was named. Try workload=llama3_8b, or see --help.")
     name = names[-1].strip("'\"").removesuffix(".yaml") if names else "default"
-    with _explained():
-        workloads = read_workloads(name, workload_files(config_dir))
-    return _compose(name, workloads, overrides)
+    files = workload_files(config_dir)
+    workloads = read_workloads(name, files)
+    has_references = any("${" in override for override in overrides)
+    return _compose(
+        name, workloads, overrides, f"{files[name]} with {_COMMAND_LINE}" if has_references else str(files[name])
+    )
 
 
 def compose_overrides(overrides: list[str]) -> Composed:
     """Only what the overrides set, with no workload under them."""
     if any(split_override(override)[0] == "workload" for override in overrides):
         raise InputError("the workload is the baseline's. Leave out workload=NAME.")
-    return _compose(_EMPTY, {_EMPTY: {}}, overrides)
+    return _compose(_EMPTY, {_EMPTY: {}}, overrides, _COMMAND_LINE)
 
 
-def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> Composed:
+def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str], source: str) -> Composed:
     store = ConfigStore.instance()
-    _require_values(overrides)
-    with _explained():
+    _check_overrides(overrides)
+    check_syntax_size(texts_with_references(list(workloads.values())), limits.REFERENCE_SOURCE, source)
+    with limited_references(source), _explained():
         store.store(_ROOT, _ROOT_CONFIG)
         for included, content in workloads.items():
             store.store(included, content, group="workload")
         others = [_for_hydra(override) for override in overrides if split_override(override)[0] != "workload"]
         with initialize(config_path=None, version_base=None, job_name=_ROOT):
             config = compose(_ROOT, [f"workload={_quoted(name)}", *others], return_hydra_config=True)
-        _check_interpolations(OmegaConf.to_container(config.workload, resolve=False))
         workload: Any = OmegaConf.to_container(config.workload, resolve=True)
         if not isinstance(workload, dict):
             raise InputError("the workload must hold keys and values.")
+        limits.check_settings_size(workload, source)
         redact_settings(workload)  # so that its secrets are known before a refusal can quote one
         subdir = config.hydra.output_subdir
         folders = str(config.hydra.run.dir), str(config.hydra.sweep.dir), subdir and str(subdir)
@@ -122,17 +132,12 @@ def _compose(name: str, workloads: Mapping[str, Any], overrides: list[str]) -> C
     return Composed(workload, *folders, given)
 
 
-def _require_values(overrides: list[str]) -> None:
-    """The overrides are taken as they may be shown, since a stray secret can itself hold an equals sign."""
-    for shown in redact_arguments(overrides):
+def _check_overrides(overrides: list[str]) -> None:
+    check_syntax_size(overrides, limits.OVERRIDE_TEXT, _COMMAND_LINE)
+    limits.OVERRIDE_VALUES.check(sum(1 + override.count(",") for override in overrides), _COMMAND_LINE)
+    for shown in redact_arguments(overrides):  # a stray secret may itself hold an equals sign
         if "=" not in shown and not shown.startswith("~"):
             raise InputError(f"{shown!r} is not an override. Write workload.KEY=VALUE, and quote any spaces.")
-
-
-def _check_interpolations(unresolved: object) -> None:
-    """References that repeat one another grow exponentially; so few of them cannot grow far."""
-    if len(re.findall(r"\$\{(?!oc\.env:|now:)", repr(unresolved))) > MAX_INTERPOLATIONS:
-        raise InputError(f"the workload has more than {MAX_INTERPOLATIONS} ${{...}} references. Write some values out.")
 
 
 def _quoted(text: str) -> str:
@@ -147,6 +152,8 @@ def _for_hydra(override: str, sweeping: bool = False) -> str:
     if not key.startswith(("workload.", "hydra.", "hydra/")):
         hint = f"workload.{key}" if key.partition(".")[0] in known_keys() else "workload=NAME or workload.KEY=VALUE"
         raise InputError(f"{key} is not a key. Did you mean {hint}?")
+    if key == "hydra.searchpath":  # Hydra would read those files itself, with no limits
+        raise InputError("hydra.searchpath is not supported. Give your workloads' folder with --config-dir.")
     if key.startswith("hydra/"):
         return override
     if key == "workload.model" and not value.startswith("{"):

@@ -10,6 +10,7 @@ import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
 from dlio_benchmark.config import fields
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
 from dlio_benchmark.config.redact import redact
@@ -30,7 +31,11 @@ def read_requests(argv: list[str], overrides: list[str], config_dir: str | None,
     command = shlex.join(["dlio_benchmark", *redact_arguments(argv)])
     if not multirun:
         return _repeated(read_request(command, overrides, config_dir))
-    runs = [(run, compose_workload(run, config_dir)) for run in expand_sweeps(overrides)]
+    runs, sweep = [], expand_sweeps(overrides)
+    for run in sweep:  # each is taken to stand for all, so that a refusal need not wait for the last
+        runs.append((run, composed := compose_workload(run, config_dir)))
+        limits.SWEEP_TEXT.check(len(sweep) * limits.check_settings_size(composed.workload, "the sweep"), "the sweep")
+        limits.SWEEP_REPEATS.check(len(sweep) * load_settings(composed.workload)[0].run.repeat, "the sweep")
     values = [dict(map(split_override, run)) for run, _ in runs]
     swept = [key for key in values[0] if len({own[key] for own in values}) > 1]
     first, sweep_id = runs[0][1], secrets.token_hex(8)
@@ -131,6 +136,7 @@ def _probes(
 ) -> list[BandwidthSettings | MetadataSettings]:
     """A name in `run.probes` is one of this workload's own sections, or a preset that those sections override."""
     implied = () if "workflow" in raw else [kind for kind in _PROBE_KINDS if kind in raw]
+    limits.PROBES.check(len(settings.run.probes), "the workload")
     probes = []
     for name in settings.run.probes or implied:
         if name in _PROBE_KINDS:

@@ -1,16 +1,16 @@
 """Finds workload files, and hands them to Hydra once they have passed our own YAML reader."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.legacy import modernised, with_modern_keys
 from dlio_benchmark.config.load import closest, flatten
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_MAX_INCLUDED = 20
 
 
 def workload_files(config_dir: str | None = None) -> dict[str, Path]:
@@ -27,28 +27,36 @@ def workload_files(config_dir: str | None = None) -> dict[str, Path]:
     return {path.stem: path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
-def read_workloads(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
-    """The named workload, and those that its `defaults` list builds on."""
+def read_workloads(name: str, files: dict[str, Path]) -> dict[str, dict[str, Any]]:
+    """The named workload, and those that its `defaults` list builds on. Together they have one file's limits."""
+    included = []
+    for entry in _included(name, files, ()):
+        included.append(entry)
+        limits.INCLUDED_WORKLOADS.check(len(included), files[name])
+        limits.check_settings_size([content for _, content in included], files[name])
+    return dict(included)
+
+
+def _included(name: str, files: dict[str, Path], within: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
     if name not in files:
         meant = closest(name.lower().replace("-", "_"), files)
         hint = f"Did you mean {meant}?" if meant else "See --help for the list, or add your own with --config-dir."
         raise InputError(f"there is no workload named {name!r}. {hint}")
-    if name in within or len(within) > _MAX_INCLUDED:
-        raise InputError("its defaults list leads back to itself, or too deep. Rename the file.", str(files[name]))
+    if name in within:
+        raise InputError("its defaults list leads back to itself. Rename the file.", str(files[name]))
     content = _without_blanks(read_yaml(files[name]))
     if isinstance(content, dict) and list(content) == ["workload"]:  # a run's saved config.yaml
         content = content["workload"]
     if not isinstance(content, dict):
         raise InputError("must hold keys and values, such as `model:` and `checkpoint:`.", str(files[name]))
     content = _in_modern_keys(content)
-    found = {name: content}
+    yield name, content
     bases = content.get("defaults", [])
-    if not isinstance(bases, list) or len(bases) > _MAX_INCLUDED or not all(isinstance(base, str) for base in bases):
-        raise InputError("`defaults` must be a short list of workload names.", str(files[name]))
+    if not isinstance(bases, list) or not all(isinstance(base, str) for base in bases):
+        raise InputError("`defaults` must be a list of workload names.", str(files[name]))
     for base in bases:
         if base != "_self_":
-            found |= read_workloads(base.removesuffix(".yaml"), files, (*within, name))
-    return found
+            yield from _included(base.removesuffix(".yaml"), files, (*within, name))
 
 
 def packaged_values(names: Iterable[str]) -> list[tuple[str, Any]]:

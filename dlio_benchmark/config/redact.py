@@ -5,7 +5,6 @@ Some secrets show by their form, such as a URL's password. The rest are remember
 
 import re
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, TextIO
 
 HIDDEN = "REDACTED"
@@ -36,17 +35,15 @@ def remember(secret: str, shown: str = HIDDEN) -> None:
     """Hide it from now on, also where `repr` has escaped it."""
     if secret.strip() and secret != shown and secret not in _remembered:
         _remembered.update({repr(secret)[1:-1]: repr(shown)[1:-1], secret: shown})
-        _remembered_pattern.cache_clear()
 
 
 def forget_all() -> None:
     _remembered.clear()
-    _remembered_pattern.cache_clear()
 
 
 def redact_text(text: str) -> str:
-    if _remembered:
-        text = _remembered_pattern().sub(lambda found: _remembered[found[0]], text)
+    for secret in sorted((secret for secret in list(_remembered) if secret in text), key=len, reverse=True):
+        text = _remembered[secret].join(re.split(_pattern_of(secret), text))
     return redact_by_form(text)
 
 
@@ -82,11 +79,6 @@ class RedactingStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.plain, name)
-
-
-@cache
-def _remembered_pattern() -> re.Pattern[str]:
-    return re.compile("|".join(map(_pattern_of, sorted(_remembered, key=len, reverse=True))))
 
 
 def _pattern_of(secret: str) -> str:

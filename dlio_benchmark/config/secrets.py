@@ -81,7 +81,7 @@ def redact_arguments(words: Sequence[str]) -> list[str]:
         if equals and flag in (*_COMMAND_FLAGS, *_KEY_FLAGS):
             before, shown = flag, f"{flag}={_argument(flag, rest)}"
         elif is_after_secret and not word.startswith(("-", "+", "~", "workload", "hydra")) and not _is_key(flag):
-            shown = _hide("", word)  # the rest of a value whose quotes were forgotten
+            shown = _hide(before, word)  # a flag's value, or the rest of one whose quotes were forgotten
         else:
             shown = _argument(before, word)
         is_secret_flag = word.startswith("-") and not equals and is_secret_name(word)

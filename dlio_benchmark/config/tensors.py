@@ -18,8 +18,12 @@ class TensorGroup:
     experts: int = 0  # in each of those layers
 
     @property
+    def tensor_count(self) -> int:
+        return max(1, len(self.layers)) * max(1, self.experts)
+
+    @property
     def parameters(self) -> int:
-        return math.prod(self.shape) * max(1, len(self.layers)) * max(1, self.experts)
+        return math.prod(self.shape) * self.tensor_count
 
 
 def tensor_group(value: Any) -> TensorGroup:

@@ -3,16 +3,12 @@
 import codecs
 import re
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.units import MIB, format_size
-
-MAX_BYTES = MIB
-MAX_DEPTH = 20
-MAX_VALUES = 10_000  # counted with every alias expanded
 
 _BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -46,20 +42,21 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _decimal_or_text)
 
 
-def read_bytes(path: Path, limit_bytes: int) -> bytes:
+def read_bytes(path: Path, limit: limits.Limit) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(limit_bytes + 1)
+            content = file.read(limit.most + 1)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}. Check the path.", str(path)) from None
-    if len(content) > limit_bytes:
-        raise InputError(f"is larger than the limit of {format_size(limit_bytes)}. Is it the right file?", str(path))
+    limit.check(len(content), path)
     return content
 
 
-def read_text(path: Path, limit_bytes: int) -> str:
+def read_text(path: Path, limit: limits.Limit, json_values: limits.Limit | None = None) -> str:
     """UTF-8 with or without a BOM, or UTF-16 with one."""
-    content = read_bytes(path, limit_bytes)
+    content = read_bytes(path, limit)
+    if json_values:
+        json_values.check(limits.count_json_values(content), path)
     try:
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return content.decode("utf-16" if wide else "utf-8-sig")
@@ -69,9 +66,9 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 
 def read_yaml(path: Path) -> Any:
-    source = read_text(path, MAX_BYTES).rstrip("\x1a")
+    source = read_text(path, limits.YAML_BYTES).rstrip("\x1a")
     try:
-        _check_limits(source)
+        _check_limits(source, path)
         documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
@@ -83,10 +80,11 @@ def read_yaml(path: Path) -> Any:
         raise InputError("is not YAML text. Save it as plain UTF-8.", str(path)) from None
     if len(documents) != 1:
         raise InputError(f"holds {len(documents)} YAML documents. It must hold exactly one.", str(path))
+    limits.check_settings_size(documents[0], path)
     return documents[0]
 
 
-def _check_limits(source: str) -> None:
+def _check_limits(source: str, path: Path) -> None:
     """Walk the parser's events, which builds nothing, so an alias bomb costs only its own length."""
     total = 0
     anchored: dict[str | None, tuple[int, int]] = {}  # values and depth under each anchor
@@ -103,11 +101,10 @@ def _check_limits(source: str) -> None:
             deepest[-1] = max(deepest[-1], reached)
         elif isinstance(event, yaml.AliasEvent):
             circular = any(anchor == event.anchor for anchor, _ in nest)
-            values, depth = (MAX_VALUES, 0) if circular else anchored.get(event.anchor, (1, 0))
+            values, depth = (limits.YAML_VALUES.most, 0) if circular else anchored.get(event.anchor, (1, 0))
             total += values
             deepest[-1] = max(deepest[-1], len(nest) + depth)
         elif isinstance(event, yaml.ScalarEvent):
             total += 1
-        if deepest[-1] > MAX_DEPTH or total > MAX_VALUES:
-            problem = f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values, with aliases expanded"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))
+        limits.YAML_LEVELS.check(deepest[-1], path)
+        limits.YAML_VALUES.check(total, path)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
 from dlio_benchmark.results.foreign import dlio, logs
 from dlio_benchmark.results.foreign.peer import parsing
-from dlio_benchmark.results.jsonfile import MAX_BYTES, parse_as, read_json
+from dlio_benchmark.results.jsonfile import parse_as, read_json
 from dlio_benchmark.results.partial import partial_summary
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
@@ -79,7 +80,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
 
 def _read_named_file(path: Path, found: Found) -> None:
     if not (readers := logs.readers_of(path)):
-        if path.suffix.lower() != ".json" and not read_bytes(path, MAX_BYTES).lstrip().startswith(b"{"):
+        if path.suffix.lower() != ".json" and not read_bytes(path, limits.RESULT_BYTES).lstrip().startswith(b"{"):
             raise InputError("is neither a summary.json nor IOR's or mdtest's output. Check the path.", str(path))
         found.runs += _read_summary(path)
         return

@@ -7,14 +7,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.units import MIB
 
 Json = dict[str, Any]
 T = TypeVar("T")
-
-MAX_BYTES = 64 * MIB
 
 
 def damaged(path: Path, detail: object) -> InputError:
@@ -29,8 +27,10 @@ def parse_json(text: str) -> Json:
     return document
 
 
-def read_json(path: Path, most_bytes: int = MAX_BYTES) -> Json:
-    text = read_text(path, most_bytes)
+def read_json(
+    path: Path, size: limits.Limit = limits.RESULT_BYTES, values: limits.Limit = limits.RESULT_VALUES
+) -> Json:
+    text = read_text(path, size, values)
     try:
         return parse_json(text)
     except (ValueError, RecursionError) as error:

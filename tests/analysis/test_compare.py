@@ -1,12 +1,13 @@
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from fixtures import IOR_TEXT, dlio_run, our_run
 from support import SAMPLES
 
-from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.metrics import matching
+from dlio_benchmark.config import limits
 
 STEADY = [10.0, 10.1, 9.9, 10.05, 9.95] * 2
 NOISY = [10.0, 13.0, 7.5, 11.0]
@@ -152,7 +153,7 @@ def test_a_baseline_says_what_it_can_detect_and_that_it_is_mixed(dlio, tmp_path)
 
 
 def test_a_baseline_that_could_not_be_read_is_not_written(dlio, tmp_path, monkeypatch):
-    monkeypatch.setattr(baseline, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(limits, "BASELINE_BYTES", replace(limits.BASELINE_BYTES, most=1000))
     dlio("baseline", "save", "big", our_run(tmp_path / "run", STEADY)).error(2, "fewer runs")
     assert not list(tmp_path.glob("baselines/*"))
 

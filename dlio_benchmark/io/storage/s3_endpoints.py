@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlio_benchmark.config.limits import ENDPOINT_FILE_BYTES
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.units import MIB
 
 _KEYS = ("storage.endpoint_uris", "storage.storage_options.endpoint_url")
 _VARIABLES = (
@@ -81,7 +81,7 @@ def _urls(source: str, value: object) -> tuple[str, ...]:
         listed = list(_expanded(listed[0]))
     elif source == "S3_ENDPOINT_FILE":
         try:
-            lines = read_text(Path(listed[0]).expanduser(), MIB).splitlines()
+            lines = read_text(Path(listed[0]).expanduser(), ENDPOINT_FILE_BYTES).splitlines()
         except InputError as error:
             raise InputError(f"S3_ENDPOINT_FILE {error.message}", error.file) from None
         listed = [line.partition("#")[0] for line in lines]

@@ -2,22 +2,24 @@
 
 import hashlib
 import io
+import shutil
 import struct
 import zipfile
-from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
+from dlio_benchmark.config import limits
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.tensorfiles.pickles import StandIn, read_pickle
 from dlio_benchmark.io.tensorfiles.plain import npy_tensor
 from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, element_count
-from dlio_benchmark.units import MIB
 
 ZIP_MARK = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the padding
-_MOST_PICKLE_BYTES = 256 * MIB
-_MOST_LEAVES = 2_000_000
 _SHOWN_CHARACTERS = 60
+_SHOWN_WHOLE = {str, bytes, bytearray, set, frozenset}
+_SCALARS = {int, float, bool, type(None), *_SHOWN_WHOLE}
 _STORAGE_TYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -41,6 +43,13 @@ class _Window(io.RawIOBase):
     def __init__(self, file: IO[bytes], extent: Extent) -> None:
         self._file, self._extent, self._position = file, extent, 0
 
+    def read(self, size: int = -1) -> bytes:
+        """Only zipfile's one read of the whole directory can be large."""
+        left = max(0, self._extent.size_bytes - self._position)
+        size = left if size < 0 else min(size, left)
+        limits.ZIP_DIRECTORY_BYTES.check(size, self._extent.path)
+        return super().read(size)
+
     def seekable(self) -> bool:
         return True
 
@@ -60,21 +69,38 @@ def archive_tensors(file: IO[bytes], whole: Extent) -> list[Tensor] | None:
     """None for an archive of another kind."""
     with zipfile.ZipFile(_Window(file, whole)) as archive:
         members = archive.infolist()
-        if pickles := [member for member in members if member.filename.partition("/")[2] == "data.pkl"]:
-            if pickles[0].file_size > _MOST_PICKLE_BYTES:
-                raise ValueError("its pickle is absurdly large")
+        pickles = [member for member in members if member.filename.partition("/")[2] == "data.pkl"]
+        if not pickles and not (members and all(member.filename.endswith(".npy") for member in members)):
+            return None
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            message = "is compressed by a method whose expansion has no limit. Save it stored or deflated."
+            raise InputError(message, str(whole.path))  # zipfile unpacks bzip2 and LZMA all at once
+        if pickles:
             storages = {
                 member.filename.rpartition("/")[2]: _extent_of(member, file, whole)
                 for member in members
                 if member.filename.partition("/")[2].startswith("data/")
             }
-            return _torch_tensors(read_pickle(archive.read(pickles[0])), storages)
-        if not members or not all(member.filename.endswith(".npy") for member in members):
-            return None
-        return [
-            npy_tensor(archive.open(member), member.filename.removesuffix(".npy"), _extent_of(member, file, whole))
-            for member in members
-        ]
+            saved = read_pickle(_pickle_in(archive, pickles[0], whole.path), whole.path)
+            tensors = [
+                _tensor(name, leaf, storages) if _is_tensor(leaf) else Tensor(name, None, _as_text(leaf))
+                for name, leaf in _leaves(saved, whole.path)
+            ]
+        else:
+            tensors = [
+                npy_tensor(archive.open(member), member.filename.removesuffix(".npy"), _extent_of(member, file, whole))
+                for member in members
+            ]
+    expanded_bytes = sum(tensor.size_bytes for tensor in tensors) - limits.ARCHIVE_FREE_BYTES
+    limits.ARCHIVE_RATIO.check(expanded_bytes / whole.size_bytes, whole.path)
+    return tensors
+
+
+def _pickle_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> bytes:
+    """In pieces, as `archive.read` unpacks all that is there, whatever size the directory gives."""
+    limits.PICKLE_BYTES.check(member.file_size, path)
+    shutil.copyfileobj(archive.open(member), content := io.BytesIO())
+    return content.getvalue()
 
 
 def _extent_of(member: zipfile.ZipInfo, file: IO[bytes], whole: Extent) -> Extent:
@@ -87,27 +113,38 @@ def _extent_of(member: zipfile.ZipInfo, file: IO[bytes], whole: Extent) -> Exten
     return Extent(whole.path, whole.offset + start, member.file_size)
 
 
-def _torch_tensors(saved: Any, storages: dict[str, Extent]) -> list[Tensor]:
-    """Values that are no tensors, such as a step's number, are kept too."""
-    tensors: list[Tensor] = []
-    for name, leaf in _leaves(saved, "", ()):
-        if len(tensors) == _MOST_LEAVES:
-            raise ValueError("it holds absurdly many values")
-        tensors.append(_tensor(name, leaf, storages) if _is_tensor(leaf) else Tensor(name, None, _as_text(leaf)))
-    return tensors
+def _leaves(saved: Any, path: Path) -> list[tuple[str, Any]]:
+    """By their dotted names. Values that are no tensors, such as a step's number, are kept too."""
+    leaves: list[tuple[str, Any]] = []
+    above: set[int] = set()
+    values, text_bytes = 0, 0
 
-
-def _leaves(node: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    """By their dotted names."""
-    while isinstance(node, StandIn) and "_rebuild_parameter" in node.made_by and id(node) not in above:
-        node, above = node.arguments[0], (*above, id(node))
-    if id(node) in above:
-        yield name, "(itself)"
-    elif children := None if _is_tensor(node) else _children(node):
+    def visit(name: str, node: Any) -> None:
+        nonlocal values, text_bytes
+        if id(node) in above:
+            leaves.append((name, "(itself)"))
+            return
+        is_parameter = isinstance(node, StandIn) and "_rebuild_parameter" in node.made_by
+        children = [("", node.arguments[0])] if is_parameter else [] if _is_tensor(node) else _children(node)
+        if not children:
+            leaves.append((name, node))
+            return
+        values += len(children)
+        limits.SAVED_VALUES.check(values, path)
+        above.add(id(node))
         for key, child in children:
-            yield from _leaves(child, f"{name}.{key}" if name else str(key), (*above, id(node)))
-    else:
-        yield name, node
+            own = name if is_parameter else f"{name}.{key}" if name else str(key)
+            text_bytes += len(own) + (len(child) if type(child) in _SHOWN_WHOLE else 0)
+            if text_bytes > limits.SAVED_TEXT.most:
+                limits.SAVED_TEXT.check(text_bytes, path)
+            if type(child) in _SCALARS:
+                leaves.append((own, child))
+            else:
+                visit(own, child)
+        above.remove(id(node))
+
+    visit("", saved)
+    return leaves
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.io.tensorfiles.archives import archive_tensors
 from dlio_benchmark.io.tensorfiles.pickles import read_pickle
-from dlio_benchmark.io.tensorfiles.tensor import Extent, Tensor, parsing
-from dlio_benchmark.units import GIB
+from dlio_benchmark.io.tensorfiles.tensor import Extent, Tensor, element_count, parsing
 
 INDEX = ".metadata"
 
@@ -26,8 +26,13 @@ def distributed_tensors(folder: Path) -> list[Tensor]:
     shards: dict[str, list[Shard]] = defaultdict(list)
     tensors = []
     with parsing(folder / INDEX):
-        index = _fields(read_pickle(read_bytes(folder / INDEX, GIB)))["storage_data"]
+        index = _fields(
+            read_pickle(read_bytes(folder / INDEX, limits.PICKLE_BYTES), folder / INDEX, limits.INDEX_STEPS)
+        )["storage_data"]
         places = sorted(_place(folder, _fields(key), _fields(place)) for key, place in index.items())
+        for (one, *_), (other, *_) in itertools.pairwise(places):  # or one small shard could count any number of times
+            if one.path == other.path and one.offset + one.size_bytes > other.offset:
+                raise ValueError("two of its shards overlap")
     for path, own in itertools.groupby(places, key=lambda place: place[0].path):
         with parsing(path), path.open("rb") as file:
             for extent, name, offsets in own:
@@ -37,6 +42,7 @@ def distributed_tensors(folder: Path) -> list[Tensor]:
                         shards[name].append((offsets, named))
                     else:
                         tensors.append(named)
+                limits.SAVED_VALUES.check(len(tensors), path)
     tensors += [tensor for own in shards.values() for tensor in _joined(sorted(own, key=lambda shard: shard[0]))]
     return sorted(tensors, key=lambda tensor: tensor.name)
 
@@ -49,9 +55,12 @@ def _fields(made: Any) -> dict[str, Any]:
 def _place(folder: Path, key: dict[str, Any], place: dict[str, Any]) -> tuple[Extent, str, tuple[int, ...]]:
     if Path(place["relative_path"]).name != place["relative_path"]:
         raise ValueError("it names a file in another folder")
-    offsets = tuple(map(int, key["offset"].arguments[0])) if key.get("offset") else ()
+    offsets = key["offset"].arguments[0] if key.get("offset") else ()
+    element_count(offsets)
+    if not isinstance(key["fqn"], str):
+        raise ValueError("a tensor's name is not text")
     extent = Extent(folder / place["relative_path"], max(0, int(place["offset"])), int(place["length"]))
-    return extent, str(key["fqn"]), offsets
+    return extent, key["fqn"], tuple(offsets)
 
 
 def _joined(shards: list[Shard]) -> list[Tensor]:

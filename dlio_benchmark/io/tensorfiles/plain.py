@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import IO
@@ -9,13 +10,13 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, element_count
 from dlio_benchmark.units import MIB
 
 NPY_MARK = npy_format.MAGIC_PREFIX
 REST = "(bytes after the tensors)"
 
-_MOST_HEADER_BYTES = 100 * MIB
 _SAFETENSORS_TYPES = {
     "BF16": BFLOAT16,
     "BOOL": "|b1",
@@ -48,10 +49,13 @@ def npy_tensor(file: IO[bytes], name: str, whole: Extent) -> Tensor:
 def safetensors_in(file: IO[bytes], path: Path) -> list[Tensor]:
     """In the order of their data, which has no gaps. Only the header need be there."""
     header_bytes = int.from_bytes(file.read(8), "little")
-    if header_bytes > _MOST_HEADER_BYTES:
-        raise ValueError("it claims an absurd length")
+    if header_bytes > os.fstat(file.fileno()).st_size:
+        raise ValueError("it is shorter than its header says")
+    limits.SAFETENSORS_BYTES.check(header_bytes, path)
+    header = file.read(header_bytes)
+    limits.SAFETENSORS_VALUES.check(limits.count_json_values(header), path)
     tensors = []
-    for name, entry in json.loads(file.read(header_bytes)).items():
+    for name, entry in json.loads(header).items():
         if name != "__metadata__":
             start, end = map(int, map(str, entry["data_offsets"]))
             count, dtype = element_count(entry["shape"]), _SAFETENSORS_TYPES.get(entry["dtype"])

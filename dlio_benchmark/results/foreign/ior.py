@@ -20,6 +20,7 @@ _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 _COMPLAINT = re.compile(r"(?i)incorrect data|data check error|errors? found")
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
 _PAGE_CACHE_APIS = ("POSIX", "MMAP", "AIO")  # which sync only when they are told to
+_MOST_COLUMNS = 50
 _SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
 _HOSTS_UNKNOWN = ResultWarning(
     "hosts_unknown", "IOR's CSV gives neither the hosts nor the flags. Keep its text or JSON for a figure per host."
@@ -54,7 +55,7 @@ def _from_json(run: str) -> list[Summary]:
 
 
 def _from_csv(run: str, written: datetime) -> list[Summary]:
-    rows = _rows([line.split(",") for line in run.splitlines()], {"numTasks": "tasks"})
+    rows = _rows([line.split(",", _MOST_COLUMNS) for line in run.splitlines()], {"numTasks": "tasks"})
     summaries = []
     for (ranks, *_), test in itertools.groupby(rows, lambda row: (row["tasks"], row["blockKiB"], row["xferKiB"])):
         summary = peer_summary(Tool("IOR", ""), "", written, int(ranks), 1, {})
@@ -71,7 +72,7 @@ def _from_text(run: str, written: datetime) -> list[Summary]:
     began, summaries = _moment(facts["Began"]) if "Began" in facts else written, []
     for test in tests:
         table = test.partition("Summary of all tests")[0]
-        options, rows = _fields(table), _rows([line.split() for line in table.splitlines()], {})
+        options, rows = _fields(table), _rows([line.split(None, _MOST_COLUMNS) for line in table.splitlines()], {})
         has_closed = table != test or re.search(r"(?m)^(Finished|Max (Write|Read)) *:", run)
         if not rows or not (has_closed or _is_whole(rows, options, command)):
             raise ValueError("IOR did not finish")

@@ -2,43 +2,63 @@
 
 import codecs
 import contextlib
+import itertools
+import re
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.foreign import ior, mdtest
 from dlio_benchmark.results.foreign.peer import parsing, without_tags
-from dlio_benchmark.results.jsonfile import MAX_BYTES
 from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.summary import Summary, to_json
 
 _HEAD_BYTES = 4096
 _SIGNS = ("IOR-", '"Began"', "access,bw", "mdtest-")  # far quicker to look for than the patterns
+_LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # those of str.splitlines
+_TEST_MARKS = (": MPI Coordinated", "Options:", "Summary:", '"Options"', "access,bw", " was launched with ", " tasks, ")
+_IOR_ROWS = (re.compile(r"write[ ,]+\d"), re.compile(r"read[ ,]+\d"))  # apart, as a plain start is quick to find
+_MDTEST_TABLE = re.compile(r"\(of (\d{1,18}) iterations\)")
 
 
 def readers_of(path: Path) -> list[Callable[[], list[Run]]]:
     """One for each run that was started, so that a failed one does not hide the others."""
-    text, is_whole = _text_of(path)
+    text, size_bytes = _text_of(path)
     if not any(sign in text for sign in _SIGNS):
         return []
+    try:
+        _check_limits(text, size_bytes, path)
+    except InputError as refusal:
+        return [partial(_refuse, refusal)]
     text = without_tags(text)
-    readers: list[Callable[[], list[Run]]] = [
-        partial(_read, path, peer.translate, run) for peer in (ior, mdtest) for run in peer.runs_in(text)
-    ]
-    return readers if is_whole or not readers else [partial(_refuse_length, path)]
+    return [partial(_read, path, peer.translate, run) for peer in (ior, mdtest) for run in peer.runs_in(text)]
 
 
-def _text_of(path: Path) -> tuple[str, bool]:
-    """Empty for a file of data. It also says whether that is the whole file."""
+def _check_limits(text: str, size_bytes: int, path: Path) -> None:
+    """By counting marks, which builds nothing. One table of mdtest's can stand for thousands of samples."""
+    limits.LOG_BYTES.check(size_bytes, path)
+    limits.LOG_LINES.check(sum(map(text.count, _LINE_ENDS)) - text.count("\r\n"), path)
+    limits.LOG_TESTS.check(max(map(text.count, _TEST_MARKS)), path)
+    most = limits.LOG_ITERATIONS.most + 1
+    for row in _IOR_ROWS:
+        limits.LOG_ITERATIONS.check(len(list(itertools.islice(row.finditer(text), most))), path)
+    tables = itertools.islice(_MDTEST_TABLE.finditer(text), most)
+    limits.LOG_ITERATIONS.check(sum(min(int(table[1]), mdtest.MOST_SAMPLES) for table in tables), path)
+
+
+def _text_of(path: Path) -> tuple[str, int]:
+    """Empty for a file of data. It also gives the bytes read, which stop just past the limit."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         start = head.decode(encoding, errors="replace")
         if start.count("\0") + start.count("\N{REPLACEMENT CHARACTER}") <= len(start) // 10:
-            return (head + file.read(MAX_BYTES)).decode(encoding, errors="replace"), not file.read(1)
-    return "", True
+            content = head + file.read(limits.LOG_BYTES.most + 1 - len(head))
+            return content.decode(encoding, errors="replace"), len(content)
+    return "", 0
 
 
 def _read(path: Path, translate: Callable[[str, datetime], list[Summary]], run: str) -> list[Run]:
@@ -51,5 +71,5 @@ def _unusable(path: Path, detail: object) -> InputError:
     return InputError(f"a run in it cannot be used ({detail!s:.200}). Give the output of a whole run.", str(path))
 
 
-def _refuse_length(path: Path) -> list[Run]:
-    raise InputError("is too long to be read whole. Cut the runs out of it.", str(path))
+def _refuse(refusal: InputError) -> list[Run]:
+    raise refusal

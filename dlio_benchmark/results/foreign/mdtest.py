@@ -9,6 +9,8 @@ from dlio_benchmark.results.foreign.peer import peer_summary, settings_of_api, s
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
 
+MOST_SAMPLES = 10_000  # that stand in for one row
+
 _LAUNCH = r"mdtest-(\S{1,40}) was launched with (\d+) total task\(s\) on (\d+) node"
 _RUN_START = re.compile(rf"(?m)^(?:-- started at (.{{1,40}}) --\s{{1,20}})?^{_LAUNCH}")
 _TEST_START = re.compile(r"(?m)^(\d+) tasks, (\d+) ")
@@ -67,7 +69,7 @@ def _samples(count: int, most: float, least: float, mean: float, deviation: floa
     rates = {1: [mean], 2: [least, most], 3: [least, 3 * mean - least - most, most]}.get(count)
     if rates:
         return OperationPhase(rates_per_second=rates)
-    pairs = min(count, 10_000) // 2
+    pairs = min(count, MOST_SAMPLES) // 2
     spread = deviation * math.sqrt((count - 1) / (2 * pairs))
     rates = [mean - spread, mean + spread] * pairs + [mean] * (count % 2) if spread < mean else [mean]
     return OperationPhase(rates_per_second=rates, samples_reconstructed=True)

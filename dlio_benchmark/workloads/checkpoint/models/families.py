@@ -128,7 +128,7 @@ def _sparse_layers(config: Config, layers: tuple[int, ...]) -> tuple[int, ...]:
     if config.family == "deepseek_v3":
         return layers[config.count("first_k_dense_replace", least=0) :]
     if config.family.endswith("_moe"):
-        step, dense = config.count("decoder_sparse_step", default=1), config.numbers("mlp_only_layers")
+        step, dense = config.count("decoder_sparse_step", default=1), set(config.numbers("mlp_only_layers"))
         return tuple(layer for layer in layers if (layer + 1) % step == 0 and layer not in dense)
     return layers if config.family == "mixtral" else ()
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.config.tensors import TensorGroup, tensor_group
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import parse_json
-from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.checkpoint.models.families import FAMILIES, Config, tensors_from
 
 _SHIPPED_NAME = re.compile(r"default|llama_(7b|8b|70b|405b|1t)(_zero3)?|mixtral_8x7b")
@@ -29,6 +29,7 @@ def with_model_loaded(settings: Settings) -> Settings:
         raise InputError(f"run.model_from cannot be used: {error!s:.200}. Check the files.", str(path)) from None
     except OSError as error:
         raise InputError(f"run.model_from cannot be read: {error.strerror}. Check the path.", str(path)) from None
+    limits.MODEL_TENSORS.check(sum(group.tensor_count for group in tensors), path)
     name = settings.model.name
     if _SHIPPED_NAME.fullmatch(name):
         name = path.absolute().parent.name if path.name == "config.json" else path.absolute().name.removesuffix(".json")
@@ -43,7 +44,7 @@ def _tensors_at(path: Path) -> tuple[TensorGroup, ...]:
     file, shards = (path / "config.json", sorted(path.glob("*.safetensors"))) if path.is_dir() else (path, [])
     if shards and not file.exists():
         return _from_headers(shards)
-    config = Config(parse_json(read_text(file, 16 * MIB)))
+    config = Config(parse_json(read_text(file, limits.MODEL_CONFIG_BYTES, limits.MODEL_CONFIG_VALUES)))
     if config.family in FAMILIES:
         return tensors_from(config)
     if shards:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dlio_benchmark.config import limits
 from dlio_benchmark.config.schema import DATATYPE_BYTES, Model
 from dlio_benchmark.config.tensors import TensorGroup
 from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
@@ -48,9 +49,9 @@ class Shares:
 
     @classmethod
     def of(cls, model: Model, data_parallel: int, scale: float = 1.0) -> "Shares":
-        groups = (
-            TensorGroup(each.name, _scaled(each.shape, scale), each.layers, each.experts) for each in tensors_of(model)
-        )
+        tensors = tensors_of(model)
+        limits.MODEL_TENSORS.check(sum(each.tensor_count for each in tensors), f"the model {model.name}")
+        groups = (TensorGroup(each.name, _scaled(each.shape, scale), each.layers, each.experts) for each in tensors)
         return cls(model, data_parallel, tuple(groups))
 
     def size_bytes(self, rank: int, part: str) -> int:
