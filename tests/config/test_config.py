@@ -79,7 +79,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("a: !!python/object/apply:os.getcwd []", "line 1"),
         ("defaults: [mine]", "leads back to itself"),
         ("model: {name: '${nothing}'}", "nothing"),
-        ("".join(f"k{n}: '{f'${{.k{n + 1}}}' * 9}'\n" for n in range(9)), "limit of 1,000 .* references"),
+        ("".join(f"k{n}: '{f'${{.k{n + 1}}}' * 9}'\n" for n in range(9)) + "k9: ''", "limit of 1,000 .* references"),
         ("a: \"${oc.create:'[1]'}\"", "cannot be resolved"),
         ("dataset: resnet", "is a section"),
         ("run.scale: 2", "nest each part"),
