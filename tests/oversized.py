@@ -353,7 +353,14 @@ def index_size(folder):
 def index_shared_tuples(folder):
     (folder / "a").mkdir()
     (folder / "a/.metadata").write_bytes(HASHED_TUPLES)
-    return distributed(folder, limits.INDEX_STEPS)
+    return distributed(folder, limits.index_steps(0))
+
+
+@case
+def index_steps(folder):
+    (folder / "a").mkdir()
+    (folder / "a/.metadata").write_bytes(b"]" * 50 * MIB + b".")
+    return distributed(folder, limits.index_steps(0))
 
 
 @case

@@ -4,7 +4,7 @@ Each limit is far above real use, and is checked before the memory or the time i
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import GIB, KIB, MIB, format_size
@@ -68,9 +68,14 @@ ARCHIVE_FREE_BYTES = 16 * GIB  # zeros shrink a thousandfold, and are real
 PICKLE_BYTES = Limit(256 * MIB, "of pickle", _SAVE_IN_PARTS)
 PICKLE_LEVELS = Limit(200, "levels in a pickle", _WRONG_FILE)
 PICKLE_STEPS = Limit(5_000_000, "pickle steps, with references expanded", _SAVE_IN_PARTS)
-INDEX_STEPS = Limit(200_000_000, "pickle steps in an index, with references expanded", _WRONG_FILE)
 SAVED_VALUES = Limit(2_000_000, "saved values, with references expanded", _SAVE_IN_PARTS)
 SAVED_TEXT = Limit(256 * MIB, "of names and text, with references expanded", _SAVE_IN_PARTS)
+
+
+def index_steps(shard_bytes: int) -> Limit:
+    """A distributed checkpoint's index takes about 140 steps for each shard, and a shard has over 1,000 bytes."""
+    most = min(PICKLE_STEPS.most + shard_bytes // 4, 200_000_000)
+    return replace(PICKLE_STEPS, most=most, remedy="Check that it belongs to these shards.")
 
 
 def check_settings_size(tree: object, source: object) -> int:

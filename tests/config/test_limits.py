@@ -6,6 +6,7 @@ import tracemalloc
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ QUICK = ("yaml_aliases_of_a_string", "references_to_a_long_string", "result_valu
 def test_an_oversized_input_is_refused(tmp_path, name):
     command, source, limit = CASES[name](tmp_path)
     done = run_capped(command, tmp_path)
-    for path in tmp_path.glob("*.*"):
+    for path in tmp_path.rglob("*.*"):
         path.unlink()  # pytest would keep them
     assert done.returncode == 2 and f"{source}: is past the limit of {limit}. {limit.remedy}" in done.stderr
 
@@ -85,6 +86,21 @@ def test_a_pickle_is_unpacked_no_further_than_its_stated_size(dlio, tmp_path):
     done, (_, peak_bytes) = dlio("diff", "a.pt", "a.pt"), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert done.error(2, "damaged") and peak_bytes < 32 * MIB
+
+
+class Fields(SimpleNamespace):
+    """Pickled as PyTorch's dataclasses are."""
+
+    __hash__ = object.__hash__
+
+
+def test_one_shard_cannot_count_twice(dlio, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/0.distcp").write_bytes(bytes(100))
+    place = Fields(relative_path="0.distcp", offset=0, length=100)
+    index = Fields(storage_data={Fields(fqn=name): place for name in "xy"})
+    (tmp_path / "a/.metadata").write_bytes(pickle.dumps(index))
+    dlio("diff", "a", "a").error(2, ".metadata", "overlap")
 
 
 def test_a_memo_index_does_not_size_the_memo():

@@ -25,10 +25,11 @@ def distributed_tensors(folder: Path) -> list[Tensor]:
     """A tensor that was split by rows is joined again, so the number of ranks that saved it does not matter."""
     shards: dict[str, list[Shard]] = defaultdict(list)
     tensors = []
+    steps = limits.index_steps(sum(path.stat().st_size for path in folder.glob("*.distcp")))
     with parsing(folder / INDEX):
-        index = _fields(
-            read_pickle(read_bytes(folder / INDEX, limits.PICKLE_BYTES), folder / INDEX, limits.INDEX_STEPS)
-        )["storage_data"]
+        index = _fields(read_pickle(read_bytes(folder / INDEX, limits.PICKLE_BYTES), folder / INDEX, steps))[
+            "storage_data"
+        ]
         places = sorted(_place(folder, _fields(key), _fields(place)) for key, place in index.items())
         for (one, *_), (other, *_) in itertools.pairwise(places):  # or one small shard could count any number of times
             if one.path == other.path and one.offset + one.size_bytes > other.offset:
