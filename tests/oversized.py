@@ -205,7 +205,7 @@ def baseline_size(folder):
 
 @case
 def baseline_values(folder):
-    (folder / "b.baseline.json").write_bytes(nests(60 * MIB))
+    (folder / "b.baseline.json").write_bytes(nests(250 * MIB))
     return ["dlio", "compare", "b.baseline.json", RESULT], "b.baseline.json", limits.BASELINE_VALUES
 
 

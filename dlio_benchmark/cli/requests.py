@@ -9,8 +9,7 @@ from typing import Any
 import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
-from dlio_benchmark.config import fields
-from dlio_benchmark.config import limits
+from dlio_benchmark.config import fields, limits
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
 from dlio_benchmark.config.redact import redact

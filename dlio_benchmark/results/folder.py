@@ -14,10 +14,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.io.output_files import append, move, write_atomically
 from dlio_benchmark.results import signatures
 from dlio_benchmark.results.signatures import is_foreign, is_signed
-from dlio_benchmark.config.redact import redact, redact_text
 
 SUMMARY = "summary.json"
 FAILURE = "failure.json"

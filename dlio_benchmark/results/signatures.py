@@ -24,7 +24,7 @@ SUMMARY = _signature(
     rf'"start":\s*"{_STAMP}"(?=.*"metric":).*"(num_accelerators|train_au_percentage)":'
 )
 NOTES = _signature(r'\{\s*"schema_version":\s*\d+,\s*"tool":\s*\{\s*"name":\s*"dlio_benchmark"')
-EPOCH_STATS = _signature(rf'\{{\s*"\d+":\s*\{{\s*"start":\s*"{_STAMP}"')
+EPOCH_STATS = _signature(rf'\{{\s*"\d+":\s*\{{\s*"start":\s*"{_STAMP}"', r"\{\}\n\Z")
 RANK_OUTPUT = _signature(
     r'\{\s*"num_accelerators":\s*\d+,\s*"num_hosts":',
     r'\{\s*"host_memory_GB":',

@@ -90,7 +90,7 @@ class Recorder:
         """After its first lines, a soak shows one now and then, and logs a bounded number."""
         if not self._group.is_root:
             return
-        text, now, duration = redact_text(text), clock(), self._request.settings.run.duration or 0
+        now, duration = clock(), self._request.settings.run.duration or 0
         self._lines_said += 1
         is_sparing = bool(duration) and self._lines_said > _SOAK_LINES
         if not self._request.is_quiet and (not is_sparing or now > self._shown_at + _SOAK_LINE_SECONDS):

@@ -42,7 +42,7 @@ def compare_files(first: Source, second: Source, method: Method, kept_in: Path |
             found.as_bytes = not any(tensor and tensor.dtype for tensor in (own, other))
             if not own or not other or own.layout != other.layout:
                 found.mismatch = " against ".join(
-                    (tensor.written_as or tensor.layout or "raw") if tensor else "absent" for tensor in (own, other)
+                    (tensor.layout or "raw") if tensor else "absent" for tensor in (own, other)
                 )
                 found.differing_elements = max(
                     tensor.size_bytes // tensor.item_bytes for tensor in (own, other) if tensor

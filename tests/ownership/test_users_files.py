@@ -289,8 +289,9 @@ def test_each_format_is_recognised_even_as_a_copy(runner, dlio, name):
 
 
 def test_what_the_releases_wrote_is_ours(runner, dlio):
-    for name in ("checkpoint-v1", "checkpoint-v2", "incremental-v1", "dataset-v1", "probes-v1", "probes-v2"):
-        shutil.copytree(SAMPLES / name, runner.data / name, copy_function=shutil.copyfile)
+    for sample in SAMPLES.glob("*-v[0-9]"):
+        if not sample.name.startswith(("result", "lease")):
+            shutil.copytree(sample, runner.data / sample.name, copy_function=shutil.copyfile)
     done = dlio("clean", runner.data, "--yes")
     assert "not ours" not in done.out and not contents(runner.data)
 

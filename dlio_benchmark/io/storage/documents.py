@@ -39,9 +39,8 @@ class Format(Generic[Stored, T]):
     stored_type: type[Stored]  # msgspec checks the fields against it
     convert: Callable[[Stored], T]  # it raises ValueError or InputError if they disagree
 
-    def encode(self, content: dict[str, Any], version: int | None = None) -> bytes:
-        """Give an older `version` if the content needs no more, so that older releases can read it."""
-        return msgspec.json.encode({"format": self.name, "version": version or self.version, **content}) + b"\n"
+    def encode(self, content: dict[str, Any]) -> bytes:
+        return msgspec.json.encode({"format": self.name, "version": self.version, **content}) + b"\n"
 
     def load(self, storage: Storage, key: str) -> T | None:
         try:

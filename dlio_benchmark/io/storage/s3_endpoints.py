@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlio_benchmark.config.limits import ENDPOINT_FILE_BYTES
-from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
@@ -45,7 +44,7 @@ class Endpoints:
     def describe(self, default: str) -> str:
         more = f" and {len(self.urls) - _SHOWN_ENDPOINTS:,} more" if len(self.urls) > _SHOWN_ENDPOINTS else ""
         source = f"from {self.source}" if self.source else "as no key or variable names one"
-        return redact_text(f"S3 endpoint: {' '.join(self.urls[:_SHOWN_ENDPOINTS]) or default}{more} ({source})")
+        return f"S3 endpoint: {' '.join(self.urls[:_SHOWN_ENDPOINTS]) or default}{more} ({source})"
 
     @property
     def notices(self) -> list[Notice]:

@@ -62,9 +62,7 @@ def safetensors_in(file: IO[bytes], path: Path) -> list[Tensor]:
             extent = Extent(path, 8 + header_bytes + start, end - start)
             kind = entry["dtype"] if not dtype else dtype if dtype == BFLOAT16 else np.dtype(dtype).name  # as in torch
             shape = list(entry["shape"])
-            tensor = Tensor(
-                name, dtype, f"{kind} {shape}", (extent,), tuple(shape), written_as=f"{entry['dtype']} {shape}"
-            )
+            tensor = Tensor(name, dtype, f"{kind} {shape}", (extent,), tuple(shape))
             if end < start or (dtype and tensor.size_bytes != count * tensor.item_bytes):
                 raise ValueError(f"the shape and offsets of {name} disagree")
             tensors.append(tensor)

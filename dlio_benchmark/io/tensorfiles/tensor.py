@@ -50,7 +50,6 @@ class Tensor:
     extents: tuple[Extent, ...] = ()  # in the order of its elements
     shape: tuple[int, ...] = ()
     big_endian: bool = False
-    written_as: str = ""  # the layout in its format's own words, where those are not numpy's
 
     @cached_property
     def size_bytes(self) -> int:

@@ -55,7 +55,7 @@ class Manifest:
     run_started_utc: str = ""
     link: ChainLink | None = None
     drains_to: str | None = None  # in scratch, the checkpoint folder that this belongs to
-    series: Series | None = None  # None in scratch, and from releases that did not record it
+    series: Series | None = None  # None in scratch, and before version 3
 
     @property
     def method(self) -> str:
@@ -81,7 +81,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "name": manifest.name,
         "size_bytes": manifest.plan.size_bytes,
         "files": manifest.plan.file_count,
-        "layout": _layout_of(manifest.plan),
+        "layout": dataclasses.asdict(manifest.plan),
         "payload": dataclasses.asdict(manifest.recipe),
         "hosts": manifest.hosts,
         "host_of_rank": manifest.host_of_rank,
@@ -91,22 +91,12 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
         "series": manifest.series and _series_of(manifest.series),
     }
-    encoded = _FORMAT.encode(content, 2 if manifest.plan.is_by_tensor else 1)
-    storage.put(posixpath.join(name, FILE_NAME), encoded, durable)
+    storage.put(posixpath.join(name, FILE_NAME), _FORMAT.encode(content), durable)
 
 
 def _series_of(series: Series) -> dict[str, Any]:
     steps, epochs = ((each.start, each.stop, each.step) for each in (series.names.steps, series.names.epochs))
     return {"steps": steps, "epochs": epochs, "keep": series.keep}
-
-
-def _layout_of(plan: Plan) -> dict[str, Any]:
-    """Version 2 adds the engine, the experts and the list of tensors."""
-    layout = dataclasses.asdict(plan)
-    if not plan.is_by_tensor:
-        model = layout["model"]
-        del layout["engine"], model["tensors"], model["parallelism"]["expert"], model["transformer"]["num_experts"]
-    return layout
 
 
 def load(storage: Storage, name: str) -> Manifest | None:
@@ -199,4 +189,4 @@ def _link(stored: _StoredLink) -> ChainLink:
     return ChainLink(settings, stored.number, stored.earlier)
 
 
-_FORMAT = Format("dlio_benchmark checkpoint", 2, _Stored, _convert)
+_FORMAT = Format("dlio_benchmark checkpoint", 3, _Stored, _convert)

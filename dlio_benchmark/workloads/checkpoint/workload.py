@@ -42,7 +42,7 @@ class Checkpointing(Workload):
         self._context = context
         self._writes = self.settings.checkpoint.num_checkpoints_write
         self._reads = self.settings.checkpoint.num_checkpoints_read
-        self._plan, notices = plan_benchmark(self.settings, context.ranks)
+        self._plan, notices = context.group.compute(lambda: plan_benchmark(self.settings, context.ranks))
         context.warn_of(notices)
         is_endless = self._writes and self.settings.run.duration
         self._placement = placement_for(

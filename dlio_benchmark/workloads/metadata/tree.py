@@ -101,10 +101,7 @@ def manifest_key(root: str) -> str:
 
 
 def store(storage: Storage, root: str, manifest: TreeManifest) -> None:
-    content, version = asdict(manifest), 2 if manifest.shape.leaves_only else 1
-    if version == 1:
-        del content["shape"]["leaves_only"]
-    storage.put(manifest_key(root), _FORMAT.encode(content, version), durable=False)
+    storage.put(manifest_key(root), _FORMAT.encode(asdict(manifest)), durable=False)
 
 
 def load(storage: Storage, root: str) -> TreeManifest | None:

@@ -136,7 +136,7 @@ class Training(Workload):
                 finding = "workflow.checkpoint has no effect: the run ends before the first one is due."
                 context.warn("ignored_key", finding)
             return None
-        plan, notices = make_plan(self.settings, context.ranks)
+        plan, notices = context.group.compute(lambda: make_plan(self.settings, context.ranks))
         context.warn_of(notices)
         placement = placement_for(context, plan, self._checkpoint_names)
         placement.prepare()

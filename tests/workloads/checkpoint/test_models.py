@@ -144,6 +144,7 @@ def test_a_run_writes_what_was_planned_and_can_be_verified(runner, dlio, plan):
 
 def test_a_version_2_manifest_still_opens(dlio):
     assert dlio("verify", SAMPLES / "checkpoint-v2").out.startswith("ok")
+    assert dlio("verify", SAMPLES / "checkpoint-v3").status == 0
 
 
 def test_what_checkpoints_cost_and_the_bandwidth_to_buy(dlio):
