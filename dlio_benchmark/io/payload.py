@@ -193,6 +193,12 @@ class Payload:
         return struct.pack("<Q", total % 2**64)
 
     def _fill_unique(self, out: _Words, position: int) -> None:
+        if not position and len(out) <= _ROW_WORDS // 4:  # a look at the start of many streams builds no table
+            mask, multiplier = struct.unpack("<2Q", _span_key(self._key, 0))
+            words = _BASE[: len(out) + _LINE_WORDS]
+            table = _scramble(words, np.uint64(mask), np.uint64(multiplier | 1), np.empty_like(words))
+            np.add(table[:-_LINE_WORDS], table[_LINE_WORDS:], out)
+            return
         while len(out):
             index, within = divmod(position, _ROWS * _ROW_WORDS)
             row, column = divmod(within, _ROW_WORDS)

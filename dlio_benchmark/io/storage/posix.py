@@ -140,7 +140,11 @@ class PosixStorage(Storage):
         self.refresh(folder)
         path = self.locate(folder)
         with explained("list", path), contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
-            yield from (entry.name for entry in entries if entry.name.startswith(prefix))
+            for entry in entries:
+                if entry.name.startswith(prefix):
+                    yield entry.name
+                else:
+                    self._activity.advance()  # a folder of millions takes long, with nothing to show
 
     def remove(self, key: str) -> None:
         self._activity.before_change()

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from dlio_benchmark.errors import MissingError
 from dlio_benchmark.io.buffers import MOST_ALIGNMENT, Buffer, round_up
 from dlio_benchmark.io.payload import BLOCK_BYTES, ROW_BYTES, Payload, Recipe
 from dlio_benchmark.io.storage.base import FileStatus, Storage, Writer
-from dlio_benchmark.ownership.proof import GLANCE_BYTES, THOROUGH_BYTES
+from dlio_benchmark.ownership.proof import GLANCE_BYTES, LEAST_PROOF_BYTES, THOROUGH_BYTES
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
@@ -22,12 +23,17 @@ _SEARCHED_BYTES = 64 * KIB  # for noise that a library has framed
 _PROBE_BYTES = 32
 
 
+class _Layout(NamedTuple):
+    size_bytes: int = 0
+    noise_slices: tuple[slice, ...] = ()  # where its first GLANCE_BYTES hold the payload's own bytes
+
+
 class Generator:
     """Makes the files of one split again, in memory."""
 
     def __init__(self, split: Split, recipe: Recipe, cut_off: bool) -> None:
         self.split, self.recipe, self.cut_off = split, recipe, cut_off
-        self._sizes: dict[tuple[int, tuple[int, ...]], int] = {}
+        self._layouts: dict[int, _Layout] = {}  # by the part: data or an index
         self._activity = Activity()
 
     @cached_property
@@ -42,17 +48,17 @@ class Generator:
         sink = self._write(number, _StartSink(payload, limit_bytes, self._activity))
         return bytes(sink.kept.content)
 
-    def size_bytes(self, number: int) -> int:
-        """0 if it depends on the content, or on a library."""
+    def layout(self, number: int) -> "_Layout":
+        """It is empty if it depends on the content, or on a library."""
         if self.format.TRAITS.size_varies:
-            return 0
-        part, index = divmod(number, self.split.total)
-        if (kind := (part, self.split.shape(index))) in self._sizes:
-            return self._sizes[kind]
-        size_bytes = self._write(number, _CountingSink(Payload(self.recipe, ""), 0, self._activity)).tell()
-        if not self.split.settings.record_length_bytes_stdev:
-            self._sizes[kind] = size_bytes
-        return size_bytes
+            return _Layout()
+        part = number // self.split.total
+        if not (layout := self._layouts.get(part)):
+            self._write(number, sink := _LayoutSink(Payload(self.recipe, ""), 0, self._activity))
+            layout = _Layout(sink.tell(), tuple(sink.noise_slices))
+            if not self.split.settings.record_length_bytes_stdev:
+                self._layouts[part] = layout
+        return layout
 
     def _write(self, number: int, sink: "_StartSink") -> "_StartSink":
         with contextlib.suppress(_Enough):
@@ -69,7 +75,7 @@ class _Content:
 
     @property
     def size_bytes(self) -> int:
-        return self.generator.size_bytes(self.number)
+        return self.generator.layout(self.number).size_bytes
 
     def fill(self, out: Buffer, offset: int) -> None:
         content = self._start(offset + len(out))[offset:]
@@ -83,6 +89,8 @@ class _Content:
             return False
         most_bytes = THOROUGH_BYTES if thorough else GLANCE_BYTES
         (found,) = storage.read_pieces(key, [range(min(status.size_bytes, most_bytes))])
+        if not thorough and self._has_noise_in_place(found, status):  # which is several times as fast as what follows
+            return True
         is_framed = generator.format.TRAITS.by_library and not thorough
         if is_framed and self._has_bare_noise(found):  # which spares generating a whole sample
             return True
@@ -106,6 +114,14 @@ class _Content:
             return not (status.is_file and _Content(self.generator, index, key).is_in(storage, key, status, False))
         except MissingError:  # another rank has just proved and removed it
             return False
+
+    def _has_noise_in_place(self, found: bytes, status: FileStatus) -> bool:
+        size_bytes, slices = self.generator.layout(self.number)
+        if status.size_bytes != size_bytes or sum(each.stop - each.start for each in slices) < LEAST_PROOF_BYTES:
+            return False
+        Payload(self.generator.recipe, self.key).fill(start := np.empty(GLANCE_BYTES, np.uint8), 0)
+        noise = start.tobytes()
+        return all(found[each] == noise[each] for each in slices)
 
     def _has_bare_noise(self, found: bytes) -> bool:
         Payload(self.generator.recipe, self.key).fill(start := np.empty(_PROBE_BYTES, np.uint8), 0)
@@ -169,10 +185,16 @@ class _StartSink(Sink):
         return super().noise(size_bytes)
 
 
-class _CountingSink(_StartSink):
+class _LayoutSink(_StartSink):
     """Goes through a whole file, and makes none of its noise."""
 
+    @cached_property
+    def noise_slices(self) -> list[slice]:
+        return []
+
     def write_noise(self, size_bytes: int, checksum: Checksum = crc32, running: int = 0) -> int:
+        if (start := self.tell()) < GLANCE_BYTES:
+            self.noise_slices.append(slice(start, min(start + size_bytes, GLANCE_BYTES)))
         self._flushed += size_bytes
         return running
 

@@ -45,7 +45,7 @@ class DatasetFiles(ManifestFiles):
 
     def drafts(self, storage: Storage, activity: Activity) -> Iterator[ListedFile]:
         generator = Generator(self.split, self.generated.recipe, cut_off=True)
-        for number, is_draft in stored_indices(storage, self.split, activity):
+        for number, is_draft in stored_indices(storage, self.split, activity, prefix="."):
             if is_draft:
                 key = self.split.stored_key(number)
                 yield ListedFile(hidden_draft_of(key), partial(generator.content, number, key))
@@ -54,10 +54,10 @@ class DatasetFiles(ManifestFiles):
         return [*map(self.split.folder, range(self.split.folders)), self.split.name, "valid"]
 
 
-def stored_indices(storage: Storage, split: Split, activity: Activity) -> Iterator[tuple[int, bool]]:
+def stored_indices(storage: Storage, split: Split, activity: Activity, prefix: str = "") -> Iterator[tuple[int, bool]]:
     """From one listing of each folder: the number of each of the split's stored files, and whether it is a draft's."""
     for folder in map(split.folder, range(split.folders)):
-        for name in storage.list(folder):
+        for name in storage.list(folder, prefix):
             activity.advance()
             digits = name.rpartition("_of_")[0].rpartition("_")[2]
             if digits.isascii() and digits.isdigit() and int(digits) < split.total:
