@@ -7,6 +7,7 @@ has changed since its manifest was finished.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ THOROUGH_BYTES = 4 * MIB
 ALL = slice(None)
 
 _THOROUGH_PIECES = 64
+_READ_AHEAD_FILES = 64
 
 
 class Content(Protocol):
@@ -128,7 +130,7 @@ class OwnershipChecker:
     ) -> Usage:
         storage, activity = self._storage, self._activity
         pool = ThreadPool(storage.traits.least_threads)
-        dealt, totals = pool.share(self._refreshing(files)), []
+        dealt, totals = pool.share(self._preparing(files)), []
 
         def work(_: int) -> None:
             count = size_bytes = 0
@@ -152,14 +154,15 @@ class OwnershipChecker:
             pool.close()
         return sum(totals, Usage())
 
-    def _refreshing(self, files: Iterable[ListedFile]) -> Iterator[ListedFile]:
-        """Another host may have changed a folder since this one last looked."""
-        seen = set()
-        for file in files:
-            if (folder := file.key.rpartition("/")[0]) not in seen:
-                seen.add(folder)
-                self._storage.refresh(folder)
-            yield file
+    def _preparing(self, files: Iterable[ListedFile]) -> Iterator[ListedFile]:
+        seen, remaining = set(), iter(files)
+        while batch := list(islice(remaining, _READ_AHEAD_FILES)):
+            for key, _ in batch:
+                if (folder := key.rpartition("/")[0]) not in seen:  # another host may have changed it
+                    seen.add(folder)
+                    self._storage.refresh(folder)
+                self._storage.read_ahead(key, GLANCE_BYTES)
+            yield from batch
 
 
 @dataclass(frozen=True)

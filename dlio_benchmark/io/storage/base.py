@@ -177,6 +177,9 @@ class OptionalOperations:
     def refresh(self, key: str = "") -> None:
         """Forget what this host has cached about a path, and about the names in it."""
 
+    def read_ahead(self, key: str, size_bytes: int) -> None:
+        """Start to fetch the first bytes of a file that may be there, and do not wait for them."""
+
     def sync_all(self) -> None:
         """Wait until what was written without a sync is on the storage."""
 

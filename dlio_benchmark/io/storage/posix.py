@@ -119,6 +119,16 @@ class PosixStorage(Storage):
             finally:
                 os.close(fd)
 
+    def read_ahead(self, key: str, size_bytes: int) -> None:
+        """Over a network the open is what takes long, and there threads keep several in flight."""
+        if self._mount.is_local and not self._mount.is_memory:
+            with contextlib.suppress(OSError):
+                fd = os.open(self.locate(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                try:
+                    os.posix_fadvise(fd, 0, size_bytes, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(fd)
+
     def skip_hole(self, key: str, offset: int, size_bytes: int) -> int:
         with explained("read", self.locate(key)), open(self.locate(key), "rb", 0) as file:
             try:
