@@ -4,5 +4,5 @@ The public interface is the two programs, `dlio_benchmark` and `dlio`, with thei
 Every submodule is private and may change.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["__version__"]
