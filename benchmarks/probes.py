@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks.checkpoints import IOR, in_folder, ior_rates
 from benchmarks.harness import MPIRUN, Bench, Figures, peer, run
-from dlio_benchmark.results.discover import discover
+from dlio_benchmark.analysis.discover import discover
 
 DLIO = str(Path(sys.executable).with_name("dlio"))
 MDTEST = peer("MDTEST", "mdtest")

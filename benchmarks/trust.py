@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.harness import LAB, MPIRUN, OURS, Bench, run, scratch
 from dlio_benchmark import machine
 from dlio_benchmark.measure.statscounter import Stopwatch
-from dlio_benchmark.runtime.witness.observer import Observer
-from dlio_benchmark.runtime.witness.route import over_network, route_to_folder
+from dlio_benchmark.trust.counters.route import over_network, route_to_folder
+from dlio_benchmark.trust.observer import Observer
 
 _DLIO = str(Path(sys.executable).with_name("dlio"))
 _CHECKPOINTS = (

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import INJECT, MPIRUN, OURS, Bench, overrides, run, scratch, summary_of
+from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.analysis.sweeps import sweeps_in
-from dlio_benchmark.results.discover import discover
 from dlio_benchmark.units import MIB
 
 _GRID = {"streaming.threads": "1,2,4,8", "streaming.chunk_size": "64KiB,256KiB,1MiB"}

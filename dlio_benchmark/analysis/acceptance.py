@@ -6,14 +6,14 @@ from pathlib import Path
 
 from dlio_benchmark.analysis.checks import Check, hold
 from dlio_benchmark.analysis.diagnosis import Finding, diagnose
+from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.junit import TestCase, junit
 from dlio_benchmark.analysis.spec import Spec, read_spec
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results.discover import Found
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted, format_table
 
 

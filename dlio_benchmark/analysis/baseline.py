@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from dlio_benchmark.analysis.discover import Found, discover
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.discover import Found, discover
 from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
 
 FORMAT = "dlio_benchmark baseline"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dlio_benchmark.results.run import Run
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.results.schema.probes import MetadataSection
 
 # These set how many samples are taken or where results go, or they repeat a setting.

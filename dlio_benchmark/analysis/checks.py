@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.spec import PERCENTILES, Requirement
 from dlio_benchmark.analysis.text import number
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.results.schema.section import Series
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB, MIB
 
 _ONLY_BY_NAME = ("random_writes", "reads_during_writes")

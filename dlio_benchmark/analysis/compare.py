@@ -7,14 +7,14 @@ from statistics import geometric_mean
 from dlio_benchmark.analysis.changes import Change, changes_between
 from dlio_benchmark.analysis.drift import SITTING_SECONDS, drifting_estimate
 from dlio_benchmark.analysis.metrics import Question, metrics_of
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sequential import paired_estimate
 from dlio_benchmark.analysis.verdict import Estimate, Goal, Judgement, judge, percent
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.training import WALL_SAMPLES
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted
 
 # Worst first. The verdict on the whole is the worst of the metrics' verdicts.

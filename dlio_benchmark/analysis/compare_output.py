@@ -7,7 +7,7 @@ from dlio_benchmark.analysis.junit import TestCase, junit
 from dlio_benchmark.analysis.text import markdown, markdown_table, number, printable
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted, format_seconds, format_table
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import GIB, counted, format_size
 from dlio_benchmark.waiting_cost import IntervalModel, longest_write_seconds
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dlio_benchmark.analysis.checks import Check, is_large_transfer
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number
 from dlio_benchmark.notices import REMEDIES
-from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.probes import MetadataSection
 from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.trust import symptoms
 from dlio_benchmark.units import format_seconds
 
 _MOST_CPU_FINDINGS = 3

@@ -10,8 +10,8 @@ import ruptures
 
 from dlio_benchmark.analysis.changes import Change, changes_between
 from dlio_benchmark.analysis.compare import Measured, unpaired_estimate
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.verdict import Goal, Judgement, judge
-from dlio_benchmark.results.run import Run
 
 _LEAST_RUNS = 2  # at one level; a single run that stands out is no step
 _MOST_POSITIONS = 500

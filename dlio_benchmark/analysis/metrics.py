@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
 
 COSTS = ("time", "p50", "p99")  # each rate has these too, as NAME.time and so on; for them, lower is better

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from msgspec import UNSET, UnsetType
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import parse_as
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import NotNegative, Positive, Record
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, Rule
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.training import TrainingSection
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import MIB, format_size
 from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Official, official_named
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import format_table
 
 RANKS = "ranks"  # what the scaling runs of `dlio tune` sweep

@@ -104,7 +104,7 @@ def _run(argv: list[str]) -> int:
 
 
 def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -> int:
-    from dlio_benchmark.results.run import Run
+    from dlio_benchmark.analysis.run import Run
 
     runs: list[Run] = []  # of a sweep, on rank 0
 

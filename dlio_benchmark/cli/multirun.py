@@ -5,11 +5,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from dlio_benchmark.analysis.discover import discover
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.discover import discover
 from dlio_benchmark.results.folder import SUMMARY
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.summary import Sweep
 from dlio_benchmark.runtime.new_summary import recorded_settings
 from dlio_benchmark.runtime.request import Request

@@ -16,12 +16,12 @@ from typing import Any
 
 from dlio_benchmark.activity import START_UP
 from dlio_benchmark.analysis.metrics import Question
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.experiments.switch import Switch, SwitchCommands
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.mpi.main_thread import MainThread
 from dlio_benchmark.results.folder import SUMMARY, make_numbered
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.registry import workloads_for

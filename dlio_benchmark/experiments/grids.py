@@ -1,10 +1,10 @@
 """What `dlio tune` tries when it is not told: threads, the size of a call, and the I/O mode."""
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import BenchmarkError
 from dlio_benchmark.io.storage.abilities import try_mount
 from dlio_benchmark.machine import nearest_existing
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.runtime.request import Request
 
 _THREADS = ["1", "2", "4", "8"]

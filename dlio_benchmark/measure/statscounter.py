@@ -15,8 +15,8 @@ import numpy as np
 
 from dlio_benchmark.machine import peak_rss_bytes
 from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.counter_sample import CounterSample
 from dlio_benchmark.measure.histogram import Floats, Histogram, Timeline
-from dlio_benchmark.measure.sighting import Sighting
 
 _STRAGGLERS = 5
 _PENDING_CALLS = 2048
@@ -111,7 +111,7 @@ class Tally:
     timeline: Timeline = field(default_factory=Timeline)
     totals: Counter[str] = field(default_factory=Counter)  # summed over ranks
     peaks: dict[str, float] = field(default_factory=dict)  # the largest of any rank
-    sightings: dict[int, Sighting] = field(default_factory=dict)  # by host
+    counter_samples: dict[int, CounterSample] = field(default_factory=dict)  # by host
     seen_timeline: Timeline = field(default_factory=Timeline)  # as the hosts' counters saw it
     total_seconds: float | None = None  # if it is of several spans
 
@@ -137,15 +137,15 @@ class Tally:
 
     def followed_by(self, later: "Tally") -> "Tally":
         """Two spans of the same ranks, with the time between them left out."""
-        sightings = {
-            host: own.followed_by(later.sightings[host])
-            for host, own in self.sightings.items()
-            if host in later.sightings
+        counter_samples = {
+            host: own.followed_by(later.counter_samples[host])
+            for host, own in self.counter_samples.items()
+            if host in later.counter_samples
         }
         return replace(
             self + later,
             hosts={host: span.followed_by(later.hosts[host]) for host, span in self.hosts.items()},
-            sightings=sightings,
+            counter_samples=counter_samples,
             total_seconds=self.seconds + later.seconds,
         )
 
@@ -165,7 +165,7 @@ class Tally:
             self.timeline + other.timeline,
             self.totals + other.totals,
             {name: max(self.peaks.get(name, 0), other.peaks.get(name, 0)) for name in self.peaks | other.peaks},
-            self.sightings | other.sightings,
+            self.counter_samples | other.counter_samples,
             self.seen_timeline + other.seen_timeline,
         )
 
@@ -181,7 +181,7 @@ class Stopwatch:
         self.totals: Counter[str] = Counter()
         self.parts: dict[str, float] = {}
         self.most_distinct_bytes: int | None = None  # set it if some bytes are read twice
-        self.sighting: Sighting | None = None  # these two are for the rank that reads its host's counters
+        self.counter_sample: CounterSample | None = None  # these two are for the rank that reads its host's counters
         self.seen_timeline = Timeline()
         self._cpu_started = self._cpu_ended = _cpu_times()
 
@@ -237,7 +237,7 @@ class Stopwatch:
             sum((meter.timeline for meter in self.meters), Timeline()),
             totals,
             {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},
-            {host: self.sighting} if self.sighting else {},
+            {host: self.counter_sample} if self.counter_sample else {},
             self.seen_timeline,
         )
 

@@ -50,7 +50,9 @@ def add_timelines(spans: Sequence[TransferSpan], tallies: Sequence[Tally]) -> No
         span.timeline = Timeline(tally.timeline.bin_seconds, tally.timeline.bytes_by_slice())
         if seen := tally.seen_timeline.bytes_by_slice():
             span.witness_timeline = Timeline(tally.seen_timeline.bin_seconds, seen)
-        elif tally.sightings and not any(each.blindness or each.is_memory for each in tally.sightings.values()):
+        elif tally.counter_samples and not any(
+            each.unavailable_reason or each.is_memory for each in tally.counter_samples.values()
+        ):
             span.witness_timeline = Timeline(tally.timeline.bin_seconds, [])  # nothing crossed
 
 

@@ -16,9 +16,9 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim, Claimant
 from dlio_benchmark.ownership.proof import ManifestFiles
-from dlio_benchmark.results.symptoms import DISCARDED
 from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
+from dlio_benchmark.trust.symptoms import DISCARDED
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.symptoms import CACHE_MARGIN
 from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, format_size
 
 

@@ -8,7 +8,7 @@ from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import HYDRA
-from dlio_benchmark.results.course import Course
+from dlio_benchmark.runtime.course import Course
 from dlio_benchmark.runtime.kill_reporter import KillReporter
 from dlio_benchmark.runtime.metrics_file import MetricsFile, mark_failed, mark_failed_to_start, require_usable
 

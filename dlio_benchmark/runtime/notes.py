@@ -5,11 +5,11 @@ import time
 
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.spanlog import SOAK_SPANS, Reservoir
-from dlio_benchmark.results.course import Course
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.soak import Soak
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.runtime.course import Course
 
 _SOAK_WRITE_SECONDS = 2.0
 

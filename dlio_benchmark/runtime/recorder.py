@@ -15,19 +15,19 @@ from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
-from dlio_benchmark.results.course import collapses, soak_table
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, utc_stamp
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.runtime.course import collapses, soak_table
 from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
 from dlio_benchmark.runtime.notes import Notes
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
+from dlio_benchmark.trust.levels import worst
 
 _SOAK_LINES = 100
 _SOAK_LINE_SECONDS = 10

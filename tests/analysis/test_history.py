@@ -4,8 +4,8 @@ import pytest
 from fixtures import our_run
 
 from dlio_benchmark.analysis.compare import by_name
+from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.analysis.history import steps_in
-from dlio_benchmark.results.discover import discover
 
 DAY = 86400
 

@@ -9,8 +9,8 @@ import pytest
 from fixtures import dlio_run, our_run
 from support import PUBLISHED, SAMPLES
 
+from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.analysis.score import score
-from dlio_benchmark.results.discover import discover
 
 TEN = [2.0] * 10
 

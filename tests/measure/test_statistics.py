@@ -11,11 +11,11 @@ from simulated_mpi import cluster_of, log_of, tally_of
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.machine import describe_lustre_layout
 from dlio_benchmark.measure.histogram import Histogram, Timeline
-from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.figures import transfer_phase
 from dlio_benchmark.results.schema import phases
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.runtime.rank_shift import shifted_readers
+from dlio_benchmark.trust import symptoms
 
 
 @given(st.lists(st.floats(1e-7, 1e3), min_size=1, max_size=200), st.integers(0, 200), st.sampled_from([50, 90, 99]))

@@ -7,9 +7,9 @@ from simulated_mpi import Network, host_of, log_of, tally_of
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.mpi.cluster import Cluster, merge_hosts
 from dlio_benchmark.mpi.tree import FAN_OUT
-from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.figures import transfer_phase, transfer_span
 from dlio_benchmark.results.schema.phases import TransferPhase, TransferSpan
+from dlio_benchmark.trust import symptoms
 
 
 def reduce_over(network, value_of, merge):

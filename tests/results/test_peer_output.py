@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.discover import discover
 
 COLUMNS = "access bw(MiB/s) IOPS Latency(s) block(KiB) xfer(KiB) open(s) wr/rd(s) close(s) total(s) iter"
 WRITE = "write 3072.00 3000 0.001 1048576 1024.00 0.001 2.00 0.001 2.00 0"

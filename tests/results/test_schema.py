@@ -11,11 +11,11 @@ from support import TESTS
 
 from dlio_benchmark.analysis.checks import hold
 from dlio_benchmark.analysis.diagnosis import diagnose
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.score import score
 from dlio_benchmark.analysis.score_output import score_csv, score_table
 from dlio_benchmark.analysis.spec import read_spec
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.summary import json_schema, summary_from_json, to_json
 
 PUBLISHED_SCHEMA = json.loads((TESTS.parent / "docs/summary.schema.json").read_text())

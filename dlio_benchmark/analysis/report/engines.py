@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, Chart, draw
 from dlio_benchmark.analysis.report.strategies import SideBySide
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import counted, format_seconds
 

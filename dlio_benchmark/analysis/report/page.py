@@ -18,14 +18,14 @@ from dlio_benchmark.analysis.report.engines import engines_side_by_side
 from dlio_benchmark.analysis.report.strategies import side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import likeness, pair_charts, trends
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.results.schema.section import Series
-from dlio_benchmark.results.trust import cache_text, worst
+from dlio_benchmark.trust.levels import cache_text, worst
 from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_DETAILED_RUNS = 6

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.report.canvas import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.results import break_even
 from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.units import counted, format_seconds, format_size
 

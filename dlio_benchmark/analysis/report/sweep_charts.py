@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.compare_output import amount
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, Chart, draw
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.scaling import ScalingPoint, levelling_point, saturation, scaling_of
 from dlio_benchmark.analysis.sweeps import RANKS, Point, SweepResult, sweeps_in
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import counted, size_unit, split_quantity
 

@@ -11,10 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from dlio_benchmark.analysis.compare import Comparison, Metric, level_of
 from dlio_benchmark.analysis.history import Step, steps_in
 from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, Chart, draw
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sequential import paired_estimate
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.analysis.verdict import judge
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.units import counted
 

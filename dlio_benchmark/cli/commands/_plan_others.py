@@ -1,8 +1,8 @@
 """`dlio plan` for probes and for training."""
 
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.symptoms import CACHE_MARGIN
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import counted, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.plan import make_plan
 from dlio_benchmark.workloads.checkpoint.versions import Versions

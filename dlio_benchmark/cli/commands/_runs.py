@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from dlio_benchmark.analysis import baseline
+from dlio_benchmark.analysis.discover import Found
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.discover import Found
-from dlio_benchmark.results.run import Run
 
 
 def add_baselines_flag(parser: argparse.ArgumentParser) -> None:

@@ -7,12 +7,12 @@ import argparse
 from pathlib import Path
 
 from dlio_benchmark.analysis.acceptance import Acceptance, accept
+from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config.load import closest
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
 from dlio_benchmark.notices import REMEDIES
-from dlio_benchmark.results.discover import Found
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

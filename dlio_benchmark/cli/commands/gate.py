@@ -6,6 +6,7 @@ It exits 1 if a metric regressed, and 3 if the runs cannot tell.
 import argparse
 
 from dlio_benchmark.analysis.changes import mixed_settings
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
@@ -13,7 +14,6 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
 from dlio_benchmark.experiments.gate import run_against
 from dlio_benchmark.extras import require
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import counted
 
 _COUNTS = ("checkpoint.num_checkpoints_write", "checkpoint.num_checkpoints_read")

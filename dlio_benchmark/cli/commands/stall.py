@@ -4,11 +4,11 @@ import argparse
 from statistics import fmean
 from typing import Any
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.units import format_seconds, format_table
 from dlio_benchmark.waiting_cost import IntervalModel, StallModel
 

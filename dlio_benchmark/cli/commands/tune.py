@@ -19,7 +19,7 @@ from dlio_benchmark.experiments.search import Candidate
 from dlio_benchmark.experiments.tune import Tuned, tune
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted, format_table
 
 _SHOWN_POINTS = 12

@@ -11,21 +11,21 @@ from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import figures, symptoms
+from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.checks import require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
-from dlio_benchmark.runtime.timing import time_span, wait_for
-from dlio_benchmark.runtime.witness.observer import observer_of
+from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
+from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.levels import trust_table
+from dlio_benchmark.trust.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
 from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning

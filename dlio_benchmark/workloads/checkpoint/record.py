@@ -9,9 +9,9 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import local_stamp
-from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSpan
 from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.trust.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 
 

@@ -13,7 +13,7 @@ from dlio_benchmark.config.schema import (
     Workflow,
 )
 from dlio_benchmark.results.schema.checkpointing import Rule
-from dlio_benchmark.results.symptoms import CACHE_MARGIN
+from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, format_size
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 

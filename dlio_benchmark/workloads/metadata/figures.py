@@ -4,12 +4,13 @@ from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import figures, symptoms
-from dlio_benchmark.results.limit import add_limit
-from dlio_benchmark.results.proof import conclude, in_memory
+from dlio_benchmark.results import figures
 from dlio_benchmark.results.schema.phases import HostOperations
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
-from dlio_benchmark.results.trust import Objections
+from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.levels import TrustIssues
+from dlio_benchmark.trust.limit import add_limit
+from dlio_benchmark.trust.proof import conclude, in_memory
 from dlio_benchmark.units import format_seconds, format_table
 
 _LEAST_REQUEST_BYTES = 16  # a request to a server is longer than this, even in a batch
@@ -55,14 +56,14 @@ def judge_operation(
     probe: str, name: str, phase: OperationPhase, tallies: list[Tally], cluster: Cluster, doubts: list[Notice]
 ) -> list[Notice]:
     """Set the phase's trust and its limit, and return the warnings that go with them."""
-    objections = Objections(doubts=doubts)
-    sightings = [sighting for tally in tallies for sighting in tally.sightings.values()]
-    sent_bytes = sum(sighting.link.all_bytes for sighting in sightings if sighting.link)
+    objections = TrustIssues(doubts=doubts)
+    counter_samples = [counter_sample for tally in tallies for counter_sample in tally.counter_samples.values()]
+    sent_bytes = sum(counter_sample.link.all_bytes for counter_sample in counter_samples if counter_sample.link)
     if phase.cached_fraction is None:
         objections.doubts += symptoms.cached(f"{probe} reads", None)
     if phase.cached_fraction and (cached := symptoms.cached(f"{probe} reads", phase.cached_fraction)):
         objections.refutations += cached
-    elif any(sighting.is_memory for sighting in sightings):
+    elif any(counter_sample.is_memory for counter_sample in counter_samples):
         objections.refutations.append(in_memory(f"{probe} probe"))
     elif name.endswith(("create", "remove")) and sent_bytes < _LEAST_REQUEST_BYTES * (phase.io_calls or 0):
         objections.doubts.append(_CACHED_CHANGES)

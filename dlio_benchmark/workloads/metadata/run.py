@@ -15,13 +15,12 @@ from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.results.symptoms import CACHED_METADATA
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for
 from dlio_benchmark.runtime.side_files import METADATA_COLUMNS, RankTable, StatusFile
-from dlio_benchmark.runtime.timing import time_span, wait_for
-from dlio_benchmark.runtime.witness.observer import observer_of
+from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
+from dlio_benchmark.trust.symptoms import CACHED_METADATA
 from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.metadata.figures import (
     judge_operation,

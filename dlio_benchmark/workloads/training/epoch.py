@@ -14,7 +14,7 @@ from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.timing import start_progress
-from dlio_benchmark.runtime.witness.observer import Observer
+from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.workloads.training.dataset.loader import Dataset, Loader, Share
 from dlio_benchmark.workloads.training.figures import PassTally
 from dlio_benchmark.workloads.training.pacer import Pacer

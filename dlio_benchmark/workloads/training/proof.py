@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.results.schema.training import Epoch, Passes
-from dlio_benchmark.results.trust import Objections
+from dlio_benchmark.trust.levels import TrustIssues
+from dlio_benchmark.trust.proof import Transfer, conclude, judge_transfer
 from dlio_benchmark.workloads.training.figures import PassTally
 
 _WHOLE_SHARE = 0.9  # of the counted steps' samples, read within those steps
@@ -36,7 +36,7 @@ def judge_passes(
     return conclude(passes, reads, cluster, transfer.label, objections) + notices
 
 
-def _judge_counted_steps(objections: Objections, epoch: Epoch, tally: PassTally, samples: int, label: str) -> None:
+def _judge_counted_steps(objections: TrustIssues, epoch: Epoch, tally: PassTally, samples: int, label: str) -> None:
     """Samples that were read in the first step, or during a checkpoint, cost the counted steps nothing."""
     share, readable_per_second = epoch.counted_io_fraction or 0, samples / max(tally.busiest_reader_seconds, 1e-9)
     finding = f"Only {share:.0%} of the counted steps' samples in the {label} were read within those steps"

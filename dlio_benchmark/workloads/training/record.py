@@ -7,14 +7,14 @@ from statistics import fmean
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
-from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.training import WALL_SAMPLES, Epoch, Passes, TrainingSection
-from dlio_benchmark.results.trust import trust_table
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
+from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.levels import trust_table
+from dlio_benchmark.trust.proof import Transfer
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import OwnSteps

@@ -14,7 +14,7 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.runtime.checks import require_buffer_memory
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.flush import flush_caches
-from dlio_benchmark.runtime.witness.observer import observer_of
+from dlio_benchmark.runtime.timing import observer_of
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement

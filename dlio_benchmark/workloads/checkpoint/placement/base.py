@@ -9,11 +9,11 @@ from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, CheckpointSpan
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.timing import pause, time_span
-from dlio_benchmark.runtime.witness.observer import Observer, observer_of
+from dlio_benchmark.runtime.timing import observer_of, pause, time_span
+from dlio_benchmark.trust.observer import Observer
+from dlio_benchmark.trust.proof import Transfer
 from dlio_benchmark.workloads.checkpoint.earlier import stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
 from dlio_benchmark.workloads.checkpoint.figures import add_save_cost

@@ -8,13 +8,12 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.proof import Transfer
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
 from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
-from dlio_benchmark.runtime.timing import time_span
-from dlio_benchmark.runtime.witness.observer import observer_of
+from dlio_benchmark.runtime.timing import observer_of, time_span
+from dlio_benchmark.trust.proof import Transfer
 from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps

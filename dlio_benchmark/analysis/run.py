@@ -5,12 +5,12 @@ from pathlib import Path
 
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.hindsight import imported_notices, trust_in_hindsight
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
-from dlio_benchmark.results.trust import worst
+from dlio_benchmark.trust.imported import imported_notices, imported_trust
+from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB
 
 
@@ -34,8 +34,7 @@ class Run:
             self.warnings += [(notice.code, notice.message) for notice in imported_notices(summary, every)]
         if not summary.trust:
             every = [
-                replace(series, given_trust=trust_in_hindsight(series, self.warnings, self.stores_data))
-                for series in every
+                replace(series, given_trust=imported_trust(series, self.warnings, self.stores_data)) for series in every
             ]
         self.series = {series.name: series for series in every}
         if not self.series:

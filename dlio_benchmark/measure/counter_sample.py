@@ -12,13 +12,13 @@ class LinkLoad(NamedTuple):
     line_bytes_per_second: float | None  # of the busiest
 
 
-class Sighting(NamedTuple):
+class CounterSample(NamedTuple):
     scope: bytes  # equal on containers that read the very same counters
     size_bytes: int
     read_requests: int | None  # None if the counters do not show them
     devices: tuple[str, ...]
     is_memory: bool  # the storage is the host's own memory
-    blindness: str  # why a shortfall would prove nothing
+    unavailable_reason: str  # why a shortfall would prove nothing
     lag_seconds: float  # for which a counter may be behind
     link: LinkLoad | None
     # Of the CPUs that the job may use:
@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
     busy_cpu_seconds: float
     all_cpu_seconds: float
 
-    def followed_by(self, later: "Sighting") -> "Sighting":
+    def followed_by(self, later: "CounterSample") -> "CounterSample":
         link = self.link or later.link
         if self.link and later.link:
             busiest_bytes, all_bytes = (
@@ -38,7 +38,7 @@ class Sighting(NamedTuple):
         return self._replace(
             size_bytes=self.size_bytes + later.size_bytes,
             read_requests=None if None in requests else sum(count or 0 for count in requests),
-            blindness=self.blindness or later.blindness,
+            unavailable_reason=self.unavailable_reason or later.unavailable_reason,
             lag_seconds=self.lag_seconds + later.lag_seconds,
             link=link,
             program_cpu_seconds=self.program_cpu_seconds + later.program_cpu_seconds,

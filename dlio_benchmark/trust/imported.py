@@ -1,17 +1,17 @@
 """Trust and warnings for results that were made without a witness: other tools', and those of our first release."""
 
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import symptoms
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import TransferSpan, Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Summary
 from dlio_benchmark.results.schema.training import TrainingSection
+from dlio_benchmark.trust import symptoms
 from dlio_benchmark.units import GIB, format_size
 
 
-def trust_in_hindsight(series: Series, warnings: list[tuple[str, str]], stores_data: bool) -> Trust:
+def imported_trust(series: Series, warnings: list[tuple[str, str]], stores_data: bool) -> Trust:
     """Only a warning that is about this very figure refutes it."""
     codes = {code for code, _ in warnings}
     reasons = [] if stores_data else ["discard"]

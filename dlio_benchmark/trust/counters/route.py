@@ -8,10 +8,10 @@ from pathlib import Path
 
 from dlio_benchmark import machine
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.runtime.witness import disks
-from dlio_benchmark.runtime.witness.clients import lustre_counters, nfs_counters
-from dlio_benchmark.runtime.witness.counters import Counters, proc_path
-from dlio_benchmark.runtime.witness.links import Links, find_links
+from dlio_benchmark.trust.counters import disks
+from dlio_benchmark.trust.counters.base import Counters, proc_path
+from dlio_benchmark.trust.counters.clients import lustre_counters, nfs_counters
+from dlio_benchmark.trust.counters.links import Links, find_links
 
 # These drive the network card themselves, or reach the storage through memory shared with a hypervisor.
 _BYPASSING = ("wekafs", "virtiofs", "fuse.virtiofs", "9p", "vboxsf", "fuse.vmhgfs", "prl_fs", "fuse.daos", "fakeowner")
@@ -25,7 +25,7 @@ class Route:
     counters: list[Counters] = field(default_factory=list)  # their bytes add up to what crossed
     links: Links | None = None  # if the bytes go over the network
     is_memory: bool = False
-    blindness: str = ""  # why a shortfall would prove nothing
+    unavailable_reason: str = ""  # why a shortfall would prove nothing
 
     @property
     def has_own_counters(self) -> bool:
@@ -52,7 +52,7 @@ def route_to(storage: Storage) -> Route:
         return route_to_folder(storage.locate())
     if storage.traits.is_remote:
         return over_network()
-    return Route(blindness="this back end passes no counter")
+    return Route(unavailable_reason="this back end passes no counter")
 
 
 def route_to_folder(path: str, layers_left: int = _MOST_LAYERS) -> Route:
@@ -61,7 +61,7 @@ def route_to_folder(path: str, layers_left: int = _MOST_LAYERS) -> Route:
         return Route(is_memory=True)
     if mount.type.startswith(_BYPASSING) or re.search(r"\bdax(,|$|=always)", mount.options):
         route = _over_anything()
-        route.blindness = f"{mount.type} can move data past the kernel's counters"
+        route.unavailable_reason = f"{mount.type} can move data past the kernel's counters"
         return route
     if mount.type.startswith("nfs"):
         return over_network(nfs_counters(mount, _device_number(path)))
@@ -77,7 +77,7 @@ def route_to_folder(path: str, layers_left: int = _MOST_LAYERS) -> Route:
         return over_network()
     route = _over_anything()
     if mount.type != "gpfs":
-        route.blindness = f"it is not known what lies under this {mount.type} mount"
+        route.unavailable_reason = f"it is not known what lies under this {mount.type} mount"
     return route
 
 
@@ -105,9 +105,9 @@ def _over_devices(devices: list[Path], layers_left: int) -> Route:
     if files := [path for device in devices for path in disks.backing_files(device)]:
         if layers_left and len(files) == 1 and os.path.exists(files[0]):
             return route_to_folder(files[0], layers_left - 1)
-        return Route(blindness="the file under its loop device cannot be found")
+        return Route(unavailable_reason="the file under its loop device cannot be found")
     if idle := [device.name for device in devices if not disks.keeps_count(device)]:
-        return Route(blindness=f"the kernel keeps no count for {idle[0]}")
+        return Route(unavailable_reason=f"the kernel keeps no count for {idle[0]}")
     return Route([disks.disk_counters(devices)])
 
 
@@ -115,9 +115,9 @@ def over_network(own_counters: Counters | None = None) -> Route:
     links = find_links()
     route = Route([own_counters or links.counters], links)
     if not own_counters and links.uncounted:
-        route.blindness = f"the adapter {links.uncounted[0]} shows no count"
+        route.unavailable_reason = f"the adapter {links.uncounted[0]} shows no count"
     elif not route.counters[0].read():
-        route.blindness = "the network's counters cannot be read"
+        route.unavailable_reason = "the network's counters cannot be read"
     return route
 
 

@@ -8,8 +8,8 @@ import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlio_benchmark.runtime.witness.counters import Counters, Reading, number_in, proc_path, sys_path, text_of
-from dlio_benchmark.runtime.witness.shaping import shaped_rates
+from dlio_benchmark.trust.counters.base import Counters, Reading, number_in, proc_path, sys_path, text_of
+from dlio_benchmark.trust.counters.shaping import shaped_rates
 
 _IP_OVER_INFINIBAND = 32  # an interface's `type`
 _TUNNEL_TYPES = (768, 769, 776, 778, 823, 65534)  # IP in IP, IPv6, SIT, GRE, GRE over IPv6, and tun or WireGuard

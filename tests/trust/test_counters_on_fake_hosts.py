@@ -8,8 +8,10 @@ import pytest
 
 from dlio_benchmark import machine
 from dlio_benchmark.measure.statscounter import Stopwatch
-from dlio_benchmark.runtime.witness import counters, links, observer
-from dlio_benchmark.runtime.witness.route import route_to
+from dlio_benchmark.trust import observer
+from dlio_benchmark.trust.counters import base as counters
+from dlio_benchmark.trust.counters import links
+from dlio_benchmark.trust.counters.route import route_to
 
 MIB = 2**20
 
@@ -72,7 +74,7 @@ class Kernel:
         watch = Stopwatch(1)
         traffic()
         witness.stop(watch)
-        return watch.sighting
+        return watch.counter_sample
 
 
 @pytest.fixture
@@ -91,7 +93,7 @@ def test_a_bond_a_bridge_a_vlan_and_a_tunnel_count_once(kernel):
 
     traffic(0)
     seen = kernel.watch("beegfs", traffic)
-    assert (seen.size_bytes, seen.devices, seen.blindness) == (MIB, ("eth0", "eth1"), "")
+    assert (seen.size_bytes, seen.devices, seen.unavailable_reason) == (MIB, ("eth0", "eth1"), "")
 
 
 def test_a_port_counts_in_words_and_ip_over_it_is_not_added(kernel):
@@ -107,7 +109,7 @@ def test_a_port_counts_in_words_and_ip_over_it_is_not_added(kernel):
 
 def test_a_port_whose_counter_has_stopped_proves_nothing(kernel):
     kernel.port("mlx4_0", 4 * (2**32 - 1))
-    assert "mlx4_0:1" in kernel.watch("beegfs").blindness
+    assert "mlx4_0:1" in kernel.watch("beegfs").unavailable_reason
 
 
 @pytest.mark.parametrize(("kind", "devices"), [("xfs", ("dm-0",)), ("zfs", ("sda", "sdb"))])
@@ -126,7 +128,7 @@ def test_a_stack_of_devices_counts_once(kernel, kind, devices):
 def test_a_disk_that_keeps_no_count_proves_nothing(kernel):
     kernel.disk("nvme0n1", holds_folder=True)
     kernel.write("sys/block/nvme0n1/queue/iostats", 0)
-    assert "no count for nvme0n1" in kernel.watch("ext4").blindness
+    assert "no count for nvme0n1" in kernel.watch("ext4").unavailable_reason
 
 
 def test_a_ram_disk_is_memory(kernel):
@@ -157,9 +159,9 @@ def test_lustre_counts_the_rpcs_of_this_file_system(kernel):
 
 @pytest.mark.parametrize(("kind", "options"), [("wekafs", "rw"), ("virtiofs", "rw"), ("xfs", "rw,dax=always")])
 def test_some_file_systems_go_past_the_counters(kernel, kind, options):
-    assert "past the kernel's counters" in kernel.watch(kind, options=options).blindness
+    assert "past the kernel's counters" in kernel.watch(kind, options=options).unavailable_reason
 
 
 def test_a_counter_that_is_reset_proves_nothing(kernel):
     kernel.interface("eth0", MIB)
-    assert "reset" in kernel.watch("beegfs", lambda: kernel.interface("eth0", 0)).blindness
+    assert "reset" in kernel.watch("beegfs", lambda: kernel.interface("eth0", 0)).unavailable_reason

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import symptoms
-from dlio_benchmark.results.crossing import Crossing, crossing_of
-from dlio_benchmark.results.limit import add_limit, other_work
 from dlio_benchmark.results.schema.phases import Phase
-from dlio_benchmark.results.trust import Objections
+from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.accounting import ByteAccounting, account_for
+from dlio_benchmark.trust.levels import TrustIssues
+from dlio_benchmark.trust.limit import add_limit, other_work
 
 _TOLERANCE = 0.05  # of the bytes, that may go unseen
 _LEAST_SERVED_SHARE = 0.1  # of random reads, before their being served by read-ahead is reported
@@ -28,14 +28,14 @@ class Transfer:
     is_random_and_buffered: bool = False
 
 
-def judge_transfer(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, transfer: Transfer) -> Objections:
+def judge_transfer(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, transfer: Transfer) -> TrustIssues:
     """It sets the phase's witness and its limit. The caller may add objections, and then calls `conclude`."""
-    objections = Objections()
+    objections = TrustIssues()
     if not transfer.keeps_data:
         objections.refutations.append(symptoms.DISCARDED)
         add_limit(phase, tallies, cluster, reached_storage=False)
         return objections
-    crossing = crossing_of(tallies, cluster)
+    crossing = account_for(tallies, cluster)
     phase.witness = crossing.witness
     if transfer.doubt:
         objections.doubts.append(transfer.doubt)
@@ -47,7 +47,9 @@ def judge_transfer(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, tra
     return objections
 
 
-def conclude(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, label: str, against: Objections) -> list[Notice]:
+def conclude(
+    phase: Phase, tallies: Sequence[Tally], cluster: Cluster, label: str, against: TrustIssues
+) -> list[Notice]:
     """Set the phase's trust, and return its warnings."""
     phase.trust = against.trust
     return against.notices + other_work(label, tallies, cluster, phase.witness is not None and not against.refutations)
@@ -59,7 +61,7 @@ def in_memory(label: str) -> Notice:
     )
 
 
-def _judge_writes(objections: Objections, crossing: Crossing, transfer: Transfer) -> None:
+def _judge_writes(objections: TrustIssues, crossing: ByteAccounting, transfer: Transfer) -> None:
     if crossing.is_memory:
         objections.refutations.append(in_memory(transfer.label))
     elif _is_conclusive(objections, crossing, transfer):
@@ -67,7 +69,7 @@ def _judge_writes(objections: Objections, crossing: Crossing, transfer: Transfer
         objections.refutations.append(transfer.doubt or Notice("held_back", finding))
 
 
-def _judge_reads(objections: Objections, phase: Phase, crossing: Crossing, transfer: Transfer) -> None:
+def _judge_reads(objections: TrustIssues, phase: Phase, crossing: ByteAccounting, transfer: Transfer) -> None:
     if transfer.is_random_and_buffered:
         _count_read_ahead(objections, phase, crossing, transfer.label)
     if isinstance(phase.cached_fraction, float) and phase.cached_fraction > symptoms.CACHED_LIMIT:
@@ -81,9 +83,9 @@ def _judge_reads(objections: Objections, phase: Phase, crossing: Crossing, trans
         objections.doubts += symptoms.cached(transfer.label, None)
 
 
-def _count_read_ahead(objections: Objections, phase: Phase, crossing: Crossing, label: str) -> None:
+def _count_read_ahead(objections: TrustIssues, phase: Phase, crossing: ByteAccounting, label: str) -> None:
     """Every byte may cross, and yet most calls be answered from memory. A call that was not made a request."""
-    if crossing.read_requests is not None and not crossing.blindness:
+    if crossing.read_requests is not None and not crossing.unavailable_reason:
         served = 1 - crossing.read_requests / max(1, phase.io_calls or 0)
         if served >= _LEAST_SERVED_SHARE:
             phase.cached_fraction = max(served, phase.cached_fraction or 0.0)
@@ -93,13 +95,13 @@ def _count_read_ahead(objections: Objections, phase: Phase, crossing: Crossing, 
         objections.doubts.append(Notice("cache_unknown", finding))
 
 
-def _is_conclusive(objections: Objections, crossing: Crossing, transfer: Transfer) -> bool:
+def _is_conclusive(objections: TrustIssues, crossing: ByteAccounting, transfer: Transfer) -> bool:
     """Whether there is a shortfall that refutes the figure. One that does not is added as a doubt."""
     if crossing.missing_share <= _TOLERANCE:
         return False
     seen = f"{_shortfall(crossing, transfer)} was seen to cross"
     if crossing.unexplained_share <= _TOLERANCE:
-        reason = crossing.blindness or "the spans were too short for a network card's counters"
+        reason = crossing.unavailable_reason or "the spans were too short for a network card's counters"
         objections.doubts.append(Notice("unwitnessed", f"{seen}, but {reason}."))
     elif transfer.is_reducible:
         objections.doubts.append(Notice("reducible_payload", f"{seen}, but the data can be reduced on its way."))
@@ -108,5 +110,5 @@ def _is_conclusive(objections: Objections, crossing: Crossing, transfer: Transfe
     return False
 
 
-def _shortfall(crossing: Crossing, transfer: Transfer) -> str:
+def _shortfall(crossing: ByteAccounting, transfer: Transfer) -> str:
     return f"Only {1 - crossing.missing_share:.0%} of the data in the {transfer.label} (least on {crossing.worst_host})"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Set
 from typing import NamedTuple
 
-from dlio_benchmark.runtime.witness.counters import proc_path, text_of
+from dlio_benchmark.trust.counters.base import proc_path, text_of
 
 
 class CpuTimes(NamedTuple):

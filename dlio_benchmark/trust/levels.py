@@ -19,7 +19,7 @@ def worst(trusts: Iterable[Trust]) -> Trust:
 
 
 @dataclass
-class Objections:
+class TrustIssues:
     """What stands against one figure. Each is also a warning, whose code is the reason."""
 
     refutations: list[Notice] = field(default_factory=list)

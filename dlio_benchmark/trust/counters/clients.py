@@ -3,7 +3,7 @@
 import re
 
 from dlio_benchmark.machine import Mount, unescaped
-from dlio_benchmark.runtime.witness.counters import Counters, Reading, proc_path, sys_path, text_of
+from dlio_benchmark.trust.counters.base import Counters, Reading, proc_path, sys_path, text_of
 
 # Places in the `bytes:` line, as the kernel's linux/nfs_iostat.h orders them. The first four count the cache too.
 _SERVER_READ_BYTES, _SERVER_WRITTEN_BYTES = 4, 5

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.crossing import hosts_by_scope
 from dlio_benchmark.results.figures import cpu_fraction, work_by_host
 from dlio_benchmark.results.schema.phases import Phase
-from dlio_benchmark.results.symptoms import CPU_LIMIT
+from dlio_benchmark.trust.accounting import hosts_by_scope
+from dlio_benchmark.trust.symptoms import CPU_LIMIT
 from dlio_benchmark.units import MIB, format_rate, format_size
 
 _LINK_LIMIT = 0.85  # of the line rate; headers take some of the rest
@@ -62,15 +62,15 @@ def other_work(label: str, tallies: Sequence[Tally], cluster: Cluster, moved_dat
 
 
 def _busy_share(tallies: Sequence[Tally], host: int) -> float | None:
-    sightings = [tally.sightings[host] for tally in tallies if host in tally.sightings]
-    all_seconds = sum(sighting.all_cpu_seconds for sighting in sightings)
+    counter_samples = [tally.counter_samples[host] for tally in tallies if host in tally.counter_samples]
+    all_seconds = sum(counter_sample.all_cpu_seconds for counter_sample in counter_samples)
     if sum(tally.seconds for tally in tallies) < _LEAST_CPU_SECONDS or not all_seconds:
         return None
-    return sum(sighting.busy_cpu_seconds for sighting in sightings) / all_seconds
+    return sum(counter_sample.busy_cpu_seconds for counter_sample in counter_samples) / all_seconds
 
 
 def _link_of(tallies: Sequence[Tally], host: int, seconds: float) -> _Link | None:
-    loads = [load for tally in tallies if host in tally.sightings and (load := tally.sightings[host].link)]
+    loads = [load for tally in tallies if host in tally.counter_samples and (load := tally.counter_samples[host].link)]
     if not loads:
         return None
     busiest = max(loads, key=lambda load: load.busiest_bytes)
@@ -84,10 +84,10 @@ def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> l
         return []
     shares = {}
     for hosts in cluster.hosts_by_kernel():
-        watched = [tally for tally in tallies if hosts[0] in tally.sightings]
+        watched = [tally for tally in tallies if hosts[0] in tally.counter_samples]
         own_seconds = sum(tally.hosts[host].program_cpu_seconds for tally in watched for host in hosts)
-        program_seconds = sum(tally.sightings[hosts[0]].program_cpu_seconds for tally in watched)
-        if all_seconds := sum(tally.sightings[hosts[0]].all_cpu_seconds for tally in watched):
+        program_seconds = sum(tally.counter_samples[hosts[0]].program_cpu_seconds for tally in watched)
+        if all_seconds := sum(tally.counter_samples[hosts[0]].all_cpu_seconds for tally in watched):
             shares[cluster.hosts[hosts[0]].name] = (program_seconds - own_seconds) / all_seconds
     name = max(shares, key=shares.__getitem__, default="")
     if shares.get(name, 0) < _OTHER_CPU_SHARE:
@@ -100,7 +100,7 @@ def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> l
 def _other_traffic(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:
     for hosts in hosts_by_scope(tallies[0]):
         own_bytes = sum(tally.hosts[host].size_bytes for tally in tallies for host in hosts)
-        link_bytes = sum(load.all_bytes for tally in tallies if (load := tally.sightings[hosts[0]].link))
+        link_bytes = sum(load.all_bytes for tally in tallies if (load := tally.counter_samples[hosts[0]].link))
         if link_bytes - own_bytes >= max(_OTHER_TRAFFIC_SHARE * own_bytes, _LEAST_OTHER_BYTES):
             name, extra = cluster.hosts[hosts[0]].name, format_size(link_bytes - own_bytes)
             finding = (

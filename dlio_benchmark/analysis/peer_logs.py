@@ -9,11 +9,11 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.foreign import ior, mdtest
 from dlio_benchmark.results.foreign.peer import parsing, without_tags
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.summary import Summary, to_json
 
 _HEAD_BYTES = 4096

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlio_benchmark.analysis import peer_logs
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio, logs
+from dlio_benchmark.results.foreign import dlio
 from dlio_benchmark.results.foreign.peer import parsing
 from dlio_benchmark.results.jsonfile import parse_as, read_json
 from dlio_benchmark.results.partial import partial_summary
-from dlio_benchmark.results.run import Run
 from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.summary import to_json
 
@@ -71,7 +72,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
             found.attempt(_read_folder, Path(folder), set(names))
             found.partial += _read_partial(Path(folder), set(names))
             for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
-                for read in logs.readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
+                for read in peer_logs.readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
                     found.attempt(read)
         found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
     found.runs.sort(key=lambda run: run.started)
@@ -79,7 +80,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
 
 
 def _read_named_file(path: Path, found: Found) -> None:
-    if not (readers := logs.readers_of(path)):
+    if not (readers := peer_logs.readers_of(path)):
         if path.suffix.lower() != ".json" and not read_bytes(path, limits.RESULT_BYTES).lstrip().startswith(b"{"):
             raise InputError("is neither a summary.json nor IOR's or mdtest's output. Check the path.", str(path))
         found.runs += _read_summary(path)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dlio_benchmark.measure.sighting import Sighting
+from dlio_benchmark.measure.counter_sample import CounterSample
 from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results.schema.phases import Witness
@@ -13,7 +13,7 @@ _MOST_DEVICES = 16
 
 
 @dataclass
-class Crossing:
+class ByteAccounting:
     """Over all the spans of a phase.
 
     Each host is held to its own bytes in each span, so that other traffic elsewhere cannot make up for a shortfall.
@@ -24,7 +24,7 @@ class Crossing:
     missing_bytes: int = 0
     unexplained_bytes: float = 0  # the part of those that no blind or lagging counter accounts for
     read_requests: int | None = 0
-    blindness: str = ""
+    unavailable_reason: str = ""
     is_memory: bool = False
     worst_host: str = ""
     devices: tuple[str, ...] = ()
@@ -44,15 +44,17 @@ class Crossing:
         )
 
 
-def crossing_of(tallies: Sequence[Tally], cluster: Cluster) -> Crossing:
-    crossing, devices = Crossing(), set[str]()
+def account_for(tallies: Sequence[Tally], cluster: Cluster) -> ByteAccounting:
+    crossing, devices = ByteAccounting(), set[str]()
     missing_by_host: dict[int, int] = defaultdict(int)
     for tally in tallies:
         for hosts in hosts_by_scope(tally):
-            sighting = max((tally.sightings[host] for host in hosts), key=lambda sighting: sighting.size_bytes)
+            counter_sample = max(
+                (tally.counter_samples[host] for host in hosts), key=lambda counter_sample: counter_sample.size_bytes
+            )
             expected_bytes = sum(tally.hosts[host].distinct_bytes for host in hosts)
-            missing_by_host[hosts[0]] += _add(crossing, sighting, expected_bytes, tally.seconds)
-            devices.update(sighting.devices)
+            missing_by_host[hosts[0]] += _add(crossing, counter_sample, expected_bytes, tally.seconds)
+            devices.update(counter_sample.devices)
     crossing.devices = tuple(sorted(devices)[:_MOST_DEVICES])
     crossing.worst_host = cluster.hosts[max(missing_by_host, key=missing_by_host.__getitem__, default=0)].name
     return crossing
@@ -61,24 +63,24 @@ def crossing_of(tallies: Sequence[Tally], cluster: Cluster) -> Crossing:
 def hosts_by_scope(tally: Tally) -> list[list[int]]:
     """Containers that read the same counters go together, so that no byte is counted twice."""
     groups: dict[bytes, list[int]] = defaultdict(list)
-    for host, sighting in tally.sightings.items():
-        groups[sighting.scope].append(host)
+    for host, counter_sample in tally.counter_samples.items():
+        groups[counter_sample.scope].append(host)
     return list(groups.values())
 
 
-def _add(crossing: Crossing, sighting: Sighting, expected_bytes: int, seconds: float) -> int:
+def _add(crossing: ByteAccounting, counter_sample: CounterSample, expected_bytes: int, seconds: float) -> int:
     """Returns the bytes that are missing."""
-    missing_bytes = max(0, expected_bytes - sighting.size_bytes)
-    crossing.seen_bytes += sighting.size_bytes
+    missing_bytes = max(0, expected_bytes - counter_sample.size_bytes)
+    crossing.seen_bytes += counter_sample.size_bytes
     crossing.expected_bytes += expected_bytes
     crossing.missing_bytes += missing_bytes
-    crossing.is_memory |= sighting.is_memory and expected_bytes > 0
-    if sighting.read_requests is None or crossing.read_requests is None:
+    crossing.is_memory |= counter_sample.is_memory and expected_bytes > 0
+    if counter_sample.read_requests is None or crossing.read_requests is None:
         crossing.read_requests = None
     else:
-        crossing.read_requests += sighting.read_requests
-    if sighting.blindness:
-        crossing.blindness = sighting.blindness
+        crossing.read_requests += counter_sample.read_requests
+    if counter_sample.unavailable_reason:
+        crossing.unavailable_reason = counter_sample.unavailable_reason
     else:
-        crossing.unexplained_bytes += max(0.0, missing_bytes - expected_bytes * sighting.lag_seconds / seconds)
+        crossing.unexplained_bytes += max(0.0, missing_bytes - expected_bytes * counter_sample.lag_seconds / seconds)
     return missing_bytes

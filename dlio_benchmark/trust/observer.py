@@ -3,28 +3,19 @@
 import hashlib
 from collections.abc import Set
 
-from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.counter_sample import CounterSample, LinkLoad
 from dlio_benchmark.measure.histogram import Timeline
-from dlio_benchmark.measure.sighting import LinkLoad, Sighting
 from dlio_benchmark.measure.statscounter import Stopwatch
-from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.witness.counters import Counters, Reading
-from dlio_benchmark.runtime.witness.cpu import cpu_times
-from dlio_benchmark.runtime.witness.route import Route, route_to
+from dlio_benchmark.trust.counters.base import Counters, Reading
+from dlio_benchmark.trust.counters.cpu import cpu_times
+from dlio_benchmark.trust.counters.route import Route
 
 _LEAST_INTERVAL_SECONDS = 0.04
 _COST_SHARE = 0.003  # of the time, that reading the counters within a span may take
 _MOST_SAMPLES = 256
 _LEAST_DEVICE_SHARE = 0.02  # of the bytes, for a device to be named
 _RATE_MARGIN = 1.1
-
-
-def observer_of(context: RunContext, storage: Storage, writes: bool) -> "Observer":
-    """For the spans that write to a storage, or for those that read from it."""
-    if not context.leads_host:
-        return Observer(None, frozenset(), writes)
-    return Observer(context.run(lambda: route_to(storage)), context.cluster.host_of(context.rank).usable_cpus, writes)
 
 
 class Observer:
@@ -63,13 +54,13 @@ class Observer:
         if route.counters and all(counters.counts_requests for counters in route.counters):
             requests = sum(after[name].read_requests - self._before[name].read_requests for name in moved)
         went_back = any(size_bytes < 0 for size_bytes in moved.values()) or len(moved) < len(self._before)
-        watch.sighting = Sighting(
+        watch.counter_sample = CounterSample(
             scope=self._scope,
             size_bytes=max(0, total_bytes),
             read_requests=requests,
             devices=tuple(name for name in moved if moved[name] > _LEAST_DEVICE_SHARE * total_bytes),
             is_memory=route.is_memory,
-            blindness=route.blindness or ("a counter was reset, or went away" if went_back else ""),
+            unavailable_reason=route.unavailable_reason or ("a counter was reset, or went away" if went_back else ""),
             lag_seconds=route.lag_seconds,
             link=self._link_load(route, ended - self._started),
             program_cpu_seconds=cpu_after.program_seconds - self._cpu_before.program_seconds,
