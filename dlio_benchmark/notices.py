@@ -1,6 +1,7 @@
 """Warnings: where a figure may mislead, the result says so, with a stable code and a remedy."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 REMEDIES = {
     "unknown_key": "Remove it, or correct its name.",
@@ -22,10 +23,11 @@ REMEDIES = {
     "cache_unknown": "Use storage.storage_type=direct_fs.",
     "hidden_cache": "Read on another host, empty that cache with run.flush_command, or use more data than it holds.",
     "held_back": "Mount it so that fsync reaches the storage, or turn the client's write cache off.",
+    "holes": "Write the whole file first, or let the benchmark write it.",
     "in_memory": "Use a folder on the storage that you want to measure.",
-    "unwitnessed": "Use larger files, and check the figure against the storage system's own counters.",
+    "unwitnessed": "Run on two or more hosts that share the folder, or check the storage system's own counters.",
     "other_cpu_load": "Stop the other work on that host, unless it is the file system's own client.",
-    "other_traffic": "Stop the other traffic on that host, unless the client itself sends copies or reads ahead.",
+    "other_traffic": "Stop the other I/O on that host. If it is the client's own read-ahead, use two or more hosts.",
     "io_uncounted": "Use many more files, so that each reader thread goes through several in the counted steps.",
     "slow_barrier": "The storage is not the cause: check the network between the hosts, and their CPUs.",
     "small_data": "Use more data per host, or flush every cache between writing and reading.",
@@ -65,6 +67,7 @@ class Notice:
     code: str
     finding: str
     remedy: str = ""  # where the code's usual one does not fit
+    figures: Mapping[str, float] = field(default_factory=dict, compare=False)  # that the finding rests on
 
     @property
     def message(self) -> str:

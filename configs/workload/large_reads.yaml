@@ -6,5 +6,4 @@ bandwidth:
   prepare: true
   block_size: 4GiB
   transfer_size: 16MiB
-  rank_shift: true
   iterations: 3

@@ -8,6 +8,5 @@ bandwidth:
   transfer_size: 4KiB
   random: true
   direct: true
-  rank_shift: true
   deadline: 20s
   iterations: 3

@@ -8,5 +8,4 @@ metadata:
   write_size: 4KiB
   read_size: 4KiB
   fsync: true
-  rank_shift: true
   iterations: 3

@@ -105,7 +105,7 @@ class CheckpointSettings:
     time_between_checkpoints: Annotated[float, unless(-1, 1.0, seconds())] = 1.0
     fsync: Flag = False
     mode: Annotated[str, choice("default", "subset")] = "default"
-    recovery_rank_shift: Flag = False
+    recovery_rank_shift: Annotated[bool | None, flag] = None
     checkpoint_after_epoch: Positive = 1
     epochs_between_checkpoints: Positive = 1
     steps_between_checkpoints: Annotated[int | None, unless(-1, None, whole(1))] = None
@@ -179,7 +179,7 @@ class BandwidthSettings:
     fsync: Flag = True
     direct: Flag = False
     iterations: Iterations = 1
-    rank_shift: Flag = False
+    rank_shift: Annotated[bool | None, flag] = None
     hosts_away: Ways = 1
     shuffle_readers: Flag = False
     deadline: Annotated[float, seconds()] = 0.0
@@ -212,7 +212,7 @@ class MetadataSettings:
     write_size: Annotated[int, size(0, 64 * MIB)] = 0
     read_size: Annotated[int, size(0, 64 * MIB)] = 0
     fsync: Flag = False
-    rank_shift: Flag = False
+    rank_shift: Annotated[bool | None, flag] = None
     stride: Annotated[int, whole(0, MAX_RANKS)] = 0
     stride_by_host: Flag = False
     leaves_only: Flag = False

@@ -78,7 +78,7 @@ def _rules(settings: Settings, probes: Probes) -> Iterator[_Rule]:
     has_tensors = model.num_layers or model.layer_parameters or model.optimization_groups or model.tensors
     tensor_keys = "model.transformer model.model_datatype model.optimizer_datatype"
     yield _Rule(tensor_keys, has_tensors, "the model has no layers")
-    shifts = any(probe.rank_shift for probe in probes)
+    shifts = any(probe.rank_shift is not False for probe in probes)
     yield _Rule("bandwidth.hosts_away bandwidth.shuffle_readers", shifts, "bandwidth.rank_shift is off")
     has_deadline = any(probe.deadline for probe in probes)
     yield _Rule("bandwidth.wear_out", has_deadline, "there is no deadline")

@@ -5,6 +5,7 @@ The module has the name under which DLIO's users know it.
 
 import copy
 import resource
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -75,8 +76,8 @@ class HostSpan:
     size_bytes: int
     distinct_bytes: int  # without those that were read a second time, which a cache may rightly hold
     calls: int
-    cpu_seconds: float
-    program_cpu_seconds: float  # the part of that outside the kernel
+    cpu_seconds: float  # that the work needed: without the main thread's, which only keeps watch and waits
+    program_cpu_seconds: float  # of all threads, outside the kernel
     threads: int
 
     @property
@@ -219,7 +220,7 @@ class Stopwatch:
             size_bytes,
             size_bytes if self.most_distinct_bytes is None else min(size_bytes, self.most_distinct_bytes),
             latency.count,
-            self._cpu_ended[0] - self._cpu_started[0],
+            max(0.0, self._cpu_ended[0] - self._cpu_started[0]),
             self._cpu_ended[1] - self._cpu_started[1],
             len(self.meters),
         )
@@ -243,8 +244,9 @@ class Stopwatch:
 
 
 def _cpu_times() -> tuple[float, float]:
-    """This process's seconds in all, and those outside the kernel."""
-    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    """As in a HostSpan."""
+    main_seconds = time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+    return time.process_time() - main_seconds, resource.getrusage(resource.RUSAGE_SELF).ru_utime
 
 
 TimedStep = Callable[[Stopwatch], None]  # one rank's work within a timed span

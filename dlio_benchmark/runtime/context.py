@@ -18,6 +18,7 @@ from dlio_benchmark.ownership.claim import Claim, Claimant
 from dlio_benchmark.ownership.proof import ManifestFiles
 from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
+from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.trust.symptoms import DISCARDED
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class RunContext:
         self.activity = group.activity
         self.run_id = run_id
         self.recipe = Recipe(run_id, settings.payload.compress_ratio, settings.payload.dedup_ratio)
+        self.routes: dict[str, Route | None] = {}  # to each storage, by its location; None unless this rank leads
         self.claimant = Claimant(group, cluster, run_id, recorder.started_utc)
 
     def run(self, step: Callable[[], T]) -> T:

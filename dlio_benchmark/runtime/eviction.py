@@ -13,8 +13,8 @@ from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, format_size
 
 
-def make_cold(context: RunContext, storage: Storage, keys: Iterable[str]) -> Counter[str]:
-    """Evict each file from this host's cache. The counts feed `cached_fraction`."""
+def make_cold(context: RunContext, storage: Storage, keys: Iterable[str], are_ours: bool = True) -> Counter[str]:
+    """Evict each file from this host's cache. The counts feed `cached_fraction`. Another tool's may have holes."""
     counts: Counter[str] = Counter()
 
     def evict() -> None:
@@ -24,6 +24,8 @@ def make_cold(context: RunContext, storage: Storage, keys: Iterable[str]) -> Cou
             counts.update(
                 probed_bytes=size_bytes, cached_bytes=cached_bytes or 0, cache_unknown_files=cached_bytes is None
             )
+            if not are_ours:
+                counts.update(hole_bytes=storage.hole_bytes(key))
             context.activity.advance()
 
     if storage.traits.client_cache:

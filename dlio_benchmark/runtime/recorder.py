@@ -162,7 +162,9 @@ class Recorder:
         summary.metric = outcome.metric
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
         summary.trust = worst(trusts) if trusts else None
-        summary.warnings = [ResultWarning(notice.code, notice.message) for notice in notices]
+        summary.warnings = [
+            ResultWarning(notice.code, notice.message, dict(notice.figures) or None) for notice in notices
+        ]
         document = to_json(summary)
         warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
         path = self._folder.path / SUMMARY if summary.sections else self._folder.path
@@ -193,7 +195,10 @@ class Recorder:
 
     def _head(self) -> Json:
         head = self.new_outcome(0).summary
-        head.warnings = [ResultWarning(notice.code, notice.message) for notice in dict.fromkeys(self.notices)]
+        head.warnings = [
+            ResultWarning(notice.code, notice.message, dict(notice.figures) or None)
+            for notice in dict.fromkeys(self.notices)
+        ]
         return {key: value for key, value in to_json(head).items() if not key.endswith("info")}
 
     def _open_folder(self) -> None:

@@ -8,17 +8,20 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust.counters.route import route_to
+from dlio_benchmark.trust.counters.trial import show_counters
 from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.units import format_size
 
 PAUSE = "the pause between checkpoints"
 
 
-def observer_of(context: RunContext, storage: Storage, writes: bool) -> Observer:
-    """For the spans that write to a storage, or for those that read from it."""
-    if not context.leads_host:
-        return Observer(None, frozenset(), writes)
-    return Observer(context.run(lambda: route_to(storage)), context.cluster.host_of(context.rank).usable_cpus, writes)
+def observer_of(context: RunContext, storage: Storage, writes: bool, may_pause: bool = True) -> Observer:
+    """A collective, for the spans that write to a storage or for those that read from it."""
+    if (where := storage.locate()) not in context.routes:
+        route = context.run(lambda: route_to(storage)) if context.leads_host else None
+        show_counters(context.group, route, storage)
+        context.routes[where] = route
+    return Observer(context.routes[where], context.cluster.host_of(context.rank).usable_cpus, writes, may_pause)
 
 
 def time_span(

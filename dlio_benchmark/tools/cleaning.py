@@ -7,15 +7,24 @@ from dataclasses import dataclass, field
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import DeniedError
-from dlio_benchmark.io.storage.abilities import TRIAL_NAME
+from dlio_benchmark.io.storage.abilities import TRIAL_NAME, trial_payload
 from dlio_benchmark.io.storage.base import Storage, Upload, draft_of
 from dlio_benchmark.io.storage.documents import MARK
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.ownership import lease
 from dlio_benchmark.ownership.lease import SoleLeases
-from dlio_benchmark.ownership.proof import ListedFile, ManifestFiles, OwnershipChecker, Usage, foreign_manifests
+from dlio_benchmark.ownership.proof import (
+    KnownBytes,
+    ListedFile,
+    ManifestFiles,
+    OwnershipChecker,
+    Usage,
+    first_data,
+    foreign_manifests,
+)
 from dlio_benchmark.ownership.uploads import own_uploads
 from dlio_benchmark.tools.inventory import is_manifest_name, lease_folder_of, listed_by, manifests_for
+from dlio_benchmark.trust.counters.trial import TRIAL_BYTES
 
 MOST_NAMED_FILES = 20  # for each manifest
 
@@ -106,9 +115,12 @@ def _clean(storage: Storage, listed: ManifestFiles, removes: bool, activity: Act
 
 
 def _is_trial(storage: Storage, name: str) -> bool:
-    """What a job that was killed while it tried the mount leaves: a few zeros."""
+    """What a job that was killed while it tried the mount or the counters leaves."""
     status = storage.status(name) if TRIAL_NAME.fullmatch(name) else None
-    return status is not None and status.is_file and not any(storage.get(name, status.size_bytes) or b"")
+    content = KnownBytes(trial_payload(name).fill, TRIAL_BYTES, cut_off=True)
+    if not status or not status.is_file:
+        return False
+    return not first_data(storage, name, status.size_bytes) or content.is_in(storage, name, status, thorough=True)
 
 
 def clean_uploads(url: str, open_folder: Callable[[str], Storage], aborts: bool) -> Iterator[tuple[str, bool]]:

@@ -1,14 +1,13 @@
 """One answer for each figure: is it proved to be the storage's, known not to be, or neither?"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
-from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.phases import Phase, Trust
 from dlio_benchmark.units import format_table
 
 _LEVELS = ("proved", "unproved", "refuted")  # best first
 _SHOWN_DEVICES = 3
+_CHECKS = {"checksums": "checksums only", "sampled": "sampled"}
 
 
 def worst(trusts: Iterable[Trust]) -> Trust:
@@ -16,24 +15,6 @@ def worst(trusts: Iterable[Trust]) -> Trust:
     every = list(trusts)
     level = max((trust.level for trust in every), key=_LEVELS.index)
     return Trust(level, sorted({reason for trust in every if trust.level == level for reason in trust.reasons}))
-
-
-@dataclass
-class TrustIssues:
-    """What stands against one figure. Each is also a warning, whose code is the reason."""
-
-    refutations: list[Notice] = field(default_factory=list)
-    doubts: list[Notice] = field(default_factory=list)
-
-    @property
-    def trust(self) -> Trust:
-        if self.refutations:
-            return Trust("refuted", sorted({notice.code for notice in self.refutations}))
-        return Trust("unproved" if self.doubts else "proved", sorted({notice.code for notice in self.doubts}))
-
-    @property
-    def notices(self) -> list[Notice]:
-        return self.refutations + self.doubts
 
 
 def trust_table(phases: Mapping[str, Phase], fsync: bool) -> str:
@@ -46,11 +27,11 @@ def _evidence(phase: Phase, fsync: bool) -> str:
     if phase.verified is None:
         words = ["fsync" if fsync else "no fsync"]
     else:
-        words = [
-            ("checksums only" if phase.verification == "checksums" else "verified") if phase.verified else "unverified"
-        ]
+        words = [_CHECKS.get(phase.verification or "", "verified") if phase.verified else "unverified"]
         if cached := cache_text(phase):
             words.append(cached)
+    if phase.trust and "other_host" in (phase.trust.proofs or ()):
+        words.append("seen by another host" if phase.verified is None else "on another host")
     if witness := phase.witness:
         where = f" on {', '.join(witness.devices[:_SHOWN_DEVICES])}" if witness.devices else ""
         words.append(f"{witness.fraction:.0%} seen{where}")

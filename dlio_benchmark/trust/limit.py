@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dlio_benchmark.measure.statscounter import Tally
+from dlio_benchmark.measure.statscounter import HostSpan, Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.figures import cpu_fraction, work_by_host
@@ -13,7 +13,8 @@ from dlio_benchmark.trust.symptoms import CPU_LIMIT
 from dlio_benchmark.units import MIB, format_rate, format_size
 
 _LINK_LIMIT = 0.85  # of the line rate; headers take some of the rest
-_ALL_CPUS_LIMIT = 0.95
+_LEAST_CARRIED_SHARE = 0.5
+_ALL_CPUS_LIMIT = 0.95  # then other work may have held the job back
 _LEAST_CPU_SECONDS = 0.5  # the kernel counts CPU time in hundredths of a second
 _OTHER_CPU_SHARE = 0.25
 _OTHER_TRAFFIC_SHARE = 0.25
@@ -25,10 +26,16 @@ class _Link:
     name: str
     bytes_per_second: float
     line_bytes_per_second: float | None
+    all_bytes: int  # on all of the host's links
 
     @property
     def is_full(self) -> bool:
         return bool(self.line_bytes_per_second and self.bytes_per_second >= _LINK_LIMIT * self.line_bytes_per_second)
+
+    def had_room(self, work: HostSpan) -> bool:
+        """That is known only of a link that carried the data, and whose line rate is known."""
+        carried_it = self.all_bytes >= _LEAST_CARRIED_SHARE * work.distinct_bytes
+        return carried_it and bool(self.line_bytes_per_second or self.name == "lo")
 
     def __str__(self) -> str:
         carried = f"{self.name} carried {format_rate(self.bytes_per_second)}"
@@ -49,9 +56,9 @@ def add_limit(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, reached_
     phase.limit_evidence += f". {link}." if link else "."
     if link and link.is_full:
         phase.limit = "client_link"
-    elif own_share >= CPU_LIMIT or (all_share or 0) >= _ALL_CPUS_LIMIT:
+    elif own_share >= CPU_LIMIT:
         phase.limit = "client_cpu"
-    elif reached_storage and (not link or link.line_bytes_per_second or link.name == "lo"):
+    elif reached_storage and (all_share or 0) < _ALL_CPUS_LIMIT and (not link or link.had_room(work)):
         phase.limit = "storage"
     else:
         phase.limit = "unknown"
@@ -75,7 +82,8 @@ def _link_of(tallies: Sequence[Tally], host: int, seconds: float) -> _Link | Non
         return None
     busiest = max(loads, key=lambda load: load.busiest_bytes)
     carried_bytes = sum(load.busiest_bytes for load in loads if load.busiest == busiest.busiest)
-    return _Link(busiest.busiest, carried_bytes / seconds, busiest.line_bytes_per_second)
+    all_bytes = sum(load.all_bytes for load in loads)
+    return _Link(busiest.busiest or "No link", carried_bytes / seconds, busiest.line_bytes_per_second, all_bytes)
 
 
 def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:
@@ -98,13 +106,21 @@ def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> l
 
 
 def _other_traffic(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:
+    """It must have gone on while the job was idle, so the client's own copies and read-ahead are not taken for it."""
     for hosts in hosts_by_scope(tallies[0]):
         own_bytes = sum(tally.hosts[host].size_bytes for tally in tallies for host in hosts)
-        link_bytes = sum(load.all_bytes for tally in tallies if (load := tally.counter_samples[hosts[0]].link))
-        if link_bytes - own_bytes >= max(_OTHER_TRAFFIC_SHARE * own_bytes, _LEAST_OTHER_BYTES):
-            name, extra = cluster.hosts[hosts[0]].name, format_size(link_bytes - own_bytes)
-            finding = (
-                f"In the {label}, the links of {name} carried {extra} more than the job's {format_size(own_bytes)}."
+        samples = [tally.counter_samples[hosts[0]] for tally in tallies]
+        other_bytes = sum(
+            min(
+                max(each.other_bytes, each.other_link_bytes),
+                max(each.size_bytes, each.link.all_bytes if each.link else 0),
             )
-            return [Notice("other_traffic", finding)]
+            for each in samples
+        )
+        if other_bytes >= max(_OTHER_TRAFFIC_SHARE * own_bytes, _LEAST_OTHER_BYTES):
+            name, own = cluster.hosts[hosts[0]].name, format_size(own_bytes)
+            finding = (
+                f"In the {label}, other work on {name} moved about {format_size(other_bytes)} beside the job's {own}."
+            )
+            return [Notice("other_traffic", finding, figures={"other_bytes": other_bytes, "own_bytes": own_bytes})]
     return []

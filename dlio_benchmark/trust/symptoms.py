@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import median
 
-from msgspec import UNSET, UnsetType
-
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.phases import Phase, TransferSpan
 from dlio_benchmark.units import format_rate, format_seconds
@@ -89,15 +87,6 @@ def slow_host(label: str, phase: Phase) -> list[Notice]:
         return []
     own, usual = last.format_rate(last.rate), last.format_rate(usual_rate)
     return [Notice("slow_host", f"Host {last.host} managed {own} in the {label}; the others' median is {usual}.")]
-
-
-def cached(label: str, fraction: float | UnsetType | None) -> list[Notice]:
-    """The fraction is unset for a write, and None where it could not be measured."""
-    if fraction is None:
-        return [Notice("cache_unknown", f"The kernel cannot show whether the {label} came from the client's cache.")]
-    if fraction is not UNSET and fraction > CACHED_LIMIT:
-        return [Notice("cached_reads", f"{fraction:.0%} of the data in the {label} was still in the client's memory.")]
-    return []
 
 
 def transfer_symptoms(label: str, phase: Phase) -> list[Notice]:

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"-d {arguments.folder} must name one directory. Lists with @ are not supported.")
     keys = [key for key, _ in _SWITCHES.values()] + [key for key, _, _ in _VALUES.values()]
     metadata = {key: getattr(arguments, key) for key in keys}
-    metadata |= {"items": _items(arguments), "list": False, "stride_by_host": True}
+    metadata |= {"items": _items(arguments), "list": False, "rank_shift": False, "stride_by_host": True}
     for choices in (list(_PHASES.values()), ["files", "directories"]):
         chosen = {name: getattr(arguments, name) for name in choices}
         metadata |= chosen if any(chosen.values()) else dict.fromkeys(choices, True)

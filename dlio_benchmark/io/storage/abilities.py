@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.buffers import MOST_ALIGNMENT, allocate
+from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import MountAbilities
 from dlio_benchmark.io.storage.oserrors import NO_ROOM, explained
 
@@ -71,8 +72,17 @@ def find_alignment(path: str, flags: int) -> int:
     raise refusal_of_direct_io(path)
 
 
+def new_trial_name() -> str:
+    return f".dlio-trial-{secrets.token_hex(16)}"
+
+
+def trial_payload(name: str) -> Payload:
+    """A trial file holds zeros or this, so one that a killed job left can be shown to be ours."""
+    return Payload(Recipe(name), "")
+
+
 def _new_path(folder: str) -> str:
-    return f"{folder}/.dlio-trial-{secrets.token_hex(16)}"
+    return f"{folder}/{new_trial_name()}"
 
 
 def _works(call: Callable[[], object]) -> bool:

@@ -172,6 +172,10 @@ class OptionalOperations:
         """The first offset from that one on at which the file may hold data, or its size if there is none."""
         return offset
 
+    def hole_bytes(self, key: str) -> int:
+        """How much of a file was never written, as far as that is known."""
+        return 0
+
     # A cache on this host
 
     def refresh(self, key: str = "") -> None:

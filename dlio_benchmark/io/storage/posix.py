@@ -136,6 +136,16 @@ class PosixStorage(Storage):
             except OSError as error:
                 return size_bytes if error.errno == errno.ENXIO else offset
 
+    def hole_bytes(self, key: str) -> int:
+        """Ask after an eviction: space that was only reserved counts as data while it is cached."""
+        holes, offset, size_bytes = 0, 0, self.size(key) or 0
+        with contextlib.suppress(OSError), open(self.locate(key), "rb", 0) as file:
+            while offset < size_bytes and (start := file.seek(offset, os.SEEK_HOLE)) < size_bytes:
+                offset = max(self.skip_hole(key, start, size_bytes), start + 1)
+                holes += offset - start
+                self._activity.advance()
+        return holes
+
     def status(self, key: str) -> FileStatus | None:
         return self._status_if_there(self.locate(key), follow_links=False)
 

@@ -34,6 +34,7 @@ class Trust(Record):
 
     level: Literal["proved", "unproved", "refuted"]
     reasons: list[str]
+    proofs: list[str] | None = None  # of a phase: those of other_host and counters that held in every span
 
     def __str__(self) -> str:
         return f"{self.level} ({', '.join(self.reasons)})" if self.reasons else self.level

@@ -33,6 +33,7 @@ class ResultWarning(Record):
 
     code: str
     message: str
+    figures: dict[str, float] | None = None  # those that it rests on
 
 
 class HostFacts(Record, kw_only=True):

@@ -24,12 +24,14 @@ def btrfs_devices(source: str) -> list[Path]:
     return []
 
 
-def all_disks() -> list[Path]:
-    """Without those that stand on others, and without the hidden paths of a multipath NVMe drive."""
+def all_disks(hidden: bool) -> list[Path]:
+    """Without those that stand on others. The `hidden` ones are the paths of multipath NVMe drives."""
     return [
         disk.resolve()
         for disk in sorted(sys_path("block").glob("*"))
-        if not disk.name.startswith(("loop", *_IN_MEMORY)) and not _below(disk) and text_of(disk / "hidden") != "1"
+        if not disk.name.startswith(("loop", *_IN_MEMORY))
+        and not _below(disk)
+        and (text_of(disk / "hidden") == "1") == hidden
     ]
 
 

@@ -15,8 +15,9 @@ _IP_OVER_INFINIBAND = 32  # an interface's `type`
 _TUNNEL_TYPES = (768, 769, 776, 778, 823, 65534)  # IP in IP, IPv6, SIT, GRE, GRE over IPv6, and tun or WireGuard
 _RELAY_KINDS = ("bond", "bridge", "vlan", "vxlan", "geneve", "openvswitch", "team")
 _WORD_BYTES = 4  # a port counts its data in these
+_FLIT_BYTES = 8  # but Omni-Path's counts in these
 _STOPPED_AT = 2**32 - 1  # a 32-bit port counter does not wrap
-_REFRESH_SECONDS = 1.0  # some drivers fetch their counts from the card only this often
+REFRESH_SECONDS = 1.0  # some drivers fetch their counts from the card only this often
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Links:
     interfaces: list[str] = field(default_factory=list)
     ports: dict[str, Path] = field(default_factory=dict)
     line_rates: dict[str, list[float]] = field(default_factory=dict)  # bytes a second: the card's, and a shaper's
-    lag_seconds: float = 0.0
-    uncounted: list[str] = field(default_factory=list)  # adapters that move data past all of these
+    lagging: set[str] = field(default_factory=set)  # interfaces whose counts may be REFRESH_SECONDS behind
+    uncounted: list[str] = field(default_factory=list)  # adapters that may move data past all of these
 
     @property
     def counters(self) -> Counters:
@@ -52,8 +53,9 @@ def _add_ports(links: Links) -> None:
         if "ACTIVE" not in text_of(port / "state") or is_software:
             continue
         name = f"{adapter.name}:{port.name}"
-        if not _port_reading(port):
+        if not _word_reading(port):  # it is not known whether EFA's own counts cover every kind of RDMA
             links.uncounted.append(name)
+        if not _port_reading(port):
             continue
         links.ports[name] = port
         if gigabits := text_of(port / "rate").partition(" ")[0]:
@@ -62,29 +64,25 @@ def _add_ports(links: Links) -> None:
 
 def _add_interfaces(links: Links) -> None:
     """A bond, a bridge, a VLAN or a tunnel only passes its bytes on to an interface that counts them too."""
-    shaped, tunnels = shaped_rates(), []
+    shaped, relays = shaped_rates(), []
     for name in _interface_readings():
         index = _index_of(name)
         folder = sys_path(f"class/net/{name}")
         if number_in(folder / "ifindex") != index:  # sysfs is that of another network namespace
             folder = Path("/nonexistent")
         kind = number_in(folder / "type")
-        if (
-            _is_relay(folder)
-            or text_of(folder / "operstate") == "down"
-            or (kind == _IP_OVER_INFINIBAND and links.ports)
-        ):
+        if text_of(folder / "operstate") == "down" or (kind == _IP_OVER_INFINIBAND and links.ports):
             continue
-        if kind in _TUNNEL_TYPES:
-            tunnels.append(name)
+        if _is_relay(folder) or kind in _TUNNEL_TYPES:
+            relays.append(name)
             continue
         links.interfaces.append(name)
         megabits = number_in(folder / "speed")
         links.line_rates[name] = [rate for rate in (megabits and megabits * 1e6 / 8, shaped.get(index)) if rate]
         if (driver := folder / "device/driver").exists() and driver.resolve().name != "virtio_net":
-            links.lag_seconds = _REFRESH_SECONDS
-    if set(links.interfaces) <= {"lo"}:  # in a container, a tunnel can be the only way out
-        links.interfaces += tunnels
+            links.lagging.add(name)
+    if set(links.interfaces) <= {"lo"}:  # in a container, a VLAN or a tunnel can be the only way out
+        links.interfaces += relays
 
 
 def _is_relay(folder: Path) -> bool:
@@ -110,7 +108,15 @@ def _interface_readings() -> dict[str, Reading]:
 
 
 def _port_reading(port: Path) -> Reading | None:
+    if reading := _word_reading(port):
+        return reading
+    received, sent = number_in(port / "hw_counters/rx_bytes"), number_in(port / "hw_counters/tx_bytes")  # EFA's
+    return None if received is None or sent is None else Reading(received, sent)
+
+
+def _word_reading(port: Path) -> Reading | None:
     received, sent = number_in(port / "counters/port_rcv_data"), number_in(port / "counters/port_xmit_data")
     if received is None or sent is None or _STOPPED_AT in (received, sent):
         return None
-    return Reading(received * _WORD_BYTES, sent * _WORD_BYTES)
+    unit_bytes = _FLIT_BYTES if port.parent.parent.name.startswith("hfi1") else _WORD_BYTES
+    return Reading(received * unit_bytes, sent * unit_bytes)

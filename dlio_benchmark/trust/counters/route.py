@@ -1,4 +1,8 @@
-"""Which counters the bytes pass on their way between this host and a storage."""
+"""Which counters the bytes pass on their way between this host and a storage.
+
+Only a mount's own block device, and NFS's and Lustre's own counts, are known to count its bytes. Any other counter is
+a candidate, and is evidence only once `trial.py` has shown that it does.
+"""
 
 import contextlib
 import os
@@ -13,72 +17,80 @@ from dlio_benchmark.trust.counters.base import Counters, proc_path
 from dlio_benchmark.trust.counters.clients import lustre_counters, nfs_counters
 from dlio_benchmark.trust.counters.links import Links, find_links
 
-# These drive the network card themselves, or reach the storage through memory shared with a hypervisor.
-_BYPASSING = ("wekafs", "virtiofs", "fuse.virtiofs", "9p", "vboxsf", "fuse.vmhgfs", "prl_fs", "fuse.daos", "fakeowner")
-# These may lie on any of the host's disks, or on the network.
-_ON_ANYTHING = ("gpfs", "overlay", "ecryptfs", "fuse.mergerfs", "fuse.fuse-overlayfs", "fuse.unionfs", "fuse.encfs")
-_MOST_LAYERS = 4
+# For these the host's disks are the storage. For any other kind, such as GPFS, a disk may be a cache.
+_ON_LOCAL_DISKS = ("ecryptfs", "fuse.mergerfs", "fuse.fuse-overlayfs", "fuse.unionfs", "fuse.encfs")
+_NOT_SHOWN = "no counter of this host was seen to count this storage's bytes"
 
 
 @dataclass
 class Route:
-    counters: list[Counters] = field(default_factory=list)  # their bytes add up to what crossed
-    links: Links | None = None  # if the bytes go over the network
+    counters: Counters | None = None  # known or shown to count
+    candidates: list[Counters] = field(default_factory=list)  # the likeliest first
+    links: Links | None = None  # if the bytes may go over the network
     is_memory: bool = False
-    unavailable_reason: str = ""  # why a shortfall would prove nothing
+    unavailable_reason: str = _NOT_SHOWN  # why a shortfall would prove nothing
+    has_client_cache: bool = True
+    # From the trial:
+    counts_reads: bool = True
+    copies: float = 1
+    lag_seconds: float = 0
 
     @property
-    def has_own_counters(self) -> bool:
-        """Whether the links only show the load, as there are counters that know this storage's bytes."""
-        return bool(self.links and self.links.counters not in self.counters)
-
-    @property
-    def lag_seconds(self) -> float:
-        return self.links.lag_seconds if self.links and not self.has_own_counters else 0.0
-
-    @property
-    def identity(self) -> tuple[object, ...]:
+    def scope(self) -> str:
         """Equal on two containers that read the very same counters."""
-        devices = sorted(name for counters in self.counters for name in counters.read())
+        every = [self.counters] if self.counters else self.candidates
         namespace = None
-        if self.links and not self.has_own_counters:
+        if self.links and self.links.counters in every:
             with contextlib.suppress(OSError):
                 namespace = proc_path("self/ns/net").stat().st_ino
-        return machine.boot_id(), namespace, *devices, *(counters.device_number for counters in self.counters)
+        devices = [(sorted(counters.read()), counters.device_number) for counters in every]
+        return repr((machine.boot_id(), namespace, devices))
 
 
 def route_to(storage: Storage) -> Route:
     if storage.traits.is_file_system:
         return route_to_folder(storage.locate())
-    if storage.traits.is_remote:
-        return over_network()
-    return Route(unavailable_reason="this back end passes no counter")
+    route = over_network() if storage.traits.is_remote else Route()
+    route.has_client_cache = storage.traits.client_cache
+    return route
 
 
-def route_to_folder(path: str, layers_left: int = _MOST_LAYERS) -> Route:
-    mount = machine.mount_of(path)
+def route_to_folder(path: str, above: frozenset[str] = frozenset()) -> Route:
+    """`above` holds the paths that led here, through mounts and loop devices."""
+    if path in above:
+        return Route()
+    mount, above = machine.mount_of(path), above | {path}
     if mount.is_memory:
         return Route(is_memory=True)
-    if mount.type.startswith(_BYPASSING) or re.search(r"\bdax(,|$|=always)", mount.options):
-        route = _over_anything()
-        route.unavailable_reason = f"{mount.type} can move data past the kernel's counters"
-        return route
     if mount.type.startswith("nfs"):
         return over_network(nfs_counters(mount, _device_number(path)))
     if mount.type == "lustre":
         return over_network(lustre_counters(mount))
+    if re.search(r"\bdax(,|$|=always)", mount.options):  # its data goes past the device's queue
+        return Route()
     if devices := _devices_under(path, mount):
-        return _over_devices(devices, layers_left)
-    if layers_left and (lower := _folder_under(mount)):
-        return route_to_folder(lower, layers_left - 1)
-    if mount.type == "zfs":  # only its own tools know a pool's devices
-        return Route([disks.disk_counters(disks.all_disks())])
-    if mount.is_network and mount.type not in _ON_ANYTHING:
-        return over_network()
-    route = _over_anything()
-    if mount.type != "gpfs":
-        route.unavailable_reason = f"it is not known what lies under this {mount.type} mount"
-    return route
+        return _over_devices(devices, above)
+    if lower := _folder_under(mount):
+        return route_to_folder(lower, above)
+    if mount.is_local or mount.type in _ON_LOCAL_DISKS:
+        return _over_any_disk()
+    return over_network()
+
+
+def over_network(own_counters: Counters | None = None) -> Route:
+    links = find_links()
+    if own_counters:
+        return Route(own_counters, links=links, unavailable_reason="")
+    return Route(candidates=[links.counters], links=links)
+
+
+def cache_identity(path: str) -> int:
+    """Equal for two mounts of one kernel that share a page cache, themselves or in the folder that they pass on."""
+    seen = set()
+    while path not in seen and (lower := _folder_under(machine.mount_of(path))):
+        seen.add(path)
+        path = lower
+    return _device_number(path)
 
 
 def _device_number(path: str) -> int:
@@ -99,29 +111,16 @@ def _folder_under(mount: machine.Mount) -> str | None:
     return folder if os.path.isabs(folder) and folder != mount.point and os.path.isdir(folder) else None
 
 
-def _over_devices(devices: list[Path], layers_left: int) -> Route:
+def _over_devices(devices: list[Path], above: frozenset[str]) -> Route:
     if all(map(disks.is_memory, devices)):
         return Route(is_memory=True)
     if files := [path for device in devices for path in disks.backing_files(device)]:
-        if layers_left and len(files) == 1 and os.path.exists(files[0]):
-            return route_to_folder(files[0], layers_left - 1)
-        return Route(unavailable_reason="the file under its loop device cannot be found")
-    if idle := [device.name for device in devices if not disks.keeps_count(device)]:
-        return Route(unavailable_reason=f"the kernel keeps no count for {idle[0]}")
-    return Route([disks.disk_counters(devices)])
+        return route_to_folder(files[0], above) if len(files) == 1 and os.path.exists(files[0]) else Route()
+    if not all(map(disks.keeps_count, devices)):
+        return _over_any_disk()
+    return Route(disks.disk_counters(devices), unavailable_reason="")
 
 
-def over_network(own_counters: Counters | None = None) -> Route:
-    links = find_links()
-    route = Route([own_counters or links.counters], links)
-    if not own_counters and links.uncounted:
-        route.unavailable_reason = f"the adapter {links.uncounted[0]} shows no count"
-    elif not route.counters[0].read():
-        route.unavailable_reason = "the network's counters cannot be read"
-    return route
-
-
-def _over_anything() -> Route:
-    route = over_network()
-    route.counters.append(disks.disk_counters(disks.all_disks()))
-    return route
+def _over_any_disk() -> Route:
+    """Older kernels count a multipath NVMe drive's bytes only on its hidden paths."""
+    return Route(candidates=[disks.disk_counters(disks.all_disks(hidden)) for hidden in (False, True)])

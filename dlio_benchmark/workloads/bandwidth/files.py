@@ -90,6 +90,7 @@ class BandwidthFiles:
             self._claim = context.claim_for_writing(storage, scope, partial(WrittenFiles.load, storage, name))
         else:
             self._claim = context.claim_for_reading(storage, scope)
+        self.is_shared = self._claim.is_shared
         self._stored = self._claim.read_once(self._load)
         # Node-local folders may differ, and the ranks must agree on what they read.
         self.written: BandwidthManifest | None = self._stored[0].written if self._stored else None

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from operator import or_
 
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError, refusing
@@ -20,12 +21,12 @@ from dlio_benchmark.runtime.checks import require_buffer_memory, warn_if_reducib
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
-from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
-from dlio_benchmark.trust.proof import Transfer, conclude, judge_transfer
+from dlio_benchmark.trust.other_host import OtherHosts, Shift, Tail, all_held
+from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
 from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning
@@ -52,6 +53,7 @@ class BandwidthProbe:
         self._background: BackgroundWrites | None = None
         self._background_rate: float | None = None
         self._shifted = False
+        self._other_host: dict[str, bool | None] = {"write": None, "read": None}
         self._is_reducible = context.recipe.is_reducible
         self._preparation_seconds: float | None = None
 
@@ -88,6 +90,7 @@ class BandwidthProbe:
             f"{self._title(f'up to {size}' if options.deadline else size)}, in {self._storage.locate(self._name)}"
         )
         self._observers = {writes: observer_of(context, self._storage, writes) for writes in (True, False)}
+        self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
         if options.prepare and not options.write:
             self._write_for_reading()
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
@@ -101,7 +104,7 @@ class BandwidthProbe:
                 wait_for(context, options.delay)
                 self._record("write", *self._write(transferrer, self._label("write", iteration), iteration))
             if options.check_write and self._storage.traits.keeps_data:
-                self._read(transferrer, self._label("check", iteration), "full", 0)
+                self._read(transferrer, self._label("check", iteration), "full", 0, is_figure=False)
             if options.read:
                 wait_for(context, options.delay)
                 flush_caches(context)
@@ -138,10 +141,9 @@ class BandwidthProbe:
         if section.read:
             figures.add_read_evidence(section.read, self._logs["read"].tallies, self._verify, self._shifted)
         for name, phase in section.phases.items():
-            tallies, transfer = self._logs[name].tallies, self._transfer(name)
-            objections = judge_transfer(phase, tallies, cluster, transfer)
-            outcome.notices += conclude(phase, tallies, cluster, transfer.label, objections)
-            outcome.notices += symptoms.transfer_symptoms(transfer.label, phase)
+            evidence = self._evidence(name)
+            outcome.notices += judge(phase, self._logs[name].tallies, cluster, evidence)
+            outcome.notices += symptoms.transfer_symptoms(evidence.label, phase)
         bytes_by_host = self._most_bytes_by_host()
         if self._storage.traits.keeps_data:
             outcome.notices += small_data(cluster, bytes_by_host)
@@ -151,16 +153,22 @@ class BandwidthProbe:
         outcome.tables += [f"{title}\n{bandwidth_table(section)}", trust_table(section.phases, options.fsync)]
         return section
 
-    def _transfer(self, phase: str) -> Transfer:
-        options, traits, writes, doubt = self._options, self._storage.traits, phase == "write", None
-        if writes and not options.fsync and traits.client_cache:
-            doubt = Notice("fsync_off", f"The {options.name} writes were not synced, so they may be only in memory.")
-        elif not writes and self._verify == "none":
-            doubt = Notice("unverified", f"The content of the {options.name} reads was not checked.")
-        is_random_and_buffered = options.random and self._io_mode == "buffered"
-        return Transfer(
-            f"{options.name} {phase}", writes, traits.keeps_data, self._is_reducible, doubt, is_random_and_buffered
+    def _evidence(self, phase: str) -> Evidence:
+        options, traits, writes = self._options, self._storage.traits, phase == "write"
+        evidence = Evidence(
+            f"{options.name} {phase}", "write" if writes else "read", traits.keeps_data, self._is_reducible
         )
+        evidence.other_host = self._other_host[phase]
+        evidence.is_random_and_buffered = not writes and options.random and self._io_mode == "buffered"
+        if writes and not self._is_synced:
+            evidence.unsynced = f"The {options.name} writes were not synced, so they may be only in memory."
+        elif not writes and self._verify == "none":
+            evidence.unchecked = f"The content of the {options.name} reads was not checked."
+        return evidence
+
+    @property
+    def _is_synced(self) -> bool:
+        return self._options.fsync or not self._storage.traits.client_cache
 
     def _most_bytes_by_host(self) -> list[int]:
         """In any one span. A deadline can make that far less than was asked for."""
@@ -238,6 +246,8 @@ class BandwidthProbe:
     def _write(self, transferrer: Transferrer, label: str, iteration: int) -> tuple[Stopwatch, Tally]:
         context, storage, pattern = self._context, self._storage, self._pattern
         durable, opened = self._options.fsync, self._writers
+        if old := self._files.written:
+            self._other_hosts.forget(old.recipe)
         written = self._files.announce(self._manifest(pattern, iteration), durable)
         key, rank = pattern.key(self._name, context.rank), context.rank
 
@@ -262,14 +272,35 @@ class BandwidthProbe:
         stonewall = Stonewall(context.group, [own], transfer, self._options.deadline)
         watch, tally = self._timed(label, open_file, stonewall, [sync, close], writes=True)
         count = watch.settled_bytes() // pattern.transfer_bytes
+        self._confirm_on_other_hosts(count)
         self._files.commit(count, durable)
         self._status.store(count)
         return watch, tally
 
-    def _read(self, transferrer: Transferrer, label: str, mode: str, deadline: float) -> tuple[Stopwatch, Tally]:
+    def _confirm_on_other_hosts(self, count: int) -> None:
+        """`count` is the number of this rank's transfers."""
+        context, pattern = self._context, self._pattern
+        if not self._files.is_shared or not self._is_synced:
+            return
+        counts = context.group.combine({context.rank: count}, or_) if self._options.deadline else {}
+
+        def last_transfer(rank: int) -> list[Tail]:
+            made = counts.get(rank, count)
+            start = int(pattern.offsets(rank, pattern.positions(rank, made - 1, made))[0])
+            return [Tail(pattern.key(self._name, rank), range(start, start + pattern.transfer_bytes))]
+
+        self._other_host["write"] = all_held(self._other_host["write"], self._other_hosts.confirm_writes(last_transfer))
+
+    def _read(
+        self, transferrer: Transferrer, label: str, mode: str, deadline: float, is_figure: bool = True
+    ) -> tuple[Stopwatch, Tally]:
         context, storage, pattern, written = self._context, self._storage, self._pattern, self._files.written
-        assignments = []
-        for rank in self._writers_to_read():
+        options, shift, assignments = self._options, self._shift(), []
+        is_new = self._other_hosts.note_pass(written and written.recipe, shift)
+        if is_figure:  # another job may have read what this one did not write, and -E writes the same bytes again
+            is_own = (options.write or options.prepare) and not options.overwrite
+            self._other_host["read"] = all_held(self._other_host["read"], is_new and is_own)
+        for rank in shift.writers_for(context.rank):
             if written:
                 count = written.transfers[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
                 count = min(count, self._most_transfers)
@@ -303,25 +334,26 @@ class BandwidthProbe:
         if not self._pattern.file_per_process:  # one rank on each host evicts the shared file
             keys = [self._name] if context.leads_host else []
         context.run(storage.refresh)
-        return make_cold(context, storage, keys)
+        return make_cold(context, storage, keys, are_ours=bool(self._files.written))
 
-    def _writers_to_read(self) -> list[int]:
-        context, written = self._context, self._files.written
-        if not self._options.rank_shift:
-            return [context.rank]
+    def _shift(self) -> Shift:
+        """A collective."""
+        context, options, written = self._context, self._options, self._files.written
         places = (written.hosts, written.host_of_rank) if written else None
-        seed = context.run_id if self._options.shuffle_readers else None
-        reader_of, notices = readers_for(context.cluster, places, self._options.hosts_away, seed)
-        notices += shared_cache_notices(context.cluster, caches_of_hosts(context, self._storage), reader_of, places)
-        writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
-        keys = [self._pattern.key(self._name, writer) for writer in writers]
-        unseen = self._storage.traits.keeps_data and context.run(lambda: None in map(self._storage.size, keys))
-        if context.group.combine(unseen, max):
-            context.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
-            return [context.rank]
-        context.warn_of(notices)
-        self._shifted = not any(notice.code == "rank_shift_impossible" for notice in notices)
-        return writers
+        seed = context.run_id if options.shuffle_readers else None
+        shift = self._other_hosts.shift(
+            options.rank_shift, written and written.recipe, places, options.hosts_away, seed
+        )
+        if shift.is_shifted and self._storage.traits.keeps_data:
+            keys = [self._pattern.key(self._name, writer) for writer in shift.writers_for(context.rank)]
+            if context.group.combine(context.run(lambda: None in map(self._storage.size, keys)), or_):
+                finding = "The reads were not shifted: hosts cannot see each other's files."
+                shift = self._other_hosts.unshifted(
+                    [Notice("rank_shift_impossible", finding)] if options.rank_shift else []
+                )
+        context.warn_of(list(shift.notices))
+        self._shifted = shift.is_shifted
+        return shift
 
     def _record(self, phase: str, watch: Stopwatch, tally: Tally) -> None:
         context = self._context

@@ -13,6 +13,7 @@ from dlio_benchmark.workloads.checkpoint.encoding.base import key_in
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.names import Names
+from dlio_benchmark.workloads.checkpoint.read_marks import read_mark_in
 from dlio_benchmark.workloads.checkpoint.stored import stored_names
 
 
@@ -37,6 +38,8 @@ class CheckpointFiles(ManifestFiles):
     def files(self, share: slice = ALL) -> Iterator[ListedFile]:
         if manifest := self.manifest:
             encoding = encoding_of(manifest)
+            if len(manifest.hosts) > 1 and not share.start:
+                yield read_mark_in(self.folder)
             for rank in manifest.ranks_here[share]:
                 listed = encoding.listed_files(self.folder, manifest, rank)
                 yield from (file for file in listed if file.key not in self.unmarked)

@@ -1,6 +1,6 @@
 """Rank 0's record of one phase: all the checkpoints that were saved, or all that were loaded."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import Moments, SpanLog
@@ -11,7 +11,8 @@ from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import local_stamp
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSpan
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.trust.proof import Transfer, conclude, judge_transfer
+from dlio_benchmark.trust.other_host import all_held
+from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 
 
@@ -22,6 +23,7 @@ class PhaseRecord:
         self.epoch_stats: Json = {}  # as DLIO keeps them: by rank 0's own clock
         self._context, self._phase_name, self._tuning = context, phase_name, tuning
         self._rank0_rates = Moments()
+        self._other_host: bool | None = None
 
     @property
     def tallies(self) -> list[Tally]:
@@ -58,11 +60,12 @@ class PhaseRecord:
             f"{format_seconds(tally.seconds)} (slowest: rank {span.slowest_rank} on {span.slowest_host})"
         )
 
-    def judge(self, phase: CheckpointPhase, transfer: Transfer, doubts: Sequence[Notice] = ()) -> list[Notice]:
+    def judge(self, phase: CheckpointPhase, evidence: Evidence) -> list[Notice]:
         """Set the phase's trust, and return the warnings that go with it."""
-        objections = judge_transfer(phase, self.tallies, self._context.cluster, transfer)
-        objections.doubts += doubts
-        return conclude(phase, self.tallies, self._context.cluster, transfer.label, objections)
+        return judge(phase, self.tallies, self._context.cluster, replace(evidence, other_host=self._other_host))
+
+    def note_other_host(self, held: bool | None) -> None:
+        self._other_host = all_held(self._other_host, held)
 
     def phase(self) -> CheckpointPhase:
         phase = figures.transfer_phase(CheckpointPhase, self._log, self._context.cluster, self._tuning)

@@ -1,6 +1,7 @@
 """Checks stored checkpoints, every byte, from their manifests alone."""
 
 import contextlib
+import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.gaps import find_gaps
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
 from dlio_benchmark.workloads.checkpoint.stored import SCOPE, holds_checkpoint, stored_names
 from dlio_benchmark.workloads.checkpoint.tier import Tier
 
@@ -65,6 +67,8 @@ def _verify(
     if name and found.name != name:
         yield Verification("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
+    if socket.gethostname() in found.hosts:
+        mark_as_read(storage, [found], is_inside=not name)
     encoding, ranks, sound = encoding_of(found), found.ranks_here, True
     if found.link:
         encoding.footprint.require_memory(1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())

@@ -8,16 +8,7 @@ from dlio_benchmark.results import figures
 from dlio_benchmark.results.schema.phases import HostOperations
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
 from dlio_benchmark.trust import symptoms
-from dlio_benchmark.trust.levels import TrustIssues
-from dlio_benchmark.trust.limit import add_limit
-from dlio_benchmark.trust.proof import conclude, in_memory
 from dlio_benchmark.units import format_seconds, format_table
-
-_LEAST_REQUEST_BYTES = 16  # a request to a server is longer than this, even in a batch
-_CACHED_CHANGES = Notice(
-    "cached_metadata",
-    "Items were made or removed with no request seen for each, so the client may have held that back.",
-)
 
 
 def operation_span(tally: Tally, cluster: Cluster) -> OperationSpan:
@@ -50,25 +41,6 @@ def operation_phase(log: SpanLog[OperationSpan], cluster: Cluster) -> OperationP
     )
     figures.add_call_figures(phase, tallies)
     return phase
-
-
-def judge_operation(
-    probe: str, name: str, phase: OperationPhase, tallies: list[Tally], cluster: Cluster, doubts: list[Notice]
-) -> list[Notice]:
-    """Set the phase's trust and its limit, and return the warnings that go with them."""
-    objections = TrustIssues(doubts=doubts)
-    counter_samples = [counter_sample for tally in tallies for counter_sample in tally.counter_samples.values()]
-    sent_bytes = sum(counter_sample.link.all_bytes for counter_sample in counter_samples if counter_sample.link)
-    if phase.cached_fraction is None:
-        objections.doubts += symptoms.cached(f"{probe} reads", None)
-    if phase.cached_fraction and (cached := symptoms.cached(f"{probe} reads", phase.cached_fraction)):
-        objections.refutations += cached
-    elif any(counter_sample.is_memory for counter_sample in counter_samples):
-        objections.refutations.append(in_memory(f"{probe} probe"))
-    elif name.endswith(("create", "remove")) and sent_bytes < _LEAST_REQUEST_BYTES * (phase.io_calls or 0):
-        objections.doubts.append(_CACHED_CHANGES)
-    add_limit(phase, tallies, cluster, reached_storage=objections.trust.level == "proved")
-    return conclude(phase, tallies, cluster, f"{probe} probe", objections)
 
 
 def metadata_symptoms(section: MetadataSection) -> list[Notice]:

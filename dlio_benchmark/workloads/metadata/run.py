@@ -9,7 +9,6 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.buffers import round_up
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Meter, Stopwatch
-from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.proof import Usage
 from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
@@ -17,13 +16,12 @@ from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for
 from dlio_benchmark.runtime.side_files import METADATA_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
-from dlio_benchmark.trust.symptoms import CACHED_METADATA
+from dlio_benchmark.trust.other_host import OtherHosts, all_held
+from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.metadata.figures import (
-    judge_operation,
     metadata_symptoms,
     metadata_table,
     operation_phase,
@@ -103,8 +101,9 @@ class MetadataProbe:
         if options.read and options.files and options.read_size > self._manifest.shape.write_bytes:
             raise InputError(f"the files are too short to read {options.read_size} bytes. Write more (-w).")
         tree.claim.reserve(options.name, self._room(), replaced, "make fewer or smaller files", not options.remove)
+        self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
+        self._confirmed: dict[str, bool | None] = {}  # by the name of each operation that changes something
         self._plan_shift()
-        self._caches = caches_of_hosts(context, self._storage)
         self._observer = observer_of(context, self._storage, writes=True)  # every request is something sent
 
     def run(self) -> None:
@@ -171,10 +170,7 @@ class MetadataProbe:
             verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")
             add_read_evidence(reads, self._logs["file_read"].tallies, verify, is_shifted)
         for name, phase in section.operations.items():
-            doubts = self._doubts(name, phase)
-            outcome.notices += judge_operation(
-                options.name, name, phase, self._logs[name].tallies, context.cluster, doubts
-            )
+            outcome.notices += judge(phase, self._logs[name].tallies, context.cluster, self._evidence(name, phase))
         outcome.notices += metadata_symptoms(section)
         outcome.tables.append(f"{self._title()}\n{metadata_table(section)}")
         return section
@@ -198,12 +194,12 @@ class MetadataProbe:
         kept_to_own = "Ranks kept to their own items"
         if (options.stride or options.rank_shift) and not self._tree.claim.is_shared:
             context.warn("rank_shift_impossible", f"{kept_to_own}: hosts cannot see each other's files.")
-        elif options.rank_shift:
-            reader_of, obstacles = readers_for(context.cluster, None)
-            if obstacles:
+        elif self._tree.claim.is_shared and (options.rank_shift or not options.stride):
+            shift = self._other_hosts.shift(options.rank_shift)
+            if len(set(shift.reader_of)) < context.ranks or (options.rank_shift and len(context.cluster.hosts) == 1):
                 context.warn("rank_shift_impossible", f"{kept_to_own}: over half of them are on one host.")
-            else:
-                self._shifted_makers = {reader: maker for maker, reader in enumerate(reader_of)}
+            elif shift.reader_of != self._other_hosts.unshifted().reader_of:
+                self._shifted_makers = {reader: maker for maker, reader in enumerate(shift.reader_of)}
 
     def _maker(self, operation: str, rank: int) -> int:
         """The rank whose items that one works on."""
@@ -213,19 +209,36 @@ class MetadataProbe:
 
     def _may_be_cached(self, operation: str) -> bool:
         """Whether some rank works on items that were made through its own cache."""
-        caches = [self._caches[host] for host in self._context.cluster.host_index]
-        return any(caches[self._maker(operation, rank)] == cache for rank, cache in enumerate(caches))
+        ranks = range(self._context.ranks)
+        return any(self._other_hosts.share_a_cache(self._maker(operation, rank), rank) for rank in ranks)
 
-    def _doubts(self, name: str, phase: OperationPhase) -> list[Notice]:
-        options, operation, doubts = self._options, name.partition("_")[2], []
-        if operation in ("stat", "list", "read") and self._may_be_cached(operation):
-            doubts.append(CACHED_METADATA)
+    def _evidence(self, name: str, phase: OperationPhase) -> Evidence:
+        options, operation = self._options, name.partition("_")[2]
+        evidence = Evidence(f"{options.name} probe", "change", other_host=self._confirmed.get(name))
+        if operation in ("stat", "list", "read"):
+            evidence.kind, evidence.on_makers_host = "look-up", self._may_be_cached(operation)
+            evidence.other_host = options.create and not evidence.on_makers_host  # or another job may have looked
         if name == "file_create" and self._manifest.shape.write_bytes and not (options.fsync or options.sync):
-            finding = f"The {options.name} files were not synced, so their data may be only in memory."
-            doubts.append(Notice("fsync_off", finding))
+            evidence.unsynced = f"The {options.name} files were not synced, so their data may be only in memory."
         if phase.verified is False:
-            doubts.append(Notice("unverified", f"The content of the {options.name} files was not checked."))
-        return doubts
+            evidence.unchecked = f"The content of the {options.name} files was not checked."
+        return evidence
+
+    def _confirm_on_other_hosts(self, kind: str, operation: str, iteration: int) -> None:
+        """Another host must see that each rank's last item has come, with its data's length, or has gone."""
+        shape = self._manifest.shape
+
+        def is_seen(rank: int) -> bool:
+            maker = self._maker(operation, rank)
+            folder = shape.folder(self._tree.root, iteration, maker, shape.holders[-1])
+            self._storage.refresh(folder)
+            if not (status := self._storage.status(f"{folder}/{kind}.{maker}.{shape.spread_items - 1}")):
+                return operation == "remove"
+            return operation == "create" and (status.is_folder or status.size_bytes == shape.write_bytes)
+
+        if operation in ("create", "remove") and self._tree.claim.is_shared:
+            name = f"{kind}_{operation}"
+            self._confirmed[name] = all_held(self._confirmed.get(name), self._other_hosts.confirm(is_seen))
 
     def _time(self, kind: str, operation: str, iteration: int, lap: str) -> None:
         context, options, shape = self._context, self._options, self._manifest.shape
@@ -265,6 +278,7 @@ class MetadataProbe:
         )
         if has_deadline:
             self._settle_on(stonewall.count)
+        self._confirm_on_other_hosts(kind, operation, iteration)
         if options.rank_file:
             own = watch.tally(context.rank, 0)
             self._rank_table.add([f"{kind}_{operation}", context.rank, own.calls, own.seconds, own.calls / own.seconds])

@@ -91,7 +91,7 @@ class Pass:
         if not self._dataset.storage:
             return Counter()
         keys = (self._share.split.key(index) for index, _ in itertools.islice(self._share.files(), _EVICTED_FILES))
-        return make_cold(self._context, self._dataset.storage, keys)
+        return make_cold(self._context, self._dataset.storage, keys, self._dataset.ours)
 
     def _show_progress(self, steps_done: int) -> None:
         samples_left = (self._schedule.steps - steps_done) * self._schedule.batch * self._context.ranks

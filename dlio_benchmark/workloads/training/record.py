@@ -14,7 +14,7 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import report_data_size
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
-from dlio_benchmark.trust.proof import Transfer
+from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import OwnSteps
@@ -122,13 +122,13 @@ class TrainingRecord:
     def _judge(self, name: str, passes: Passes) -> list[Notice]:
         dataset, verification = self._dataset, self._verification
         passes.verified, passes.verification = verification != "none", verification
-        doubt = None if passes.verified else Notice("unverified", "The samples' content was not checked.")
+        unchecked = "" if passes.verified else "The samples' content was not checked."
         label = f"{_LABELS[name]} epochs"
         if passes.cached_fraction:
             label = f"{_LABELS[name]} epoch {max(passes.epochs, key=lambda epoch: epoch.cached_fraction or 0).epoch}"
-        transfer = Transfer(label, False, bool(dataset.storage), dataset.is_reducible, doubt)
+        evidence = Evidence(label, "read", bool(dataset.storage), dataset.is_reducible, unchecked=unchecked)
         samples = self._samples_taken(self._schedules[name])
-        return judge_passes(passes, self._logs[name], samples, self._context.cluster, transfer)
+        return judge_passes(passes, self._logs[name], samples, self._context.cluster, evidence)
 
     def _add_to_dlio_files(self, block: str, epoch: Epoch, own: OwnSteps) -> None:
         span = {

@@ -13,7 +13,8 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, Checkpo
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, pause, time_span
 from dlio_benchmark.trust.observer import Observer
-from dlio_benchmark.trust.proof import Transfer
+from dlio_benchmark.trust.other_host import OtherHosts
+from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.workloads.checkpoint.earlier import stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
 from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
@@ -35,6 +36,7 @@ class Placement(ABC):
     scratch: Tier | None = None
     folder: CheckpointFolder  # the run's checkpoints in the persistent tier, if it writes any
     record: PhaseRecord
+    other_hosts: OtherHosts
 
     def __init__(self, context: RunContext, plan: Plan, names: Names) -> None:
         self.plan, self.names = plan, names
@@ -78,8 +80,8 @@ class Placement(ABC):
         if not self._saved:
             return None
         phase, keeps_data = self.record.phase(), self.persistent.storage.traits.keeps_data
-        transfer = Transfer("write", True, keeps_data, self._context.recipe.is_reducible, self._unsynced)
-        outcome.notices += self.record.judge(phase, transfer)
+        evidence = Evidence("write", "write", keeps_data, self._context.recipe.is_reducible, self._unsynced)
+        outcome.notices += self.record.judge(phase, evidence)
         return phase
 
     @property
@@ -119,9 +121,11 @@ class Placement(ABC):
 
     def _open_persistent(self, storage: Storage, memory_share: float = 1.0) -> Claim | None:
         self.persistent, claim = self._open_tier(storage, memory_share)
+        self.other_hosts = OtherHosts(self._context.group, self._context.cluster, storage)
+        self.is_shared = not claim or claim.is_shared
         self.record = PhaseRecord(self._context, "save", self.persistent.streamer.tuning)
         require_encoding_memory(self._context, self.plan, self.encoding, len(self.names))
-        self.encoding.start(self._context, self.plan, storage, is_shared=not claim or claim.is_shared)
+        self.encoding.start(self._context, self.plan, storage, self.is_shared)
         return claim
 
     def _prepare_saves(self, claim: Claim, first_tier: Tier) -> None:
@@ -135,15 +139,15 @@ class Placement(ABC):
         )
         self._writer = self.encoding.writer(first_tier, context.rank, self.is_durable)
         self._threads = first_tier.streamer.tuning.threads
-        self._observer = observer_of(context, storage, writes=True)
+        self._observer = observer_of(context, storage, writes=True, may_pause=first_tier is self.persistent)
         if self._unsynced:
-            context.warn_of([self._unsynced])
+            context.warn("fsync_off", self._unsynced)
 
     @property
-    def _unsynced(self) -> Notice | None:
+    def _unsynced(self) -> str:
         if self.is_durable or not self.persistent.storage.traits.client_cache:
-            return None
-        return Notice("fsync_off", "checkpoint.fsync is off, so a write may have counted before it was durable.")
+            return ""
+        return "checkpoint.fsync is off, so a write may have counted before it was durable."
 
     def _label(self, number: int) -> str:
         return f"save {self._context.laps(len(self.names)).label(number)}"

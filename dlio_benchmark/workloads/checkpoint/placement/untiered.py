@@ -1,5 +1,6 @@
 """Checkpoints go straight to their folder, and training waits until they are durable there."""
 
+from dlio_benchmark.trust.other_host import Tail
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 
 
@@ -21,10 +22,17 @@ class Untiered(Placement):
         number = self._saved
         self._make_room()
         watch, tally = self._timed_write(self.folder, self._next_step(), self._observer)
+        self._confirm_on_other_hosts(number)
         self.folder.commit(number)
         self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
         self.folder.evict(number)
         self.folder.apply_keep_limit(number)
+
+    def _confirm_on_other_hosts(self, number: int) -> None:
+        if self.is_shared and not self._unsynced:
+            manifest = self.folder.manifest(number)
+            held = self.other_hosts.confirm_writes(lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)))
+            self.record.note_other_host(held)
 
     def _make_room(self) -> None:
         if self.versions.removes_before_writing:

@@ -11,15 +11,16 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.eviction import make_cold
-from dlio_benchmark.runtime.rank_shift import caches_of_hosts, readers_for, shared_cache_notices
 from dlio_benchmark.runtime.timing import observer_of, time_span
-from dlio_benchmark.trust.proof import Transfer
+from dlio_benchmark.trust.other_host import Shift
+from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
 from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.figures import add_restart_source
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.tier_figures import scratch_reads
+from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
 from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
 from dlio_benchmark.workloads.checkpoint.restore.listing import RestorePoint
 from dlio_benchmark.workloads.checkpoint.tier import Tier
@@ -32,14 +33,15 @@ class CheckpointReader:
         self._keeps_data = placement.persistent.storage.traits.keeps_data
         self._verify = context.settings.streaming.verify if self._keeps_data else "none"
         self._all_have_manifests = all(point.manifest for point in points)
-        self._is_shifted = context.settings.checkpoint.recovery_rank_shift
-        self._writers: dict[str, list[int]] = {}  # for each checkpoint, the ranks whose part this one reads
+        self._is_shifted = True  # in every load so far
+        self._writers: list[int] = []  # whose part this rank reads, in the load in hand
 
     def prepare(self) -> None:
         """A collective."""
-        context = self._context
-        self._caches = caches_of_hosts(context, self._placement.persistent.storage) if self._is_shifted else []
-        self._writers = {point.name: self._choose_writers(point) for point in self._points}
+        context, storage = self._context, self._placement.persistent.storage
+        stored = [point.manifest for point in self._points if point.manifest]
+        # The chains that no job is known to have read.
+        self._unread = context.group.from_root(lambda: mark_as_read(storage, stored))
         self._observers = [observer_of(context, tier.storage, writes=False) for tier in self._placement.tiers]
 
     def load(self, number: int, label: str) -> None:
@@ -47,16 +49,20 @@ class CheckpointReader:
         context, placement, point = self._context, self._placement, self._points[number % len(self._points)]
         tier = placement.scratch if placement.scratch and point.from_scratch else placement.persistent
         context.activity.enter(f"eviction before load {number + 1}")
+        shift = self._shift(point)
+        context.warn_of(list(shift.notices))
+        self._writers, self._is_shifted = shift.writers_for(context.rank), self._is_shifted and shift.is_shifted
+        self.record.note_other_host(self._is_first_read_there(point, shift))
         steps, afterwards = context.run(lambda: self._restore(tier, point))
         context.run(lambda: self._refresh(tier.storage, point))
-        counts = make_cold(context, tier.storage, self._present_keys(tier.storage, point))
+        counts = make_cold(context, tier.storage, self._present_keys(tier.storage, point), bool(point.manifest))
         if steps:
             counts["scratch_ranks" if point.from_scratch else "persistent_ranks"] += 1
 
         def read(watch: Stopwatch) -> None:
             watch.totals += counts
             # A restart may fetch a chunk twice, as part of a gap or through a reference.
-            watch.most_distinct_bytes = sum(self._plan.bytes_by_rank[rank] for rank in self._writers[point.name])
+            watch.most_distinct_bytes = sum(self._plan.bytes_by_rank[rank] for rank in self._writers)
             for step in steps:
                 step(watch)
 
@@ -73,22 +79,20 @@ class CheckpointReader:
         phase, verification = self.record.phase(), self._verify if self._all_have_manifests else "none"
         figures.add_read_evidence(phase, self.record.tallies, verification, self._is_shifted)
         is_reducible = any(point.manifest and point.manifest.recipe.is_reducible for point in self._points)
-        transfer = Transfer("read", False, self._keeps_data, is_reducible, self._unchecked())
-        outcome.notices += self.record.judge(phase, transfer, list(scratch_reads(phase.spans)))
+        in_scratch = " ".join(notice.finding for notice in scratch_reads(phase.spans))
+        evidence = Evidence("read", "read", self._keeps_data, is_reducible, "", self._unchecked(), in_scratch)
+        outcome.notices += self.record.judge(phase, evidence)
         return phase
 
-    def _unchecked(self) -> Notice | None:
-        if self._all_have_manifests and self._verify != "none":
-            return None
-        why = (
-            "streaming.verify is none"
-            if self._all_have_manifests
-            else "the checkpoints have no manifest, as when DLIO wrote them"
-        )
-        return Notice("unverified", f"The content that was read was not checked: {why}.")
+    def _unchecked(self) -> str:
+        if not self._all_have_manifests:
+            return (
+                "The content that was read was not checked: the checkpoints have no manifest, as when DLIO wrote them."
+            )
+        return "The content that was read was not checked: streaming.verify is none." if self._verify == "none" else ""
 
     def _restore(self, tier: Tier, point: RestorePoint) -> Restore:
-        writers = self._writers[point.name]
+        writers = self._writers
         if not point.manifest:
             return Restore(
                 [step for rank in writers for step in unchecked_reading_steps(tier, point.name, self._plan, rank)]
@@ -113,27 +117,33 @@ class CheckpointReader:
 
     def _present_keys(self, storage: Storage, point: RestorePoint) -> Iterator[str]:
         """A file that is lost is left for the read to report."""
-        return (key for key in self._keys(point, self._writers[point.name]) if storage.size(key))
+        return (key for key in self._keys(point, self._writers) if storage.size(key))
 
-    def _choose_writers(self, point: RestorePoint) -> list[int]:
-        context, manifest = self._context, point.manifest
-        if self._is_shifted and self._is_resharded(point):
-            context.warn("rank_shift_impossible", "The reads were not shifted: the ranks that wrote were others.")
-            self._is_shifted = False
-        if not context.settings.checkpoint.recovery_rank_shift or self._is_resharded(point):
-            return [context.rank]
-        written = (manifest.hosts, manifest.host_of_rank) if manifest else None
-        reader_of, notices = readers_for(context.cluster, written)
-        notices += shared_cache_notices(context.cluster, self._caches, reader_of, written)
-        writers = [writer for writer, reader in enumerate(reader_of) if reader == context.rank]
-        if context.group.combine(self._is_node_local(point, writers), or_):
-            context.warn("rank_shift_impossible", "The reads were not shifted: hosts cannot see each other's files.")
-            self._is_shifted = False
-            return [context.rank]
-        context.warn_of(notices)
-        if any(notice.code == "rank_shift_impossible" for notice in notices):
-            self._is_shifted = False
-        return writers
+    def _shift(self, point: RestorePoint) -> Shift:
+        """A collective. Unless it is asked for, there is no shift that would keep a restart from its scratch."""
+        context, manifest, hosts = self._context, point.manifest, self._placement.other_hosts
+        is_asked_for = context.settings.checkpoint.recovery_rank_shift
+        if is_asked_for is False or (is_asked_for is None and (self._placement.scratch or not manifest)):
+            return hosts.unshifted()
+        if self._is_resharded(point):
+            obstacle = "the ranks that wrote were others"
+        else:
+            written = (manifest.hosts, manifest.host_of_rank) if manifest else None
+            shift = hosts.shift(is_asked_for, manifest.chain[0] if manifest else point.name, written)
+            if not context.group.combine(self._is_node_local(point, shift.writers_for(context.rank)), or_):
+                return shift
+            obstacle = "hosts cannot see each other's files"
+        notice = Notice("rank_shift_impossible", f"The reads were not shifted: {obstacle}.")
+        return hosts.unshifted([notice] if is_asked_for else [])
+
+    def _is_first_read_there(self, point: RestorePoint, shift: Shift) -> bool:
+        """A collective."""
+        if not (manifest := point.manifest):
+            return False
+        is_new = self._placement.other_hosts.note_pass(
+            manifest.chain[0], shift, (manifest.hosts, manifest.host_of_rank)
+        )
+        return is_new and manifest.chain[0] in self._unread
 
     def _is_node_local(self, point: RestorePoint, writers: list[int]) -> bool:
         if point.manifest:
