@@ -14,7 +14,7 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.trust.counters.route import cache_identity
+from dlio_benchmark.trust.counters.route import device_number, lowest_folder
 from dlio_benchmark.units import KIB
 
 _TAIL_BYTES = 4 * KIB
@@ -51,15 +51,17 @@ class OtherHosts:
         self._read_here: dict[Hashable, set[int]] = defaultdict(set)  # the writers whose data this cache has held
         host = cluster.host_index[group.rank]
 
-        def cache() -> Hashable:
-            """Containers on one machine share a page cache for every mount that they share."""
+        def caches() -> tuple[Hashable, Hashable]:
+            """Containers on one machine share a page cache for every mount that they share, or that is under theirs."""
             if not storage.traits.is_file_system:
-                return host
-            return cluster.hosts[host].boot_id or host, cache_identity(storage.locate())
+                return host, host
+            kernel, folder = cluster.hosts[host].boot_id or host, storage.locate()
+            return (kernel, device_number(folder)), (kernel, device_number(lowest_folder(folder)))
 
-        by_host = group.combine({host: group.run(cache)} if cluster.leads_host(group.rank) else {}, or_)
-        self._caches = [by_host[index] for index in range(len(by_host))]
+        by_host = group.combine({host: group.run(caches)} if cluster.leads_host(group.rank) else {}, or_)
+        self._caches, lowest = zip(*(by_host[index] for index in range(len(by_host))), strict=True)
         self._exist = storage.traits.keeps_data and len(set(self._caches)) > 1
+        self.can_prove = self._exist and len(set(lowest)) == len(set(self._caches))
 
     def share_a_cache(self, first_rank: int, second_rank: int) -> bool:
         return self._cache_of(first_rank) == self._cache_of(second_rank)
@@ -103,7 +105,7 @@ class OtherHosts:
         is_new = not here & self._read_here[data] and all(caches[writer] not in (own, None) for writer in here)
         self._passes[data] += 1
         self._read_here[data] |= here
-        return self._group.combine(is_new, and_)
+        return self.can_prove and self._group.combine(is_new, and_)
 
     def forget(self, data: Hashable) -> None:
         """Once it is removed, so that a soak's memory does not grow."""
@@ -131,7 +133,7 @@ class OtherHosts:
     @cached_property
     def _to_confirm(self) -> list[int] | None:
         """By the host that would read them last, so that the look warms as little as can be."""
-        shift = self.shift(True, hosts_away=len(self._caches) - 1) if self._exist else self.unshifted()
+        shift = self.shift(True, hosts_away=len(self._caches) - 1) if self.can_prove else self.unshifted()
         return shift.writers_for(self._group.rank) if shift.is_shifted else None
 
     def _digest(self, tails: Iterable[Tail]) -> int:

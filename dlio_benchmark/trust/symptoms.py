@@ -1,5 +1,6 @@
 """Signs, in a phase's figures, that the number is not the storage's steady rate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -11,8 +12,14 @@ from dlio_benchmark.units import format_rate, format_seconds
 
 CACHED_LIMIT = 0.01
 CACHE_MARGIN = 3  # MLPerf takes data of this many times a host's RAM to be too large for its cache
-_STEP_RATIO = 1.8
-_STEP_LEAST_SECONDS = 0.1  # shorter spans step with the scheduler, not with the storage
+_STEP_RATIO = 1.8  # between the two sides' medians
+_STEP_GAP = 1.25  # and between their nearest samples, but for one stray in so many:
+_SAMPLES_PER_STRAY = 5
+_MOST_SPLITS = 100  # that are tried
+# Shorter spans step with the scheduler, and a side of fewer or shorter ones is a stall.
+_STEP_LEAST_SECONDS = 0.1
+_LEAST_SIDE_SPANS = 3
+_LEAST_SIDE_SECONDS = 2
 _MERGED_SLICES = 4  # single slices of a timeline are too coarse for large calls
 CPU_LIMIT = 0.85
 _SLOW_HOST_RATIO = 1.5
@@ -33,14 +40,14 @@ class RateStep:
 
 def find_step(rates: Sequence[float], least_side: int = 2) -> RateStep | None:
     """The split at which the rate changes most, if it nearly halves or doubles and does not come back."""
-    stride = max(1, len(rates) // 100)
-    best, best_gap = None, 1.0
+    stride = max(1, len(rates) // _MOST_SPLITS)
+    best, best_gap = None, _STEP_GAP
     for position in range(least_side, len(rates) - least_side + 1, stride):
         before, after = rates[:position], rates[position:]
         low, high = sorted((sorted(before), sorted(after)), key=median)
-        strays = min(len(low), len(high)) // 5
+        strays = min(len(low), len(high)) // _SAMPLES_PER_STRAY
         gap = high[strays] / max(low[-1 - strays], 1e-12)
-        if median(high) >= _STEP_RATIO * median(low) and gap > max(best_gap, 1.25):
+        if median(high) >= _STEP_RATIO * median(low) and gap > best_gap:
             best, best_gap = RateStep(position, median(before), median(after)), gap
     return best and replace(best, position=_sharpest_split(rates, best, least_side))
 
@@ -57,13 +64,14 @@ def rate_step(label: str, phase: Phase, spans: Sequence[TransferSpan] = ()) -> l
     spans = phase.transfers or spans
     if not spans or not phase.should_be_steady:
         return []
-    found = _step_between(spans) or _step_within(spans[0])
+    found = _step_between(spans) or _step_within(spans[0], is_read=phase.verified is not None)
     if not found:
         return []
     step, where = found
     change = f"from {format_rate(step.before)} to {format_rate(step.after)}"
+    figures = {"bytes_per_second_before": step.before, "bytes_per_second_after": step.after}
     cause = " That is how a cache looks when it fills." if step.after < step.before else ""
-    return [Notice("rate_step", f"The {label} rate stepped {change}, {where}.{cause}")]
+    return [Notice("rate_step", f"The {label} rate stepped {change}, {where}.{cause}", figures=figures)]
 
 
 def client_cpu(label: str, phase: Phase) -> list[Notice]:
@@ -71,7 +79,8 @@ def client_cpu(label: str, phase: Phase) -> list[Notice]:
     if not last or last.cpu_fraction < CPU_LIMIT:
         return []
     finding = f"The {label} kept {last.cpu_fraction:.0%} of the job's CPU time on {last.host} busy"
-    return [Notice("client_cpu", f"{finding}, so the client was the limit and the storage may be faster.")]
+    finding += ", so the client was the limit and the storage may be faster."
+    return [Notice("client_cpu", finding, figures={"cpu_fraction": last.cpu_fraction})]
 
 
 def slow_host(label: str, phase: Phase) -> list[Notice]:
@@ -86,7 +95,8 @@ def slow_host(label: str, phase: Phase) -> list[Notice]:
     if not is_late or last.rate * _SLOW_HOST_RATIO > usual_rate:
         return []
     own, usual = last.format_rate(last.rate), last.format_rate(usual_rate)
-    return [Notice("slow_host", f"Host {last.host} managed {own} in the {label}; the others' median is {usual}.")]
+    finding = f"Host {last.host} managed {own} in the {label}; the others' median is {usual}."
+    return [Notice("slow_host", finding, figures={"rate": last.rate, "median_rate": usual_rate})]
 
 
 def transfer_symptoms(label: str, phase: Phase) -> list[Notice]:
@@ -100,17 +110,20 @@ def transfer_symptoms(label: str, phase: Phase) -> list[Notice]:
 def _step_between(spans: Sequence[TransferSpan]) -> tuple[RateStep, str] | None:
     if max(span.duration_seconds for span in spans) < _STEP_LEAST_SECONDS:
         return None
-    step = find_step([span.bytes / span.duration_seconds for span in spans])
+    step = find_step([span.bytes / span.duration_seconds for span in spans], _LEAST_SIDE_SPANS)
     return (step, f"after number {step.position} of {len(spans)}") if step else None
 
 
-def _step_within(span: TransferSpan) -> tuple[RateStep, str] | None:
-    """Only while all ranks were still at work: the rate falls anyway as they finish."""
-    all_working_seconds = span.fastest_rank_seconds or 0
-    if not span.timeline or all_working_seconds < 20 * _STEP_LEAST_SECONDS:
+def _step_within(span: TransferSpan, is_read: bool) -> tuple[RateStep, str] | None:
+    """Only while all ranks were still at work: the rate falls anyway as they finish.
+
+    Writes go by the counters alone, since their calls end when the client has the data, and not the storage.
+    """
+    if not (timeline := span.witness_timeline or (span.timeline if is_read else None)):
         return None
-    moved, width = span.timeline.bytes, span.timeline.bin_seconds * _MERGED_SLICES
-    count = min(int(all_working_seconds / width), len(moved) // _MERGED_SLICES)
+    moved, width = timeline.bytes, timeline.bin_seconds * _MERGED_SLICES
+    count = min(int((span.fastest_rank_seconds or 0) / width), len(moved) // _MERGED_SLICES)
     starts = range(0, count * _MERGED_SLICES, _MERGED_SLICES)
-    step = find_step([sum(moved[start : start + _MERGED_SLICES]) / width for start in starts])
+    rates = [sum(moved[start : start + _MERGED_SLICES]) / width for start in starts]
+    step = find_step(rates, max(_LEAST_SIDE_SPANS, math.ceil(_LEAST_SIDE_SECONDS / width)))
     return (step, f"{format_seconds(step.position * width)} into the first") if step else None

@@ -14,8 +14,8 @@ from dlio_benchmark.measure.histogram import Histogram, Timeline
 from dlio_benchmark.results.figures import transfer_phase
 from dlio_benchmark.results.schema import phases
 from dlio_benchmark.results.schema.probes import BandwidthPhase
-from dlio_benchmark.runtime.rank_shift import shifted_readers
 from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.other_host import shifted_readers
 
 
 @given(st.lists(st.floats(1e-7, 1e3), min_size=1, max_size=200), st.integers(0, 200), st.sampled_from([50, 90, 99]))
@@ -71,7 +71,7 @@ def test_a_step_within_one_long_write_is_found():
     def notices(fastest_rank_seconds):
         timeline = phases.Timeline(1, [100] * 20 + [20] * 30)
         span = phases.TransferSpan(
-            bytes=2600, duration_seconds=50, fastest_rank_seconds=fastest_rank_seconds, timeline=timeline
+            bytes=2600, duration_seconds=50, fastest_rank_seconds=fastest_rank_seconds, witness_timeline=timeline
         )
         phase = BandwidthPhase(durations_seconds=[50], aggregate_gib_per_second=1, iterations=[span])
         return symptoms.rate_step("write", phase)

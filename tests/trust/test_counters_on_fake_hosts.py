@@ -5,15 +5,20 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from simulated_mpi import cluster_of
 
 from dlio_benchmark import machine
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.results.schema.phases import Phase
 from dlio_benchmark.trust import observer
 from dlio_benchmark.trust.counters import base as counters
-from dlio_benchmark.trust.counters import links
+from dlio_benchmark.trust.counters import links, trial
 from dlio_benchmark.trust.counters.route import route_to
+from dlio_benchmark.trust.counters.trial import Trial
+from dlio_benchmark.trust.rules import Evidence, judge
 
 MIB = 2**20
+UNSEEN = "unproved (unwitnessed)"
 
 MOUNTSTATS = """\
 device other:/x mounted on /mnt/other with fstype nfs4 statvers=1.1
@@ -32,6 +37,7 @@ class Kernel:
         monkeypatch.setattr(counters, "ROOT", root)
         monkeypatch.setattr(links, "shaped_rates", dict)
         monkeypatch.setattr(socket, "if_nametoindex", lambda name: 1 + list(self._interfaces).index(name))
+        monkeypatch.setattr(trial, "IDLE_SECONDS", 0.001)
         self.interface("lo")
 
     def write(self, path, text=""):
@@ -43,38 +49,70 @@ class Kernel:
         if not (self.root / path).is_symlink():
             (self.root / path).symlink_to(self.root / target)
 
-    def interface(self, name, moved=0, **files):
-        self._interfaces[name] = moved
+    def interface(self, name, moved=0, received=None, **files):
+        self._interfaces[name] = moved if received is None else received, moved
         for file, text in {"ifindex": socket.if_nametoindex(name), **files}.items():
             self.write(f"sys/class/net/{name}/{file}", text)
-        rows = [f"{each:>6}:{count} 1 0 0 0 0 0 0 {count} 1 0 0 0 0 0 0" for each, count in self._interfaces.items()]
+        rows = [
+            "{:>6}:{} 1 0 0 0 0 0 0 {} 1 0 0 0 0 0 0".format(each, *counts) for each, counts in self._interfaces.items()
+        ]
         self.write("proc/self/net/dev", "\n".join(["Inter-|", " face |", *rows]))
 
-    def port(self, adapter, moved=0, state="4: ACTIVE"):
+    def port(self, adapter, moved=0, state="4: ACTIVE", received=None, unit=4):
         files = {"state": state, "rate": "200 Gb/sec (4X HDR)"}
-        files |= {f"counters/port_{direction}_data": moved // 4 for direction in ("rcv", "xmit")}
+        files["counters/port_xmit_data"] = moved // unit
+        files["counters/port_rcv_data"] = (moved if received is None else received) // unit
         for file, text in files.items():
             self.write(f"sys/class/infiniband/{adapter}/ports/1/{file}", text)
 
-    def disk(self, name, moved=0, on=(), holds_folder=False):
-        sectors = 8 + moved // 512
-        self.write(f"sys/block/{name}/stat", f"  1 0 {sectors} 0 1 0 {sectors} 0 0 0 0")
+    def disk(self, name, moved=0, on=(), holds_folder=False, read=None):
+        sectors = [8 + each // 512 for each in (moved if read is None else read, moved)]
+        self.write(f"sys/block/{name}/stat", "  1 0 {} 0 1 0 {} 0 0 0 0".format(*sectors))
         for lower in on:
             self.link(f"sys/block/{name}/slaves/{lower}", f"sys/block/{lower}")
         if holds_folder:
             number = self.root.stat().st_dev
             self.link(f"sys/dev/block/{os.major(number)}:{os.minor(number)}", f"sys/block/{name}")
 
-    def watch(self, kind, traffic=lambda: None, writes=True, **mount):
-        """What a span on a mount of that kind is seen to move."""
+    def route(self, kind, trial=None, **mount):
+        """`trial` moves the counters by so many bytes more, as the trial's write would."""
         self._monkeypatch.setattr(machine, "mount_of", lambda _: machine.Mount(type=kind, **mount))
-        storage = SimpleNamespace(traits=SimpleNamespace(is_file_system=True), locate=lambda: str(self.root))
-        witness = observer.Observer(route_to(storage), {0}, writes)
+        traits = SimpleNamespace(is_file_system=kind != "s3", is_remote=True, client_cache=kind != "s3")
+        route = route_to(SimpleNamespace(traits=traits, locate=lambda: str(self.root)))
+        if route.candidates:
+            begun = Trial(route)
+            if trial:
+                trial(MIB)
+            begun.judge(MIB)
+        return route
+
+    def watch(self, kind, traffic=lambda moved: None, writes=True, trial=None, **mount):
+        """What a span of 1 MiB on a mount of that kind is seen to move. `traffic` sets the counters' totals."""
+        route = self.route(kind, trial or traffic, **mount)
+        witness = observer.Observer(route, {0}, writes, may_pause=False)
+        before = MIB if route.candidates else 0
         witness.start()
         watch = Stopwatch(1)
-        traffic()
+        traffic(before + MIB)
         witness.stop(watch)
         return watch.counter_sample
+
+    def trusts(self, kind, counters, reads_cross=True, **mount):
+        """Of a write and then a read. `counters` sets them from the totals that were sent and received."""
+        counters(0, 0)
+        route, found = self.route(kind, lambda moved: counters(moved, moved // 1000), **mount), []
+        for writes, totals in ((True, (9 * MIB, MIB // 1000)), (False, (9 * MIB, MIB // 1000 + 8 * MIB * reads_cross))):
+            witness = observer.Observer(route, {0}, writes, may_pause=False)
+            witness.start()
+            watch = Stopwatch(1)
+            watch.meters[0].record(watch.started, watch.started + 0.01, 8 * MIB)
+            counters(*totals)
+            watch.ended = watch.started + 0.01
+            witness.stop(watch)
+            phase = Phase()
+            judge(phase, [watch.tally(0, 0)], cluster_of([0]), Evidence("span", "write" if writes else "read"))
+            found.append(str(phase.trust))
+        return found
 
 
 @pytest.fixture
@@ -83,7 +121,7 @@ def kernel(tmp_path, monkeypatch):
 
 
 def test_a_bond_a_bridge_a_vlan_and_a_tunnel_count_once(kernel):
-    def traffic(moved=MIB):
+    def traffic(moved):
         kernel.interface("eth0", moved // 2)
         kernel.interface("eth1", moved // 2)
         kernel.interface("bond0", moved, uevent="DEVTYPE=bond")
@@ -97,7 +135,7 @@ def test_a_bond_a_bridge_a_vlan_and_a_tunnel_count_once(kernel):
 
 
 def test_a_port_counts_in_words_and_ip_over_it_is_not_added(kernel):
-    def traffic(moved=MIB):
+    def traffic(moved):
         kernel.port("mlx5_0", moved)
         kernel.port("mlx5_1", moved, state="1: DOWN")
         kernel.interface("ib0", moved, type=32)
@@ -109,12 +147,13 @@ def test_a_port_counts_in_words_and_ip_over_it_is_not_added(kernel):
 
 def test_a_port_whose_counter_has_stopped_proves_nothing(kernel):
     kernel.port("mlx4_0", 4 * (2**32 - 1))
-    assert "mlx4_0:1" in kernel.watch("beegfs").unavailable_reason
+    kernel.interface("eth0")
+    assert "mlx4_0:1" in kernel.watch("beegfs", lambda moved: kernel.interface("eth0", moved)).unavailable_reason
 
 
 @pytest.mark.parametrize(("kind", "devices"), [("xfs", ("dm-0",)), ("zfs", ("sda", "sdb"))])
 def test_a_stack_of_devices_counts_once(kernel, kind, devices):
-    def traffic(moved=MIB):
+    def traffic(moved):
         kernel.disk("sda", moved // 2)
         kernel.disk("sdb", moved // 2)
         kernel.disk("md0", moved, on=["sda", "sdb"])
@@ -128,7 +167,7 @@ def test_a_stack_of_devices_counts_once(kernel, kind, devices):
 def test_a_disk_that_keeps_no_count_proves_nothing(kernel):
     kernel.disk("nvme0n1", holds_folder=True)
     kernel.write("sys/block/nvme0n1/queue/iostats", 0)
-    assert "no count for nvme0n1" in kernel.watch("ext4").unavailable_reason
+    assert not kernel.watch("ext4").counts
 
 
 def test_a_ram_disk_is_memory(kernel):
@@ -137,7 +176,7 @@ def test_a_ram_disk_is_memory(kernel):
 
 
 def test_nfs_counts_what_its_server_sent_and_not_what_was_read(kernel):
-    def traffic(moved=MIB):
+    def traffic(moved):
         kernel.write("proc/self/mountstats", MOUNTSTATS.format(moved=moved))
         kernel.interface("eth0", 3 * moved)
 
@@ -147,7 +186,7 @@ def test_nfs_counts_what_its_server_sent_and_not_what_was_read(kernel):
 
 
 def test_lustre_counts_the_rpcs_of_this_file_system(kernel):
-    def traffic(moved=MIB):
+    def traffic(moved):
         for target in ("scratch-OST0000-osc-ff", "scratch-OST0001-osc-ff", "home-OST0000-osc-ee"):
             lines = f"req_waittime 9 samples [usecs] 1 2 3 4\nwrite_bytes   4 samples [bytes] 1 2 {moved // 2} 77"
             kernel.write(f"proc/fs/lustre/osc/{target}/stats", lines)
@@ -158,10 +197,148 @@ def test_lustre_counts_the_rpcs_of_this_file_system(kernel):
 
 
 @pytest.mark.parametrize(("kind", "options"), [("wekafs", "rw"), ("virtiofs", "rw"), ("xfs", "rw,dax=always")])
-def test_some_file_systems_go_past_the_counters(kernel, kind, options):
-    assert "past the kernel's counters" in kernel.watch(kind, options=options).unavailable_reason
+def test_a_file_system_that_goes_past_the_counters_is_not_refuted(kernel, kind, options):
+    kernel.disk("pmem0", holds_folder=kind == "xfs")
+    assert kernel.trusts(kind, lambda *_: kernel.interface("eth0"), options=options) == [UNSEEN] * 2
 
 
 def test_a_counter_that_is_reset_proves_nothing(kernel):
-    kernel.interface("eth0", MIB)
-    assert "reset" in kernel.watch("beegfs", lambda: kernel.interface("eth0", 0)).unavailable_reason
+    kernel.interface("eth0")
+    seen = kernel.watch("beegfs", lambda moved: kernel.interface("eth0", moved if moved == MIB else 0))
+    assert "reset" in seen.unavailable_reason and not seen.counts
+
+
+def test_efa_proves_but_does_not_refute(kernel):
+    def counters(sent, received):
+        for file, text in {
+            "state": "4: ACTIVE",
+            "hw_counters/tx_bytes": sent,
+            "hw_counters/rx_bytes": received,
+        }.items():
+            kernel.write(f"sys/class/infiniband/rdmap0s6/ports/1/{file}", text)
+
+    assert kernel.trusts("lustre", counters) == ["proved"] * 2
+    assert kernel.trusts("lustre", counters, reads_cross=False) == ["proved", UNSEEN]
+
+
+def test_omni_path_counts_in_flits(kernel):
+    assert (
+        kernel.trusts("lustre", lambda sent, got: kernel.port("hfi1_0", sent, received=got, unit=8)) == ["proved"] * 2
+    )
+
+
+def test_a_counter_that_misses_half_neither_proves_nor_refutes(kernel):
+    assert kernel.trusts("lustre", lambda sent, got: kernel.port("new_0", sent, received=got, unit=8)) == [UNSEEN] * 2
+
+
+@pytest.mark.parametrize(("carrier", "read"), [("mlx5_0", "refuted (hidden_cache)"), ("eno1", UNSEEN)])
+def test_only_the_card_that_carries_the_data_can_be_late_with_its_count(kernel, carrier, read):
+    def counters(sent, received):
+        kernel.port("mlx5_0", sent * (carrier == "mlx5_0"), received=1000)
+        kernel.interface("eno1", *((sent, received) if carrier == "eno1" else ()))
+
+    kernel.write("sys/bus/pci/drivers/igb/bind")
+    kernel.link("sys/class/net/eno1/device/driver", "sys/bus/pci/drivers/igb")
+    assert kernel.trusts("gpfs", counters, reads_cross=False) == ["proved", read]
+
+
+def test_a_clients_own_ssd_proves_nothing(kernel):
+    def counters(sent, received):
+        kernel.port("mlx5_0", sent, received=1000)
+        kernel.disk("nvme0n1", sent, read=received)
+
+    assert kernel.trusts("gpfs", counters) == ["proved", "refuted (hidden_cache)"]
+    assert kernel.trusts("gpfs", lambda sent, got: kernel.disk("nvme0n1", sent, read=got)) == [UNSEEN] * 2
+
+
+@pytest.mark.parametrize("kind", ["zfs", "ext4"])
+def test_a_multipath_drive_that_counts_only_on_its_hidden_paths(kernel, kind):
+    kernel.disk("nvme0n1", holds_folder=kind == "ext4")
+    kernel.write("sys/block/nvme0n1/stat", "0 0 0 0 0 0 0 0 0 0 0")
+    kernel.write("sys/block/nvme0c0n1/hidden", 1)
+    assert kernel.trusts(kind, lambda sent, got: kernel.disk("nvme0c0n1", sent, read=got)) == ["proved"] * 2
+
+
+@pytest.mark.parametrize("kind", ["s3", "fuse.juicefs"])
+def test_a_pod_whose_interface_misses_what_arrives(kernel, kind):
+    assert kernel.trusts(kind, lambda sent, _: kernel.interface("eth0", sent, 1437)) == ["proved", UNSEEN]
+
+
+def test_a_pod_whose_only_interface_is_a_vlan(kernel):
+    counters = lambda sent, got: kernel.interface("eth0", sent, got, uevent="DEVTYPE=vlan")  # noqa: E731
+    assert kernel.trusts("s3", counters) == ["proved"] * 2
+    assert kernel.trusts("s3", counters, reads_cross=False) == ["proved", UNSEEN]  # there is no cache to blame
+    assert kernel.trusts("fuse.s3fs", counters, reads_cross=False) == ["proved", "refuted (hidden_cache)"]
+
+
+@pytest.mark.parametrize(("share", "copies"), [(0.949, None), (0.951, 1), (3.99, 3.99), (4.01, None)])
+def test_what_a_trial_must_see(kernel, share, copies):
+    kernel.interface("eth0")
+    route = kernel.route("beegfs", lambda moved: kernel.interface("eth0", int(share * moved)))
+    assert (route.counters and pytest.approx(route.copies, abs=0.001)) == copies
+
+
+def test_other_traffic_cannot_pass_a_trial(kernel, monkeypatch):
+    kernel.interface("eth0")
+    now = iter([0, 0.001])
+    monkeypatch.setattr(
+        trial, "time", SimpleNamespace(sleep=lambda _: kernel.interface("eth0", MIB), monotonic=now.__next__)
+    )
+    assert not kernel.route("beegfs", lambda moved: kernel.interface("eth0", 2 * moved)).counters
+
+
+@pytest.mark.parametrize(("answered", "counts"), [(0.000199, False), (0.000201, True)])
+def test_an_interface_must_count_the_servers_answers(kernel, answered, counts):
+    kernel.interface("eth0")
+    route = kernel.route("beegfs", lambda moved: kernel.interface("eth0", moved, round(answered * moved)))
+    assert route.counts_reads == counts
+
+
+@pytest.mark.parametrize(("share", "lag_seconds"), [(0.0199, 0), (0.0201, 1)])
+def test_when_a_card_counts_as_carrying_the_data(kernel, share, lag_seconds):
+    def traffic(moved):
+        kernel.interface("eth0", moved)
+        kernel.interface("eno1", int(share * moved))
+
+    traffic(0)
+    kernel.write("sys/bus/pci/drivers/igb/bind")
+    kernel.link("sys/class/net/eno1/device/driver", "sys/bus/pci/drivers/igb")
+    assert kernel.watch("beegfs", traffic).lag_seconds == lag_seconds
+
+
+@pytest.mark.parametrize(("goes_on", "other_bytes"), [(True, MIB), (False, 0)])
+def test_traffic_before_and_after_a_span_is_other_works(kernel, monkeypatch, goes_on, other_bytes):
+    now, moved = [0.0], [0]
+
+    def pass_time(seconds, rate):
+        now[0], moved[0] = now[0] + seconds, moved[0] + round(rate * seconds)
+        kernel.disk("sda", moved[0], holds_folder=True)
+
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        pass_time(seconds, 10 * MIB if goes_on or len(pauses) == 1 else 0)
+
+    pass_time(0, 0)
+    monkeypatch.setattr(observer, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: now[0]))
+    monkeypatch.setattr(observer, "clock", lambda: now[0])
+    witness, watch = observer.Observer(kernel.route("ext4"), {0}, writes=False), Stopwatch(1, 0)
+    witness.start()
+    pass_time(0.1, 10 * MIB)
+    witness.stop(watch)
+    assert watch.counter_sample.other_bytes == pytest.approx(other_bytes, rel=0.01) and pauses == [0.05] * 2
+    for seconds, looks in ((1.84, 2), (0.02, 3)):  # the next look is due 2 s after the first
+        pass_time(seconds, 0)
+        witness.start()
+        assert len(pauses) == looks
+
+
+@pytest.mark.parametrize(("share", "is_limit"), [(1.09, True), (1.11, False)])
+def test_a_line_rate_that_was_clearly_passed_is_none(kernel, monkeypatch, share, is_limit):
+    kernel.interface("eth0", speed=8)
+    monkeypatch.setattr(observer, "clock", iter([0, MIB / 1e6 / share]).__next__)
+    assert (
+        bool(kernel.watch("beegfs", lambda moved: kernel.interface("eth0", moved)).link.line_bytes_per_second)
+        == is_limit
+    )

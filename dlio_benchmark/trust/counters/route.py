@@ -63,7 +63,7 @@ def route_to_folder(path: str, above: frozenset[str] = frozenset()) -> Route:
     if mount.is_memory:
         return Route(is_memory=True)
     if mount.type.startswith("nfs"):
-        return over_network(nfs_counters(mount, _device_number(path)))
+        return over_network(nfs_counters(mount, device_number(path)))
     if mount.type == "lustre":
         return over_network(lustre_counters(mount))
     if re.search(r"\bdax(,|$|=always)", mount.options):  # its data goes past the device's queue
@@ -84,23 +84,23 @@ def over_network(own_counters: Counters | None = None) -> Route:
     return Route(candidates=[links.counters], links=links)
 
 
-def cache_identity(path: str) -> int:
-    """Equal for two mounts of one kernel that share a page cache, themselves or in the folder that they pass on."""
+def lowest_folder(path: str) -> str:
+    """Where the files really lie, under any mounts that only pass them on."""
     seen = set()
     while path not in seen and (lower := _folder_under(machine.mount_of(path))):
         seen.add(path)
         path = lower
-    return _device_number(path)
+    return path
 
 
-def _device_number(path: str) -> int:
+def device_number(path: str) -> int:
     return os.stat(machine.nearest_existing(path)).st_dev
 
 
 def _devices_under(path: str, mount: machine.Mount) -> list[Path]:
     if mount.type == "btrfs":
         return disks.btrfs_devices(mount.source)
-    device = disks.device_numbered(_device_number(path))
+    device = disks.device_numbered(device_number(path))
     return [device] if device else []
 
 

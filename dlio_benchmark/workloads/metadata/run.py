@@ -217,7 +217,8 @@ class MetadataProbe:
         evidence = Evidence(f"{options.name} probe", "change", other_host=self._confirmed.get(name))
         if operation in ("stat", "list", "read"):
             evidence.kind, evidence.on_makers_host = "look-up", self._may_be_cached(operation)
-            evidence.other_host = options.create and not evidence.on_makers_host  # or another job may have looked
+            is_first_look = options.create and not evidence.on_makers_host  # or another job may have looked
+            evidence.other_host = is_first_look and self._other_hosts.can_prove
         if name == "file_create" and self._manifest.shape.write_bytes and not (options.fsync or options.sync):
             evidence.unsynced = f"The {options.name} files were not synced, so their data may be only in memory."
         if phase.verified is False:

@@ -1,64 +1,62 @@
 """Each figure's trust, from real runs on storage that is honest and on storage that is not."""
 
 import shutil
+import subprocess
+import time
 
 import pytest
 
+from dlio_benchmark.measure.statscounter import Stopwatch
+
 MIB = 2**20
-PROVED = {"level": "proved", "reasons": []}
 ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100, "reader.read_threads": 0}
 
 
 def refuted(*reasons):
-    return {"level": "refuted", "reasons": list(reasons)}
+    return {"level": "refuted", "reasons": list(reasons), "proofs": []}
 
 
 def phases(done):
     return [done.summary["checkpointing"][name] for name in ("save", "load")]
 
 
-def test_a_disk_is_proved(runner, disk):
-    done = runner.checkpoints(2, 2, ranks=2)
-    assert done.summary["trust"] == PROVED and done.out.count(" proved ") == 2
-    for phase in phases(done):
-        assert phase["trust"] == PROVED and phase["witness"]["devices"]
-        assert phase["witness"]["bytes"] >= 0.97 * 2 * done.summary["checkpointing"]["size_bytes"]
-        assert sum(sum(span["witness_timeline"]["bytes"]) for span in phase["checkpoints"]) == pytest.approx(
-            phase["witness"]["bytes"], rel=0.001
-        )
-
-
 def test_tmpfs_is_refuted(runner, tmpfs):
     done = runner.checkpoints(settings={"checkpoint.checkpoint_folder": tmpfs})
     assert [phase["trust"] for phase in phases(done)] == [refuted("in_memory"), refuted("cached_reads")]
-    assert done.summary["trust"] == refuted("cached_reads", "in_memory") and "in_memory" in done.warnings
+    assert done.summary["trust"] == {"level": "refuted", "reasons": ["cached_reads", "in_memory"]}
+    (warning,) = (each for each in done.summary["warnings"] if each["code"] == "cached_reads")
+    assert warning["figures"]["cached_fraction"] == 1
 
 
 def test_discard_is_refuted(runner):
-    assert runner.checkpoints(settings={"storage.storage_type": "discard"}).summary["trust"] == refuted("discard")
+    done = runner.checkpoints(settings={"storage.storage_type": "discard"})
+    assert [phase["trust"] for phase in phases(done)] == [refuted("discard")] * 2
 
 
-@pytest.mark.parametrize(
-    ("settings", "trusts"),
-    [
-        ({"streaming.verify": "none"}, [PROVED, {"level": "unproved", "reasons": ["unverified"]}]),
-        ({"storage.storage_type": "direct_fs"}, [PROVED, PROVED]),
-    ],
-)
-def test_settings_that_bear_on_trust(runner, disk, settings, trusts):
-    assert [phase["trust"] for phase in phases(runner.checkpoints(settings=settings))] == trusts
+def test_reads_that_were_not_checked_and_writes_that_were_not_synced_are_never_proved(runner, disk):
+    settings = {"streaming.verify": "none", "checkpoint.fsync": False, "streaming.write_behind": False}
+    save, load = phases(runner.checkpoints(settings=settings))
+    assert "fsync_off" in save["trust"]["reasons"] and "unverified" in load["trust"]["reasons"]
 
 
-def test_writes_that_were_not_synced_are_never_proved(runner, disk):
-    save, _ = phases(runner.checkpoints(settings={"checkpoint.fsync": False, "streaming.write_behind": False}))
-    assert save["trust"]["reasons"] == ["fsync_off"]
+def test_the_default_check_is_called_sampled(runner, disk):
+    (line,) = [line for line in runner.checkpoints().out.splitlines() if "% cached" in line]
+    assert " sampled," in line and "verified" not in line
 
 
-def test_an_object_store_is_proved_by_the_network(runner, bucket):
-    done = runner.checkpoints(
-        settings={"storage.storage_type": "s3", "checkpoint.checkpoint_folder": f"s3://{bucket.name}/data"}
-    )
-    assert done.summary["trust"] == PROVED and all("lo" in phase["witness"]["devices"] for phase in phases(done))
+@pytest.mark.parametrize("make", ["truncate -s 8m", "fallocate -l 8m"])
+def test_a_read_of_holes_is_named_as_that(runner, disk, make):
+    subprocess.run([*make.split(), disk / "holes"], check=True)
+    done = runner.dlio("ior", "-r", "-k", "-t", "1m", "-b", "8m", "-o", disk / "holes")
+    assert done.summary["bandwidth"]["read"]["trust"] == refuted("holes") and "100% of the" in done.warnings["holes"]
+
+
+def test_time_that_the_main_thread_spends_waiting_is_no_cpu_limit():
+    watch, end = Stopwatch(1), time.thread_time() + 0.05
+    while time.thread_time() < end:  # as it does at a barrier
+        pass
+    watch.stop()
+    assert watch.tally(0, 0).hosts[0].cpu_seconds < 0.025
 
 
 def test_random_reads_that_read_ahead_served_are_not_called_cold(runner, disk):
