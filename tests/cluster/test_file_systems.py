@@ -13,6 +13,9 @@ pytestmark = pytest.mark.cluster
 
 NFS = "with-nfs", ("linux.uml", "exportfs", "insmod")
 MOOSEFS = "with-moosefs", ("mfsmaster", "mfschunkserver", "mfsmount")
+CEPHFS = "with-cephfs", ("ceph-mon", "ceph-mgr", "ceph-osd", "ceph-mds", "ceph-fuse")
+GLUSTERFS = "with-glusterfs", ("glusterd", "gluster", "glusterfs")
+CLUSTER = "with-cluster", MOOSEFS[1]
 
 MAIN_JOB = """
 cd "$(mktemp -d)" && mpirun -n 2 {as_host} dlio_benchmark workload=llama3_8b workload.run.scale=0.0001 \
@@ -32,10 +35,20 @@ def within(lab, *command, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
+@pytest.mark.parametrize("lab", [NFS, MOOSEFS, CEPHFS, GLUSTERFS], ids=["nfs", "moosefs", "cephfs", "glusterfs"])
 def test_the_main_job(lab):
     output = within(lab, "bash", "-c", MAIN_JOB.format(as_host=LAB / "as-host"))
     assert "on 2 ranks and 2 hosts" in output and len(re.findall(r"^ok ", output, re.MULTILINE)) == 10
+
+
+def test_the_main_job_on_four_clients():
+    script = """
+    cd "$TMPDIR" && mpirun -n 4 dlio_benchmark workload=llama3_8b workload.run.scale=0.0001 \
+        workload.checkpoint.checkpoint_folder=$LAB_SHARED/ck workload.checkpoint.time_between_checkpoints=0 &&
+    on-host neighbour dlio verify $LAB_SHARED/ck
+    """
+    output = within(CLUSTER, "bash", "-c", script)
+    assert "on 4 ranks and 4 hosts" in output and len(re.findall(r"^ok ", output, re.MULTILINE)) == 10
 
 
 @pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
