@@ -59,9 +59,9 @@ class OtherHosts:
             return (kernel, device_number(folder)), (kernel, device_number(lowest_folder(folder)))
 
         by_host = group.combine({host: group.run(caches)} if cluster.leads_host(group.rank) else {}, or_)
-        self._caches, lowest = zip(*(by_host[index] for index in range(len(by_host))), strict=True)
+        self._caches: list[Hashable] = [by_host[index][0] for index in range(len(by_host))]
         self._exist = storage.traits.keeps_data and len(set(self._caches)) > 1
-        self.can_prove = self._exist and len(set(lowest)) == len(set(self._caches))
+        self.can_prove = self._exist and len({lowest for _, lowest in by_host.values()}) == len(set(self._caches))
 
     def share_a_cache(self, first_rank: int, second_rank: int) -> bool:
         return self._cache_of(first_rank) == self._cache_of(second_rank)

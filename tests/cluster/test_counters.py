@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from mounts import LAB, require
-from test_file_systems import MOOSEFS, NFS, within
+from test_file_systems import CLUSTER, MOOSEFS, NFS, within
 
 pytestmark = pytest.mark.cluster
 
@@ -35,8 +35,8 @@ def job_in(lab, folder, scale, before="", launcher="", more="", **environment):
     return output, section["save"], section["load"]
 
 
-def assert_proved(phase, most=1.03):
-    assert phase["trust"] == {"level": "proved", "reasons": []}
+def assert_proved(phase, proofs=("counters",), most=1.03):
+    assert phase["trust"] == {"level": "proved", "reasons": [], "proofs": list(proofs)}
     assert 0.97 <= phase["witness"]["bytes"] / sum(span["bytes"] for span in phase["checkpoints"]) <= most
 
 
@@ -45,6 +45,49 @@ def test_the_disk(runner, disk):
     section = runner.checkpoints(2, 2, {"model.num_layers": 20}, ranks=2).summary["checkpointing"]
     assert_proved(section["save"])
     assert_proved(section["load"])
+    seen = sum(sum(span["witness_timeline"]["bytes"]) for span in section["save"]["checkpoints"])
+    assert seen == pytest.approx(section["save"]["witness"]["bytes"], rel=0.001)
+
+
+def test_a_default_run_on_one_disk_passes_with_no_flag(runner, disk, dlio):
+    subprocess.run(["sync"], check=True)
+    (disk / "spec.yaml").write_text("write: 1 MB/s\nread: 1 MB/s")
+    assert dlio("accept", runner.checkpoints(2, 2).results, "--spec", "spec.yaml").status == 0
+
+
+def test_an_object_store_is_proved_by_the_network(runner, bucket):
+    settings = {"storage.storage_type": "s3", "checkpoint.checkpoint_folder": bucket.url}
+    section = runner.checkpoints(settings=settings).summary["checkpointing"]
+    for phase in (section["save"], section["load"]):
+        assert_proved(phase)
+        assert phase["witness"]["devices"] == ["lo"]
+    assert not [key for key in bucket.objects() if "trial" in key]
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_in_a_pod_only_another_host_can_prove(hosts):
+    launcher = f"{LAB / 'in-pod'} mpirun -n {hosts} {LAB / 'as-host'}"
+    _, *phases = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0003, launcher=launcher)
+    trust = [("unproved", ["unwitnessed"], []), ("proved", [], ["other_host"])][hosts - 1]
+    assert [(tuple(phase["trust"].values()), phase["limit"] == "storage") for phase in phases] == [(trust, False)] * 2
+
+
+def test_on_the_cluster_the_suite_passes_and_only_a_first_read_is_proved_by_its_host():
+    script = """
+    cd "$TMPDIR" && mpirun -n 4 dlio_benchmark workload=acceptance workload.run.folder=$LAB_SHARED/p hydra.run.dir=suite \
+        workload.run.scale=0.002 workload.bandwidth.transfer_size=256k >/dev/null || exit
+    printf '%s\n' 'write: 1 KB/s' 'read: 1 KB/s' 'random read: 1 IOPS' 'random write: 1 IOPS' 'metadata: 1 a second' >spec.yaml
+    dlio accept suite --spec spec.yaml || exit
+    for counts in "1 0" "0 1" "0 1"; do
+        set -- $counts
+        mpirun -n 4 dlio_benchmark workload=llama3_8b workload.run.scale=0.0002 workload.run.folder=$LAB_SHARED/ck \
+            workload.checkpoint.num_checkpoints_write=$1 workload.checkpoint.num_checkpoints_read=$2 | grep ' proved '
+    done
+    on-host client1 "dlio clean --yes $LAB_SHARED && find $LAB_SHARED -type f | wc -l"
+    """
+    output = within(CLUSTER, "bash", "-c", script)
+    lines = [line for line in output.splitlines() if re.match("(write|read) +proved", line)]
+    assert ["another host" in line for line in lines] == [True, True, False] and output.endswith("\n0\n")
 
 
 def test_a_link_of_known_speed_is_the_limit():
@@ -57,17 +100,16 @@ def test_a_link_of_known_speed_is_the_limit():
         assert max(timeline["bytes"]) / timeline["bin_seconds"] < 1.5 * 400e6 / 8
 
 
-def test_a_client_with_its_own_cache_is_refuted():
+def test_a_client_with_its_own_cache_is_not_proved():
     require("rclone")
-    output, save, load = job_in(MOOSEFS, "$LAB_WORK/cached/ck", 0.0005, before=CACHING_MOUNT)
-    assert save["trust"] == {"level": "refuted", "reasons": ["held_back"]}
-    assert load["trust"] == {"level": "refuted", "reasons": ["hidden_cache"]} and "0% cached" not in output
+    _, save, load = job_in(MOOSEFS, "$LAB_WORK/cached/ck", 0.0005, before=CACHING_MOUNT)
+    assert save["trust"] == load["trust"] == {"level": "unproved", "reasons": ["unwitnessed"], "proofs": []}
 
 
-def test_nfs_is_proved_by_its_own_counters():
+def test_nfs_is_proved_by_another_host_and_its_own_counters():
     _, *phases = job_in(NFS, "$LAB_SHARED/ck", 0.0002, launcher=f"mpirun -n 2 {LAB / 'as-host'}")
     for phase in phases:
-        assert_proved(phase)
+        assert_proved(phase, ["other_host", "counters"])
         assert phase["witness"]["devices"] == ["nfs"]
 
 
