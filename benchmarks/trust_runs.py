@@ -82,7 +82,7 @@ _LAZY = f"{_ONE} streaming.write_behind=false"
 _TMPFS = "mount -t tmpfs lab data"
 _BINDFS = "mkdir lower; bindfs lower data"
 _LOOP = "truncate -s 1g image; mkfs.ext4 -q image; mount -o loop image data"
-_RCLONE = """rclone mount $LAB_SHARED data --config /dev/null --cache-dir cache --vfs-cache-mode full --vfs-write-back {} &
+_RCLONE = """rclone mount $LAB_SHARED data --config /dev/null --cache-dir c --vfs-cache-mode full --vfs-write-back {} &
     until mountpoint -q data; do sleep 0.1; done"""
 _READER = """dd if=/dev/urandom of=other bs=1M count=64 conv=fsync
     for _ in $(seq {}); do while :; do dd if=other of=/dev/null bs=8M iflag=direct; done & done"""

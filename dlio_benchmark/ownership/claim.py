@@ -8,14 +8,14 @@ import contextlib
 import copy
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import or_
 from typing import TypeVar
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import CHECKS
-from dlio_benchmark.errors import FullError, InputError, StorageError, refusing
+from dlio_benchmark.errors import CorruptError, FullError, InputError, MissingError, StorageError, refusing
 from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.mpi.background import Team
 from dlio_benchmark.mpi.cluster import Cluster
@@ -48,6 +48,7 @@ class Claimant:
     started_utc: str
     room: Room = field(default_factory=Room)
     dead_jobs: set[str] = field(default_factory=set)
+    leases: list[Lease] = field(default_factory=list)
 
     def holder(self) -> Holder:
         """A collective: this rank, as a lease describes it."""
@@ -58,6 +59,17 @@ class Claimant:
         if {space for space, _ in processes} != {machine.pid_space()}:
             return own
         return replace(own, pid_space=machine.pid_space(), pids=tuple(sorted(pid for _, pid in processes)))
+
+    @contextlib.contextmanager
+    def blaming_lost_leases(self) -> Iterator[None]:
+        """Data that is wrong or gone is no fault of the storage's if another job has taken the folder."""
+        try:
+            yield
+        except (CorruptError, MissingError):
+            with contextlib.suppress(StorageError):
+                for lease in self.leases:
+                    self.group.run(lease.confirm)
+            raise
 
     def require_room(self) -> list[Notice]:
         """A collective, once every claim has reserved its room."""
@@ -297,7 +309,8 @@ class Claim:
     def _new_lease(self, mode: str) -> Lease:
         claimant, group = self._claimant, self._group
         terms = Terms(self._scope, mode, claimant.run_id, group.rank)
-        return Lease(self._storage, terms, self._holder, group.activity, claimant.dead_jobs)
+        claimant.leases.append(Lease(self._storage, terms, self._holder, group.activity, claimant.dead_jobs))
+        return claimant.leases[-1]
 
     def _settle_owner(self) -> int:
         """Of the hosts that took a lease in one folder, the first keeps it."""

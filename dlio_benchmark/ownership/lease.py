@@ -32,7 +32,8 @@ from dlio_benchmark.terminal import tell
 
 RENEWAL_SECONDS = 1.0
 LEASE_SECONDS = 20.0
-EVERYTHING = "all"  # the scope that overlaps every other
+EVERYTHING = "all"  # the scope that overlaps every other but that of results
+RESULTS = "results"
 PREFIX = ".dlio-lease-"
 
 _NAME = re.compile(rf"{re.escape(PREFIX)}(\w+)-(read|write)-([0-9a-f]{{32}})-(\d+)(?:\.\d+)?", re.ASCII)
@@ -78,8 +79,15 @@ class Terms(NamedTuple):
     def key(self) -> str:
         return f"{PREFIX}{self.scope}-{self.mode}-{self.job}-{self.rank}"
 
+    @property
+    def guards_changes(self) -> bool:
+        """Not of results: a job that was suspended must still be able to report that."""
+        return self.mode == "write" and self.scope != RESULTS
+
     def excludes(self, other: "Terms") -> bool:
-        overlaps = self.scope == other.scope or EVERYTHING in (self.scope, other.scope)
+        overlaps = self.scope == other.scope or (
+            EVERYTHING in (scopes := (self.scope, other.scope)) and RESULTS not in scopes
+        )
         return overlaps and self.job != other.job and "write" in (self.mode, other.mode)
 
 
@@ -147,7 +155,7 @@ class Lease:
             self._storage.remove(self.terms.key)
             time.sleep(random.uniform(0, pause_seconds := min(2 * pause_seconds, LEASE_SECONDS / 4)))
             self._activity.advance()
-        self._fence = Fence(self._activity, self._storage.locate(), self.terms.mode == "write", began, self._renew)
+        self._fence = Fence(self._activity, self._storage.locate(), self.terms.guards_changes, began, self._renew)
 
     def confirm(self) -> None:
         """Raises LeaseLost unless it is still held."""
@@ -218,10 +226,19 @@ class Lease:
 
 
 class SoleLeases:
-    """For a command of one process, such as `dlio clean`. It goes without a lease where it cannot store one."""
+    """For one process, such as `dlio clean`. It goes without a lease where it cannot store one."""
 
-    def __init__(self, activity: Activity, scope: str = EVERYTHING, mode: str = "write") -> None:
-        self._terms, self._activity, self._dead_jobs = Terms(scope, mode, new_seed(), 0), activity, set[str]()
+    def __init__(
+        self,
+        activity: Activity,
+        scope: str = EVERYTHING,
+        mode: str = "write",
+        job: str = "",
+        dead: set[str] | None = None,
+    ) -> None:
+        """A run gives its id as the `job`, and the jobs that it knows to be `dead`."""
+        self._terms, self._activity = Terms(scope, mode, job or new_seed(), 0), activity
+        self._dead_jobs = set() if dead is None else dead
         started_utc, pid = datetime.now(timezone.utc).isoformat(), os.getpid()
         self._holder = Holder(machine.user(), socket.gethostname(), pid, started_utc, machine.pid_space(), (pid,))
 

@@ -23,6 +23,7 @@ from dlio_benchmark.units import KIB, MIB
 
 LEAST_PROOF_BYTES = 16  # fewer could match by chance
 GLANCE_BYTES = 4 * KIB
+SMALL_FILE_BYTES = 64 * KIB
 THOROUGH_BYTES = 4 * MIB
 ALL = slice(None)
 
@@ -161,7 +162,7 @@ class OwnershipChecker:
                 if (folder := key.rpartition("/")[0]) not in seen:  # another host may have changed it
                     seen.add(folder)
                     self._storage.refresh(folder)
-                self._storage.read_ahead(key, GLANCE_BYTES)
+                self._storage.read_ahead(key, 4 * GLANCE_BYTES)
             yield from batch
 
 
@@ -183,7 +184,7 @@ class KnownBytes:
         most_bytes = self.size_bytes + (MOST_ALIGNMENT if self.cut_off and self.size_bytes else 0)
         if not least_bytes <= status.size_bytes <= most_bytes:
             return False
-        evidence = self._matching_bytes(storage, key, _pieces_of(status.size_bytes, thorough))
+        evidence = self._matching_bytes(storage, key, pieces_of(status.size_bytes, thorough))
         if not self.cut_off or evidence is None or evidence >= least_bytes // 2:
             return evidence is not None
         # It met little but holes. A few bytes could match by chance, and a file of holes alone has nothing to lose.
@@ -207,10 +208,10 @@ def _is_same_but_for_holes(found: Buffer, wanted: Buffer) -> bool:
     return len(found) == len(wanted) and not ((found != wanted) & (found != 0)).any()
 
 
-def _pieces_of(size_bytes: int, thorough: bool) -> list[range]:
-    """Spread evenly from a file's first byte to its last. They cover a small file whole."""
-    count, piece_bytes = (_THOROUGH_PIECES, THOROUGH_BYTES // _THOROUGH_PIECES) if thorough else (2, GLANCE_BYTES)
-    if size_bytes <= count * piece_bytes:
+def pieces_of(size_bytes: int, thorough: bool) -> list[range]:
+    """What is read of a file: all of a small one, and else pieces spread evenly from its first byte to its last."""
+    count, piece_bytes = (_THOROUGH_PIECES, THOROUGH_BYTES // _THOROUGH_PIECES) if thorough else (3, GLANCE_BYTES)
+    if size_bytes <= max(count * piece_bytes, SMALL_FILE_BYTES):
         return [range(size_bytes)] if size_bytes else []
     starts = ((size_bytes - piece_bytes) * number // (count - 1) for number in range(count))
     return [range(start, start + piece_bytes) for start in starts]

@@ -5,11 +5,11 @@ A file is moved, replaced or added to only if its content shows that a benchmark
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import json
 import os
 import re
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,6 @@ class ResultFolder:
         self._signatures = (
             _SIGNATURES | {self._log_name: signatures.LOG} | dict.fromkeys(config_files, signatures.CONFIG)
         )
-        self._lock_fd: int | None = None
 
     def obstacle(self) -> Path | None:
         """A file of someone else's that has a name which the run needs. It changes nothing."""
@@ -76,34 +75,21 @@ class ResultFolder:
                 return path
         return None
 
-    def open(self) -> None:
+    def open(self, claim: Callable[[Path], object]) -> None:
+        """`claim` keeps other jobs out of the folder, before anything in it is changed."""
         if obstacle := self.obstacle():
             raise _in_the_way(obstacle)
-        self._make_and_lock()
+        if self._numbered:
+            self.path = make_numbered(self.path)
+        else:
+            self.path.mkdir(parents=True, exist_ok=True)
+        claim(self.path)
         self._move_earlier_run_aside()
         for name, content in self._config_files.items():
             (self.path / name).parent.mkdir(exist_ok=True)
             write_atomically(self.path / name, (signatures.YAML_MARK + content).encode())
         self.log("")
         self.is_open = True
-
-    def close(self) -> None:
-        if self._lock_fd is not None:
-            os.close(self._lock_fd)
-            self._lock_fd = None
-
-    def _make_and_lock(self) -> None:
-        if self._numbered:
-            self.path = make_numbered(self.path)
-        else:
-            self.path.mkdir(parents=True, exist_ok=True)
-        self._lock_fd = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(errno.EEXIST, "another job is writing its results here") from None
-        except OSError:
-            pass  # a file system that cannot lock a folder
 
     def _move_earlier_run_aside(self) -> None:
         """So that none of its files can pass for this run's, and none is lost."""

@@ -35,7 +35,7 @@ class RunContext:
         self.run_id = run_id
         self.recipe = Recipe(run_id, settings.payload.compress_ratio, settings.payload.dedup_ratio)
         self.routes: dict[str, Route | None] = {}  # to each storage, by its location; None unless this rank leads
-        self.claimant = Claimant(group, cluster, run_id, recorder.started_utc)
+        self.claimant = Claimant(group, cluster, run_id, recorder.started_utc, dead_jobs=recorder.dead_jobs)
 
     def run(self, step: Callable[[], T]) -> T:
         """Run a step of this rank's on the worker thread, under the watchdog. Storage is used only in such steps."""

@@ -1,20 +1,25 @@
 """The record of one run: its log, its progress, and at the end its summary or its failure."""
 
+import contextlib
 import dataclasses
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from dlio_benchmark import machine
+from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.redact import redact, redact_text
-from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, InputError
+from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, Cancelled, InputError
 from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.io.storage.oserrors import explained
+from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
+from dlio_benchmark.ownership.lease import RESULTS, SoleLeases
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, utc_stamp
@@ -59,7 +64,14 @@ class Recorder:
     """Every rank has one. Rank 0's writes the files, but any rank's may report a failure."""
 
     def __init__(
-        self, group: Group, cluster: Cluster, request: Request, status: JobStatus, program: str, started: float
+        self,
+        group: Group,
+        cluster: Cluster,
+        request: Request,
+        status: JobStatus,
+        program: str,
+        run_id: str,
+        started: float,
     ) -> None:
         self.notices = list(request.notices)
         self.progress = Progress(group.is_root and stderr_reaches_terminal())
@@ -68,6 +80,8 @@ class Recorder:
         self._status, self._started = status, started
         self.results_option = results_option(program)
         self._folder = _folder_of(request)
+        self._lease = contextlib.ExitStack()  # on that folder
+        self._run_id, self.dead_jobs = run_id, set[str]()  # the run waits for a dead job's leases only once
         self._storage_facts: Json = {}
         self._abilities: dict[str, MountAbilities] = {}  # by location
         self._notes = Notes(is_soak=bool(request.settings.run.duration))
@@ -174,23 +188,25 @@ class Recorder:
     def close(self) -> None:
         """A collective."""
         self._status.release_results()
-        self._folder.close()
+        self._group.run(self._lease.close)
         self._group.barrier()
         self._has_finished = True
 
     def record_failure(self, fault: Fault) -> str | None:
         """Returns the file written. A refusal leaves none, as it must leave the result folder as it was."""
         if self._has_finished or (fault.exit_status == EXIT_BAD_INPUT and not self._has_begun):
+            self._lease.close()
             return None
         try:
             if not self._has_begun and not self._folder.is_open:
-                self._folder.open()
+                self._folder.open(self._take_lease)
             self._folder.fail(self._unfinished() | {"failed_utc": utc_stamp(time.time()), "error": fault.as_json()})
             self._folder.log(f"error: {fault}")
             return str(self._folder.path / FAILURE)
-        except OSError:
+        except (OSError, BenchmarkError, Cancelled):  # the last two if another job has the folder
             return None
         finally:
+            self._lease.close()
             self._status.release_results()  # no sooner: this rank may be killed while it writes
 
     def _head(self) -> Json:
@@ -201,9 +217,13 @@ class Recorder:
         ]
         return {key: value for key, value in to_json(head).items() if not key.endswith("info")}
 
+    def _take_lease(self, folder: Path) -> None:
+        leases = SoleLeases(self._group.activity, RESULTS, "write", self._run_id, self.dead_jobs)
+        self._lease.enter_context(leases.holding(PosixStorage(str(folder.absolute()), Activity())))
+
     def _open_folder(self) -> None:
         try:
-            self._write(self._folder.open)
+            self._write(lambda: self._folder.open(self._take_lease))
             self._write(lambda: self._folder.note_progress(self._unfinished()))
         except BenchmarkError as error:
             raise InputError(f"{error.message} The results go where {self.results_option} says.", error.file) from None

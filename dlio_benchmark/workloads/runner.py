@@ -71,8 +71,9 @@ class Runner:
             workload.prepare(context)
         context.warn_of(context.claimant.require_room())
         context.recorder.begin()
-        for workload in workloads:
-            workload.run()
+        with context.claimant.blaming_lost_leases():
+            for workload in workloads:
+                workload.run()
         return self._finish(context, workloads)
 
     def report_fault(self, fault: Fault) -> None:
@@ -91,7 +92,7 @@ class Runner:
         redact_settings(asdict(request.settings))  # any rank may report a fault, so each must know the secrets
         cluster = self.cluster
         run_id, started = group.broadcast((new_seed(), time.time()))
-        self._recorder = Recorder(group, cluster, request, self.status, self._program, started)
+        self._recorder = Recorder(group, cluster, request, self.status, self._program, run_id, started)
         group.stall_timeout = request.settings.run.stall_timeout
         group.on_progress = self._recorder.show_progress if group.is_root else None
         return RunContext(request.settings, group, cluster, self._recorder, run_id)

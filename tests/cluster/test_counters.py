@@ -74,9 +74,10 @@ def test_in_a_pod_only_another_host_can_prove(hosts):
 
 def test_on_the_cluster_the_suite_passes_and_only_a_first_read_is_proved_by_its_host():
     script = """
-    cd "$TMPDIR" && mpirun -n 4 dlio_benchmark workload=acceptance workload.run.folder=$LAB_SHARED/p hydra.run.dir=suite \
-        workload.run.scale=0.002 workload.bandwidth.transfer_size=256k >/dev/null || exit
-    printf '%s\n' 'write: 1 KB/s' 'read: 1 KB/s' 'random read: 1 IOPS' 'random write: 1 IOPS' 'metadata: 1 a second' >spec.yaml
+    cd "$TMPDIR" && mpirun -n 4 dlio_benchmark workload=acceptance workload.run.folder=$LAB_SHARED/p \
+        hydra.run.dir=suite workload.run.scale=0.002 workload.bandwidth.transfer_size=256k >/dev/null || exit
+    printf '%s\n' 'write: 1 KB/s' 'read: 1 KB/s' 'random read: 1 IOPS' 'random write: 1 IOPS' \
+        'metadata: 1 a second' >spec.yaml
     dlio accept suite --spec spec.yaml || exit
     for counts in "1 0" "0 1" "0 1"; do
         set -- $counts

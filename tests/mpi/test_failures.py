@@ -187,7 +187,7 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_obstacle(runner):
     before = files_in(runner.data)
     runner.checkpoints().error(2, "another job", HOST)
     elsewhere = {"checkpoint.checkpoint_folder": runner.folder / "elsewhere"}
-    runner.checkpoints(settings=elsewhere, results=first.results).error(2, "another job is writing its results")
+    runner.checkpoints(settings=elsewhere, results=first.results).error(2, "is writing here", "hydra.run.dir")
     assert files_in(runner.data) == before
     first.kill()
     assert (first.finish().results / "unfinished.json").exists()

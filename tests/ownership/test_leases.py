@@ -175,9 +175,46 @@ def test_a_reader_keeps_clean_and_writers_away_but_not_other_readers(runner, dli
     assert reader.finish().summary["training"]["verified"] and not list(runner.data.glob(".dlio-lease*"))
 
 
+def test_a_reader_whose_lease_was_taken_does_not_blame_the_storage(runner):
+    assert runner.checkpoints(1, 0, SMALL).status == 0
+    slow = {"DLIO_CONSTANTS": json.dumps({"ownership.lease.RENEWAL_SECONDS": 600})}
+    start = lambda **more: runner.start_checkpoints(0, 1, SMALL, env=slow, **more)  # noqa: E731
+    reader, gate = held_at(runner, start, "preadv", "model_states")
+    for path in (*runner.data.glob(".dlio-lease*"), *runner.data.glob("*/*optim*")):
+        path.unlink()
+    gate.touch()
+    reader.finish().error(1, "another job took over")
+
+
+@pytest.mark.slow
+def test_two_hosts_cannot_share_a_result_folder(runner):
+    with mounts.two_hosts(runner.folder) as hosts:
+        start = lambda **more: runner.start_checkpoints(1, 0, SMALL, results=hosts.clients[0], **more)  # noqa: E731
+        first, gate = held_at(runner, start, "fsync", "optim")
+        elsewhere = SMALL | {"checkpoint.checkpoint_folder": runner.folder / "elsewhere"}
+        runner.checkpoints(1, 0, elsewhere, results=hosts.clients[1]).error(2, "is writing here", "hydra.run.dir")
+        gate.touch()
+        assert first.finish().summary and not list(hosts.stored.glob(".dlio-lease*"))
+
+
+@pytest.mark.slow
+def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
+    mounts.require("unshare")
+    for name in ("a", "b", "data"):
+        (runner.folder / name).mkdir()
+    hosts = mounts.TwoHosts(
+        runner.data, runner.data, [], {"LAB_MOUNTS": str(runner.folder), "LAB_SHARED": str(runner.data)}
+    )
+    for replaced in ("a", "b", "a"):
+        shutil.rmtree(runner.folder / replaced)
+        (runner.folder / replaced).mkdir()
+        assert runner.training(generate=True, **hosts.options()).summary["training"]["verified"]
+
+
 def test_clean_and_verify_refuse_while_a_job_writes_and_need_not_wait_once_it_is_killed(runner, dlio):
     job, _ = held_at(runner, lambda **more: runner.start_checkpoints(1, 0, SMALL, **more), "fsync", "optim")
-    for folder in (runner.data, runner.data / "global_epoch1_step1"):
+    (runner.folder / "latest").symlink_to(runner.data / "global_epoch1_step1")
+    for folder in (runner.data, runner.data / "global_epoch1_step1", runner.folder / "latest"):
         dlio("clean", folder, "--yes").error(2, "another job")
         dlio("verify", folder).error(2, "another job")
     job.kill()

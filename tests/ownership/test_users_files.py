@@ -16,6 +16,7 @@ from support import SAMPLES, Runner, files_in, overwrite, tracing, wait_until
 
 SMALL = {"run.scale": 0.02}
 WEIGHTS = "global_epoch1_step1/zero_pp_rank_0_mp_rank_0_model_states.pt"
+OTHER_FORMATS = ["npz", "jpeg", "tfrecord", "indexed_binary", "png", "hdf5", "parquet"]
 GENERATE = {"workflow.train": False, "dataset.record_length_bytes": 10_000}
 
 
@@ -112,7 +113,12 @@ def test_a_users_files_under_our_own_names_survive_every_workload(tmp_path, writ
         own, half = noise(len(old), path.name), len(old) // 2
         kinds = [own, own[:20], own[:half], own[:half] + bytes(half), bytes(half) + own[:half]]
         if path in files and path.suffix != ".idx":
-            kinds += [own[:half] + old[half:], old + b"appended", *[sibling] * (sibling != old)]
+            kinds += [
+                own[:half] + old[half:],
+                old[:half] + own[half:],
+                old + b"appended",
+                *[sibling] * (sibling != old),
+            ]
         if path.suffix == ".npy":  # real samples of the same shape have our header
             kinds.append(old[:128] + own[128:])
         planted[path] = data.draw(st.sampled_from(kinds))
@@ -229,8 +235,42 @@ def test_the_ranks_share_one_small_read_of_each_file_and_only_one_reads_the_mani
     assert runner.training(many, generate=True, ranks=3, launcher=launcher).status == 0
     traces = [path.read_text() for path in runner.folder.glob("trace.*")]
     reads = [re.findall(r"pread64\(\d+<.*/img_.*= (\d+)", trace) for trace in traces]
-    assert sorted(filter(None, reads)) == [["4096"] * 100] * 3
+    assert sorted(filter(None, reads)) == [["10128"] * 100] * 3
     assert sum('.npy.json", O_RDONLY' in trace for trace in traces) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["npy", "csv", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_FORMATS)]
+)
+def test_a_users_edits_stay_though_the_manifest_is_newer(runner, dlio, name):
+    settings = GENERATE | {"dataset.format": name, "dataset.record_length_bytes": 160_000}
+    assert runner.training(settings, generate=True).status == 0
+    grown, rewritten = (runner.data / f"train/img_0{number}_of_12.{name}" for number in (3, 4))
+    overwrite(grown, grown.stat().st_size, b"1,2,3\n" * 1000)
+    if name not in ("csv", "png", "hdf5", "parquet"):
+        overwrite(rewritten, 20_000, noise(120_000))
+    for path in runner.data.glob(".*.json"):
+        os.utime(path, (4e9, 4e9))
+    assert dlio("clean", runner.data, "--yes").status == 0
+    left = {path for path in contents(runner.data) if path.suffix != ".idx"}
+    assert left == ({grown} if name in ("csv", "png", "hdf5", "parquet") else {grown, rewritten})
+
+
+def test_a_link_to_another_folders_checkpoint_is_not_followed(runner):
+    assert runner.checkpoints(1, 0, SMALL).status == 0
+    (runner.folder / "other").mkdir()
+    (runner.folder / "other/global_epoch1_step1").symlink_to(runner.data / "global_epoch1_step1")
+    before = contents(runner.data)
+    runner.checkpoints(1, 0, SMALL | {"checkpoint.checkpoint_folder": runner.folder / "other"}).error(2, "is a link")
+    assert contents(runner.data) == before
+
+
+def test_a_file_in_the_way_of_a_larger_tree_is_refused_before_the_old_one_goes(runner):
+    assert runner.dlio("mdtest", "-d", runner.data, "-n", 5, "-F", "-C").status == 0
+    theirs = plant(runner.data / "metadata.tree/iteration.0/shared/file.0.7", b"REAL")
+    before = contents(runner.data)
+    runner.dlio("mdtest", "-d", runner.data, "-n", 10, "-F", "-C").error(2, theirs)
+    assert contents(runner.data) == before and runner.dlio("mdtest", "-d", runner.data, "-n", 7, "-F").status == 0
 
 
 def test_an_index_stays_with_the_users_data_file(runner, dlio):

@@ -146,7 +146,7 @@ def test_a_name_proves_nothing(tmp_path, name, kind):
     before, folder = content_of(tmp_path), ResultFolder(str(tmp_path), "", CONFIG_FILES)
     assert folder.obstacle() == tmp_path / name
     with pytest.raises(OSError, match="in the way"):
-        folder.open()
+        folder.open(lambda _: None)
     assert content_of(tmp_path) == before
 
 
@@ -204,7 +204,6 @@ def test_an_earlier_run_is_moved_aside_whole(tmp_path, writer):
         shutil.copytree(TESTS / "golden/results/full", tmp_path, dirs_exist_ok=True)
     lay_out(tmp_path, _DLIO if writer == "DLIO" else _UNMARKED)
     before, folder = content_of(tmp_path), ResultFolder(str(tmp_path), "", CONFIG_FILES)
-    folder.open()
-    folder.close()
+    folder.open(lambda _: None)
     aside = {name.replace(".earlier-1", ""): text for name, text in content_of(tmp_path).items() if "earlier" in name}
     assert aside == before

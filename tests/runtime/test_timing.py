@@ -16,7 +16,7 @@ ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100
 
 
 def recorder(**members):
-    return SimpleNamespace(started_utc="", **members)
+    return SimpleNamespace(started_utc="", dead_jobs=set(), **members)
 
 
 def on_two_ranks(network, events, work):

@@ -54,7 +54,11 @@ class CheckpointFiles(ManifestFiles):
 
 
 def stored_checkpoints(storage: Storage) -> Iterator[CheckpointFiles]:
-    return (CheckpointFiles(name, _load_if_sound(storage, name)) for name in stored_names(storage))
+    return (
+        CheckpointFiles(name, _load_if_sound(storage, name))
+        for name in stored_names(storage)
+        if not _is_link(storage, name)
+    )
 
 
 def remedy_for(new: Manifest) -> str:
@@ -79,6 +83,9 @@ def find_in_the_way(
             continue
         present, foreign = set(storage.list(name)), foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")
         old = None if foreign else _load_if_sound(storage, name)
+        if old and _is_link(storage, name):
+            message = "this is a link to a checkpoint in another folder, which a job may be using. Remove the link."
+            raise InputError(message, storage.locate(name))
         in_the_way = present & taken
         if old and not replace_unmarked:
             in_the_way -= _file_names(old, old.ranks_here)
@@ -88,6 +95,10 @@ def find_in_the_way(
         if old or unmarked or manifests.FILE_NAME in present:
             found.append(CheckpointFiles(name, old, frozenset(unmarked)))
     return found
+
+
+def _is_link(storage: Storage, name: str) -> bool:
+    return (status := storage.status(name)) is not None and not status.is_folder and not status.is_file
 
 
 def _file_names(manifest: Manifest, ranks: Sequence[int]) -> set[str]:
@@ -100,7 +111,7 @@ def _dependents(storage: Storage, name: str, replaced: Names, drains_to: str | N
         old = manifests.load(storage, name)
     except (CorruptError, InputError, StorageError):
         return []
-    if not old or old.name != name:
+    if not old or old.name != name or _is_link(storage, name):
         return []
     depends = any(link in replaced for link in old.chain) or (drains_to and old.drains_to == drains_to)
     if depends and (foreign := foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import CorruptError, InputError, StorageError
-from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.base import Storage, true_location
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.ownership.lease import SoleLeases
@@ -35,7 +35,7 @@ def verify_folder(
     names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)]
     if not names and not holds_checkpoint(storage, ""):
         raise InputError("no checkpoint is here. Give the folder that holds global_epoch1_step1.", storage.locate())
-    is_one, above, own_name = not names, *storage.locate().rstrip("/").rpartition("/")[::2]
+    is_one, above, own_name = not names, *true_location(storage).rstrip("/").rpartition("/")[::2]
     parent = open_folder(above or "/") if is_one and not above.endswith(":/") else storage
     with SoleLeases(streamer.activity, SCOPE, "read").holding(parent):
         with contextlib.suppress(CorruptError):  # reported below

@@ -93,6 +93,7 @@ class MetadataProbe:
         self._rank_table.prepare()
         if options.create:
             self._status.prepare_to_store()
+            tree.require_free_names(shape)
             self._manifest = TreeManifest(shape, context.recipe)
         else:
             self._shape = shape = replace(shape, items=self._status.load() or shape.items)

@@ -1,5 +1,6 @@
 """The life of a metadata probe's tree, none of which is timed."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from dlio_benchmark.ownership.proof import (
     KnownBytes,
     ListedFile,
     ManifestFiles,
+    NotOurs,
     OwnershipChecker,
     Usage,
     require_own_manifest,
@@ -132,6 +134,26 @@ class StoredTree:
                 shape = old.manifest.shape
                 found += Usage(shape.iterations * shape.spread_items * len(self.share_of(shape.ranks)))
         return found
+
+    def require_free_names(self, new: Shape) -> None:
+        """An earlier tree's folders may also hold others' files, under names that only the new tree has."""
+
+        def check(old: Shape) -> None:
+            ranks, nodes = (
+                ([self._context.rank], range(new.folders))
+                if new.directory_per_rank
+                else ([0], self.share_of(new.folders))
+            )
+            for iteration, rank, node in itertools.product(range(new.iterations), ranks, nodes):
+                for name in self._storage.list(folder := new.folder(self.root, iteration, rank, node)):
+                    if new.has(self.root, iteration, folder, name) and not old.has(self.root, iteration, folder, name):
+                        raise NotOurs(self._storage.locate(f"{folder}/{name}"), _REMEDY)
+                    self._context.activity.advance()
+
+        for old in self._earlier:
+            if old.manifest.shape != new:
+                with refusing():
+                    self._context.run(partial(check, old.manifest.shape))
 
     def clear_earlier(self) -> None:
         self._context.activity.enter("removing an earlier tree")

@@ -1,6 +1,7 @@
 """The metadata probe's tree. Every name comes from an index, so nothing is listed and nothing is remembered."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -68,6 +69,20 @@ class Shape:
         each = self.items_per_folder
         for place, node in enumerate(self.holders):
             yield self.folder(root, iteration, rank, node), range(place * each, (place + 1) * each)
+
+    def has(self, root: str, iteration: int, folder: str, name: str) -> bool:
+        """Whether that is one of its items."""
+        if not (match := re.fullmatch(r"(file|directory)\.(\d{1,18})\.(\d{1,18})", name)):
+            return False
+        rank, item = int(match[2]), int(match[3])
+        if (
+            match[1] not in self.kinds
+            or iteration >= self.iterations
+            or rank >= self.ranks
+            or item >= self.spread_items
+        ):
+            return False
+        return folder == self.folder(root, iteration, rank, self.holders[item // self.items_per_folder])
 
     def entries(self, node: int, makers: int) -> int:
         """The least that a listing of the folder must show, once that many ranks have made their items in it."""

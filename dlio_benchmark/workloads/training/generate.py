@@ -67,6 +67,12 @@ class Generation(Workload):
         self._earlier = self.claim.read_once(
             lambda: [find_earlier(storage, split, context.activity) for split in self._splits]
         )
+        # Node-local copies must all come from one seed, so a host resumes only what rank 0 does.
+        self._recipes = {split.name: context.recipe for split in self._splits}
+        for split, old in zip(self._splits, self._earlier, strict=True):
+            if old and self._is_alike(split, old.generated):
+                self._recipes[split.name] = old.generated.recipe
+        self._recipes = context.group.broadcast(self._recipes)
         for split, old in zip(self._splits, self._earlier, strict=True):
             with refusing():
                 self._reserve(split, old, self.claim.check([old] if old else [], REMEDY))
@@ -98,9 +104,10 @@ class Generation(Workload):
         self.claim.reserve("dataset", needed, Usage(found.files, old_bytes), "lower dataset.num_files_train")
 
     def _can_resume(self, split: Split, earlier: DatasetFiles | None) -> bool:
-        if not earlier:
-            return False
-        old = earlier.generated
+        old = earlier and earlier.generated
+        return bool(old and old.recipe == self._recipes[split.name] and self._is_alike(split, old))
+
+    def _is_alike(self, split: Split, old: DatasetManifest) -> bool:
         same_payload = replace(old.recipe, seed=self._context.run_id) == self._context.recipe
         same_files = old.content == content_of(split) and max(1, old.subfolders) == split.folders
         return same_payload and same_files and (old.complete or old.whole_files)
@@ -108,7 +115,8 @@ class Generation(Workload):
     def _generate(self, split: Split, earlier: DatasetFiles | None) -> str:
         """Returns a line for the user. A set that is resumed keeps the seed in its `earlier` manifest."""
         context, storage = self._context, self._storage
-        record = earlier.generated if earlier else DatasetManifest(content_of(split), split.subfolders, context.recipe)
+        recipe = self._recipes[split.name]
+        record = earlier.generated if earlier else DatasetManifest(content_of(split), split.subfolders, recipe)
         new = DatasetFiles(split, replace(record, whole_files=storage.traits.whole_files))
         context.say(
             f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}"

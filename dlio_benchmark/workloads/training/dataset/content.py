@@ -1,9 +1,11 @@
-"""Recognising a dataset's file, by generating its start again."""
+"""Recognising a dataset's file, by generating parts of it again."""
 
 import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,20 +14,33 @@ from dlio_benchmark.errors import MissingError
 from dlio_benchmark.io.buffers import MOST_ALIGNMENT, Buffer, round_up
 from dlio_benchmark.io.payload import BLOCK_BYTES, ROW_BYTES, Payload, Recipe
 from dlio_benchmark.io.storage.base import FileStatus, Storage, Writer
-from dlio_benchmark.ownership.proof import GLANCE_BYTES, LEAST_PROOF_BYTES, THOROUGH_BYTES
-from dlio_benchmark.units import KIB
+from dlio_benchmark.ownership.proof import GLANCE_BYTES, LEAST_PROOF_BYTES, SMALL_FILE_BYTES, THOROUGH_BYTES, pieces_of
 from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Checksum, Sink, crc32
 
-_SEARCHED_BYTES = 64 * KIB  # for noise that a library has framed
 _PROBE_BYTES = 32
+_LEAST_PROBES_FOUND = 0.9  # a library's frames may cut through the others
 
 
 class _Layout(NamedTuple):
-    size_bytes: int = 0
-    noise_slices: tuple[slice, ...] = ()  # where its first GLANCE_BYTES hold the payload's own bytes
+    """A file as so many equal records."""
+
+    record_bytes: int
+    records: int
+    runs: tuple[range, ...]  # where a record holds the payload's own bytes
+
+    @property
+    def size_bytes(self) -> int:
+        return self.record_bytes * self.records
+
+    def noise_in(self, piece: range) -> Iterator[slice]:
+        """Counted from the piece's start."""
+        for record in range(piece.start - piece.start % self.record_bytes, piece.stop, self.record_bytes):
+            for run in self.runs:
+                if (start := max(record + run.start, piece.start)) < (stop := min(record + run.stop, piece.stop)):
+                    yield slice(start - piece.start, stop - piece.start)
 
 
 class Generator:
@@ -34,7 +49,7 @@ class Generator:
     def __init__(self, split: Split, recipe: Recipe, cut_off: bool) -> None:
         self.split, self.recipe, self.cut_off = split, recipe, cut_off
         self._layouts: dict[int, _Layout] = {}  # by the part: data or an index
-        self._activity = Activity()
+        self._frame_bytes: int | None = None
 
     @cached_property
     def format(self) -> DataFormat:
@@ -42,33 +57,46 @@ class Generator:
 
     def content(self, number: int, key: str) -> "_Content":
         """Of the stored file with that number and key."""
-        return _Content(self, number, key)
+        return (_FramedContent if self.format.TRAITS.size_varies else _Content)(self, number, key)
 
     def start(self, number: int, payload: Payload, limit_bytes: int) -> bytes:
-        sink = self._write(number, _StartSink(payload, limit_bytes, self._activity))
-        return bytes(sink.kept.content)
+        return bytes(self._write(self.split, number, _StartSink(payload, limit_bytes)).kept.content)
 
-    def layout(self, number: int) -> "_Layout":
-        """It is empty if it depends on the content, or on a library."""
-        if self.format.TRAITS.size_varies:
-            return _Layout()
-        part = number // self.split.total
+    def layout(self, number: int) -> _Layout:
+        """For a format whose size does not vary."""
+        split, part = self.split, number // self.split.total
         if not (layout := self._layouts.get(part)):
-            self._write(number, sink := _LayoutSink(Payload(self.recipe, ""), 0, self._activity))
-            layout = _Layout(sink.tell(), tuple(sink.noise_slices))
-            if not self.split.settings.record_length_bytes_stdev:
+            records = split.settings.num_samples_per_file if self.format.TRAITS.repeats else 1
+            settings = replace(split.settings, num_samples_per_file=split.settings.num_samples_per_file // records)
+            self._write(replace(split, settings=settings), number, sink := _WholeSink(Payload(self.recipe, "")))
+            layout = _Layout(sink.tell(), records, tuple(sink.runs))
+            if not split.settings.record_length_bytes_stdev:
                 self._layouts[part] = layout
         return layout
 
-    def _write(self, number: int, sink: "_StartSink") -> "_StartSink":
+    def exact_size(self, number: int, payload: Payload) -> int:
+        """It takes as long as generating the file."""
+        return self._write(self.split, number, _WholeSink(payload)).tell()
+
+    def usual_size(self, number: int, payload: Payload) -> int:
+        """That of the first file that was asked about, with as many bytes more as this one's samples have."""
+        split = self.split
+        data_bytes = math.prod(split.shape(number)) * split.element.itemsize * split.settings.num_samples_per_file
+        if self._frame_bytes is None:
+            self._frame_bytes = self.exact_size(number, payload) - data_bytes
+        return self._frame_bytes + data_bytes
+
+    def _write(self, split: Split, number: int, sink: "_StartSink") -> "_StartSink":
         with contextlib.suppress(_Enough):
-            write_stored_file(self.format, sink, self.split, number)
+            write_stored_file(self.format, sink, split, number)
         sink.drain()
         return sink
 
 
 @dataclass
 class _Content:
+    """Of a format that we write ourselves, whose length and layout follow from the settings."""
+
     generator: Generator
     number: int  # among the stored files
     key: str
@@ -82,27 +110,34 @@ class _Content:
         out[:] = np.frombuffer(content.ljust(len(out), b"\0"), np.uint8)
 
     def is_in(self, storage: Storage, key: str, status: FileStatus, thorough: bool) -> bool:
-        generator = self.generator
-        if not status.size_bytes:
-            return generator.cut_off
-        if self.number >= generator.split.total and self._data_is_foreign(storage):
+        layout = self.generator.layout(self.number)
+        if status.size_bytes != layout.size_bytes:
+            return self._is_cut_off(storage, key, status, layout.size_bytes)
+        if self.number >= self.generator.split.total and self._data_is_foreign(storage):
             return False
-        most_bytes = THOROUGH_BYTES if thorough else GLANCE_BYTES
-        (found,) = storage.read_pieces(key, [range(min(status.size_bytes, most_bytes))])
-        if not thorough and self._has_noise_in_place(found, status):  # which is several times as fast as what follows
-            return True
-        is_framed = generator.format.TRAITS.by_library and not thorough
-        if is_framed and self._has_bare_noise(found):  # which spares generating a whole sample
-            return True
-        wanted = self._start(len(found) + 1)
-        if not wanted.ljust(len(found), b"\0").startswith(found):
-            return is_framed and self._shares_noise(storage, key, status)
-        size_bytes = len(wanted) if len(wanted) <= len(found) else self.size_bytes
-        if not size_bytes or status.size_bytes == size_bytes:
-            return len(found) >= min(len(wanted), GLANCE_BYTES)
-        # Files are written in whole blocks, and O_DIRECT pads the last one until the file is committed.
-        is_partial = status.size_bytes % BLOCK_BYTES == 0 and status.size_bytes <= round_up(size_bytes, MOST_ALIGNMENT)
-        return generator.cut_off and is_partial
+        pieces, payload, evidence = pieces_of(status.size_bytes, thorough), self._payload(), 0
+        for piece, found in zip(pieces, storage.read_pieces(key, pieces), strict=True):
+            payload.fill(wanted := np.empty(round_up(len(piece), BLOCK_BYTES), np.uint8), piece.start)
+            noise = wanted.tobytes()
+            for each in layout.noise_in(piece):
+                if found[each] != noise[each]:
+                    return False
+                evidence += each.stop - each.start
+        # Comparing the frames too takes several times as long, and another version of a library may frame otherwise.
+        needs_frames = evidence < LEAST_PROOF_BYTES or (thorough and not self.generator.format.TRAITS.by_library)
+        return not needs_frames or self._starts_alike(storage, key, min(status.size_bytes, THOROUGH_BYTES))
+
+    def _is_cut_off(self, storage: Storage, key: str, status: FileStatus, size_bytes: int) -> bool:
+        """Files are written in whole blocks, and O_DIRECT pads the last one until the file is committed."""
+        fits = status.size_bytes % BLOCK_BYTES == 0 and status.size_bytes <= round_up(size_bytes, MOST_ALIGNMENT)
+        return (
+            self.generator.cut_off and fits and self._starts_alike(storage, key, min(status.size_bytes, THOROUGH_BYTES))
+        )
+
+    def _starts_alike(self, storage: Storage, key: str, size_bytes: int) -> bool:
+        return not size_bytes or storage.read_pieces(key, [range(size_bytes)])[0] == self._start(size_bytes).ljust(
+            size_bytes, b"\0"
+        )
 
     def _data_is_foreign(self, storage: Storage) -> bool:
         """An index holds nothing that depends on the seed, so it belongs to whoever wrote its data file."""
@@ -115,29 +150,59 @@ class _Content:
         except MissingError:  # another rank has just proved and removed it
             return False
 
-    def _has_noise_in_place(self, found: bytes, status: FileStatus) -> bool:
-        size_bytes, slices = self.generator.layout(self.number)
-        if status.size_bytes != size_bytes or sum(each.stop - each.start for each in slices) < LEAST_PROOF_BYTES:
-            return False
-        Payload(self.generator.recipe, self.key).fill(start := np.empty(GLANCE_BYTES, np.uint8), 0)
-        noise = start.tobytes()
-        return all(found[each] == noise[each] for each in slices)
-
-    def _has_bare_noise(self, found: bytes) -> bool:
-        Payload(self.generator.recipe, self.key).fill(start := np.empty(_PROBE_BYTES, np.uint8), 0)
-        return start.tobytes() in found
-
-    def _shares_noise(self, storage: Storage, key: str, status: FileStatus) -> bool:
-        """Whether it holds bytes that depend on the seed. Another version of a library may frame them otherwise."""
-        (found,) = storage.read_pieces(key, [range(min(status.size_bytes, _SEARCHED_BYTES))])
-        wanted, other = self._start(len(found)), self._start(len(found), replace(self.generator.recipe, seed="another"))
-        starts = range(0, len(wanted) - _PROBE_BYTES, 8 * _PROBE_BYTES)
-        probes = (wanted[start : start + _PROBE_BYTES] for start in starts)
-        noise = (probe for probe in probes if all(probe[at : at + 8] not in other for at in range(0, _PROBE_BYTES, 8)))
-        return any(probe in found for probe in noise)
+    def _payload(self, recipe: Recipe | None = None) -> Payload:
+        return Payload(recipe or self.generator.recipe, self.key)
 
     def _start(self, limit_bytes: int, recipe: Recipe | None = None) -> bytes:
-        return self.generator.start(self.number, Payload(recipe or self.generator.recipe, self.key), limit_bytes)
+        return self.generator.start(self.number, self._payload(recipe), limit_bytes)
+
+
+class _FramedContent(_Content):
+    """Of text, or of a library's format. Only its start can be made again quickly, so its length must fit too."""
+
+    @property
+    def size_bytes(self) -> int:
+        return 0
+
+    def is_in(self, storage: Storage, key: str, status: FileStatus, thorough: bool) -> bool:
+        generator, size_bytes = self.generator, status.size_bytes
+        if not size_bytes:
+            return generator.cut_off
+        if not thorough and size_bytes > SMALL_FILE_BYTES and self._has_usual_size(size_bytes):
+            (start,) = storage.read_pieces(key, [range(GLANCE_BYTES)])
+            self._payload().fill(noise := np.empty(_PROBE_BYTES, np.uint8), 0)
+            return (
+                noise.tobytes() in start
+                or start == self._start(GLANCE_BYTES)
+                or self._shares_noise(storage, key, size_bytes)
+            )
+        exact_bytes = generator.exact_size(self.number, self._payload())
+        if size_bytes == exact_bytes and self._starts_alike(storage, key, min(size_bytes, THOROUGH_BYTES)):
+            return True
+        if self._is_cut_off(storage, key, status, exact_bytes):
+            return True
+        may_be_framed_otherwise = (
+            generator.format.TRAITS.by_library and not thorough and _are_near(size_bytes, exact_bytes)
+        )
+        return may_be_framed_otherwise and self._shares_noise(storage, key, size_bytes)
+
+    def _has_usual_size(self, size_bytes: int) -> bool:
+        return _are_near(size_bytes, self.generator.usual_size(self.number, self._payload()))
+
+    def _shares_noise(self, storage: Storage, key: str, size_bytes: int) -> bool:
+        """Whether it holds the bytes that depend on the seed, which a library's versions may frame otherwise."""
+        (found,) = storage.read_pieces(key, [range(min(size_bytes, SMALL_FILE_BYTES))])
+        wanted, other = self._start(len(found)), self._start(len(found), replace(self.generator.recipe, seed="another"))
+        probes = (
+            wanted[start : start + _PROBE_BYTES] for start in range(0, len(wanted) - _PROBE_BYTES, 8 * _PROBE_BYTES)
+        )
+        noise = [probe for probe in probes if all(probe[at : at + 8] not in other for at in range(0, _PROBE_BYTES, 8))]
+        return sum(probe in found for probe in noise) >= _LEAST_PROBES_FOUND * max(1, len(noise))
+
+
+def _are_near(first_bytes: int, second_bytes: int) -> bool:
+    """Two texts of random numbers differ in length by about half its root, so this is eight deviations."""
+    return abs(first_bytes - second_bytes) <= 4 * math.sqrt(second_bytes)
 
 
 class _Enough(Exception):
@@ -164,10 +229,10 @@ class _Kept(Writer):
 class _StartSink(Sink):
     """Keeps the start of a file in memory. It stops the format in our own calls, never inside a library's."""
 
-    def __init__(self, payload: Payload, limit_bytes: int, activity: Activity) -> None:
+    def __init__(self, payload: Payload, limit_bytes: int) -> None:
         self.kept, self._limit_bytes = _Kept(limit_bytes), limit_bytes
         buffer_bytes = min(round_up(limit_bytes + 1, BLOCK_BYTES), ROW_BYTES)
-        super().__init__(self.kept, np.empty(buffer_bytes, np.uint8), payload, activity)
+        super().__init__(self.kept, np.empty(buffer_bytes, np.uint8), payload, Activity())
 
     def write_noise(self, size_bytes: int, checksum: Checksum = crc32, running: int = 0) -> int:
         room = max(0, self._limit_bytes - self.tell())
@@ -185,16 +250,19 @@ class _StartSink(Sink):
         return super().noise(size_bytes)
 
 
-class _LayoutSink(_StartSink):
-    """Goes through a whole file, and makes none of its noise."""
+class _WholeSink(_StartSink):
+    """Goes through a whole file and keeps none of it. It only notes where noise would be written as it is."""
 
-    @cached_property
-    def noise_slices(self) -> list[slice]:
-        return []
+    def __init__(self, payload: Payload) -> None:
+        super().__init__(payload, 0)
+        self.runs: list[range] = []
+
+    def write(self, data: Any) -> int:
+        self._flushed += (size_bytes := memoryview(data).nbytes)
+        return size_bytes
 
     def write_noise(self, size_bytes: int, checksum: Checksum = crc32, running: int = 0) -> int:
-        if (start := self.tell()) < GLANCE_BYTES:
-            self.noise_slices.append(slice(start, min(start + size_bytes, GLANCE_BYTES)))
+        self.runs.append(range(self.tell(), self.tell() + size_bytes))
         self._flushed += size_bytes
         return running
 

@@ -19,6 +19,7 @@ class FormatTraits:
     holds_payload: bool = False  # as it is, so that `Source.confirm_origin` can tell one file from another
     by_library: bool = False  # then another version of the library may frame the same noise otherwise
     size_varies: bool = False  # between files of one shape, or versions of a library
+    repeats: bool = False  # a file is its samples' records, end to end
     compressions: tuple[str, ...] = ()
 
 

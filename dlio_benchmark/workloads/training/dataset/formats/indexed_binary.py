@@ -9,7 +9,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits(holds_payload=True)
+TRAITS = FormatTraits(holds_payload=True, repeats=True)
 
 _PLANNED_SAMPLES = 8192
 

@@ -9,7 +9,7 @@ from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits,
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
-TRAITS = FormatTraits(own_checksums=True, holds_payload=True)
+TRAITS = FormatTraits(own_checksums=True, holds_payload=True, repeats=True)
 
 _FRAME_BYTES = 16
 _MOST_EXAMPLE_BYTES = 80  # before the image
