@@ -9,7 +9,8 @@ from statistics import median
 from benchmarks.harness import INJECT, MPIRUN, Bench, overrides, scratch
 
 _JOBS = 20
-_BUDGET = "20s"
+# Other traffic on the disk is part of the noise that this measures.
+_FLAGS = ["--budget", "20s", "--allow", "other_traffic", "--json"]
 
 
 def _ab(bench: Bench, slowdown: float) -> tuple[str, int]:
@@ -20,7 +21,7 @@ def _ab(bench: Bench, slowdown: float) -> tuple[str, int]:
         for side in "ab":
             words += [f"--{side}", f"workload.checkpoint.checkpoint_folder={folder}/{side}"]
         program = ["env", f"DLIO_INJECT={json.dumps(faults)}", *INJECT, "dlio"]
-        command = [*MPIRUN, *program, "ab", "workload=llama3_8b", *words, "--budget", _BUDGET, "--json"]
+        command = [*MPIRUN, *program, "ab", "workload=llama3_8b", *words, *_FLAGS]
         answer = json.loads(subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout)
     change = answer["metrics"][0]["change_percent"]
     print(f"    {answer['verdict']} after {answer['pairs']} pairs: {change:+.1f}%", file=sys.stderr)

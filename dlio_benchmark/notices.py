@@ -34,6 +34,8 @@ REMEDIES = {
     "shared_file_system": "Put the results on another file system, with hydra.run.dir.",
     "rate_step": "Run for longer, and take the later rate as the one that the storage sustains.",
     "collapse": "Take the sustained rate. A cache or a fast tier has probably filled.",
+    "idle": "Soak one operation with no pause, as with checkpoint.time_between_checkpoints=0.",
+    "bound_to_core": "Launch with --bind-to none, or with srun --cpu-bind=none.",
     "partial": "Its figures were not checked against the hosts' counters. Use a finished run for a verdict.",
     "probe_left_out": "Use storage that takes writes at any offset to measure it.",
     "engine": "Run the same with run.engine=stream, and see both in dlio report.",

@@ -9,6 +9,8 @@ from support import SAMPLES
 
 GIB = 2**30
 NOON = datetime(2026, 1, 5, 12)
+# For a real run that must pass: other tests share its disk.
+ON_A_BUSY_DISK = ("--allow", "other_traffic,unwitnessed")
 
 
 def our_run(folder, write=None, read=None, at=0, seed="seed", section=None, **changes):
@@ -35,7 +37,7 @@ def our_run(folder, write=None, read=None, at=0, seed="seed", section=None, **ch
     return folder
 
 
-def dlio_run(folder, phases, at=0, ranks_kept=1, checkpoint_folder="/ckpt"):
+def dlio_run(folder, phases, at=0, ranks_kept=1, checkpoint_folder="/ckpt", fsync=True):
     """Ten checkpoints of 100 GiB in each phase, 5 s apart. Rank 0 takes 10 s for each, and rank 1 takes 20."""
     (folder / "dlio_config").mkdir(parents=True)
     metric, clock, stats = {"checkpoint_size_GB": 100.0}, NOON + timedelta(seconds=at), [{}, {}]
@@ -57,7 +59,7 @@ def dlio_run(folder, phases, at=0, ranks_kept=1, checkpoint_folder="/ckpt"):
     workload = {
         "model": {"name": "llama_70b"},
         "workflow": {"train": False, "checkpoint": True},
-        "checkpoint": {"checkpoint_folder": checkpoint_folder, "time_between_checkpoints": 5},
+        "checkpoint": {"checkpoint_folder": checkpoint_folder, "time_between_checkpoints": 5, "fsync": fsync},
         "storage": {"storage_options": {"secret_access_key": "hunter2"}},
     }
     (folder / "dlio_config/config.yaml").write_text(yaml.safe_dump({"workload": workload}))
@@ -67,11 +69,12 @@ def dlio_run(folder, phases, at=0, ranks_kept=1, checkpoint_folder="/ckpt"):
 IOR_TEXT = """\
 IOR-4.0.0: MPI Coordinated Test of Parallel I/O
 Began               : Mon Jan  5 12:00:00 2026
-Command line        : ior -w -r -F -e -b 2m -t 1m -i 2
+Command line        : ior -w -r -F -e -C -b 2m -t 1m -i 2
 Options:
 access              : file-per-process
 segments            : 1
 ordering in a file  : sequential
+ordering inter file : constant task offset
 nodes               : 2
 tasks               : 8
 Results:
@@ -89,7 +92,7 @@ Finished            : Mon Jan  5 12:00:01 2026
 MDTEST_TEXT = """\
 -- started at 01/05/2026 12:00:00 --
 mdtest-4.0.0 was launched with 8 total task(s) on 2 node(s)
-Command line used: mdtest '-n' '1000' '-i' '5'
+Command line used: mdtest '-n' '1000' '-i' '5' '-N' '1'
 8 tasks, 8000 files/directories
 SUMMARY rate (in ops/sec): (of 5 iterations)
    Directory creation   60000.000    60000.000    60000.000   0.000

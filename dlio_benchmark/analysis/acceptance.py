@@ -1,15 +1,16 @@
 """The verdict on a spec, as `dlio accept` prints it and as the sign-off page shows it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlio_benchmark.analysis.checks import Check, hold
 from dlio_benchmark.analysis.diagnosis import Finding, diagnose
 from dlio_benchmark.analysis.discover import Found
+from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, with_waiver
 from dlio_benchmark.analysis.junit import TestCase, junit
 from dlio_benchmark.analysis.spec import Spec, read_spec
 from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.summary import to_json
@@ -18,65 +19,53 @@ from dlio_benchmark.units import counted, format_table
 
 
 @dataclass(frozen=True)
-class Line:
-    check: Check
-    objections: list[str]  # the reasons for which its figure cannot pass
-
-    @property
-    def outcome(self) -> str:
-        return ("DOUBT" if self.objections else "pass") if self.check.is_met else "FAIL"
-
-    @property
-    def cells(self) -> list[str]:
-        check = self.check
-        margin = "-" if check.margin_percent is None else f"{check.margin_percent:+.1f}%"
-        metric = check.series.name if check.series else "-"
-        cells = [self.outcome, check.requirement.text, metric, check.shown, margin, check.trust or "-", check.read_as]
-        return list(map(printable, cells))
-
-
-@dataclass(frozen=True)
 class Acceptance:
     spec: Spec
-    lines: list[Line]
+    checks: list[Check]
     failed_runs: list[str]
     findings: list[Finding]
-    warnings: dict[str, str]  # by code
+    warnings: list[Notice]  # one for each code
 
     @property
     def verdict(self) -> str:
-        outcomes = {line.outcome for line in self.lines}
+        outcomes = {check.outcome for check in self.checks}
         return "fail" if self.failed_runs or "FAIL" in outcomes else "inconclusive" if "DOUBT" in outcomes else "pass"
 
     @property
     def trust(self) -> Trust | None:
         """Of the figures that the spec uses."""
-        trusts = [line.check.trust for line in self.lines if line.check.trust]
+        trusts = [check.trust for check in self.checks if check.trust]
         return worst(trusts) if trusts else None
+
+    @property
+    def doubts(self) -> Doubts:
+        """Of the lines that are met, since no waiver helps the others."""
+        return combined([check.doubts for check in self.checks if check.is_met])
 
     @property
     def rows(self) -> list[list[str]]:
         return [
             ["", "requirement", "metric", "measured", "margin", "trust", "read as"],
-            *(line.cells for line in self.lines),
+            *map(_cells, self.checks),
         ]
 
     @property
     def headline(self) -> str:
-        passed = sum(line.outcome == "pass" for line in self.lines)
-        text = f"{self.verdict.upper()}: {passed} of {len(self.lines)} checks passed"
+        passed = sum(check.outcome == "pass" for check in self.checks)
+        text = f"{self.verdict.upper()}: {passed} of {len(self.checks)} checks passed"
         if self.failed_runs:
             text += f", but {counted(len(self.failed_runs), 'run')} did not finish"
-        if reasons := sorted({reason for line in self.lines if line.check.is_met for reason in line.objections}):
-            flags = " ".join(f"--allow {printable(reason)}" for reason in reasons)
+        text = with_waiver(text, self.doubts)
+        if standing := self.doubts.standing:
             text += (
-                f". Some figures meet the spec, but are not shown to be the storage's. To pass them anyway, add {flags}"
+                ". Some figures meet the spec, but are not proved, or are not of what the line asks. "
+                f"To pass them anyway, add {allow_flags(standing)}"
             )
         return text
 
     def as_text(self) -> str:
         notes = [f"diagnosis [{found.code}]: {found.evidence} {found.advice}" for found in self.findings]
-        notes += [f"warning [{code}]: {message}" for code, message in self.warnings.items()]
+        notes += [f"warning [{notice.code}]: {notice.message}" for notice in self.warnings]
         notes += [f"FAIL {reason}" for reason in self.failed_runs]
         return "\n\n".join(filter(None, [format_table(self.rows), "\n".join(map(printable, notes)), self.headline]))
 
@@ -85,43 +74,53 @@ class Acceptance:
             "passed": self.verdict == "pass",
             "verdict": self.verdict,
             "failed_runs": self.failed_runs,
-            "checks": list(map(_line_as_json, self.lines)),
+            "waived": list(self.doubts.waived),
+            "checks": list(map(_check_as_json, self.checks)),
             "diagnosis": [
                 {"code": each.code, "evidence": each.evidence, "advice": each.advice} for each in self.findings
             ],
-            "warnings": [{"code": code, "message": message} for code, message in self.warnings.items()],
+            "warnings": [notice.as_json() for notice in self.warnings],
         }
 
     def as_junit(self) -> str:
         problems = {"FAIL": "failure", "DOUBT": "error"}
         cases = [
-            TestCase(
-                "{1} ({2})".format(*line.cells), problems.get(line.outcome), "{3}, margin {4}, {5}".format(*line.cells)
-            )
-            for line in self.lines
+            TestCase("{1} ({2})".format(*row), problems.get(row[0]), "{3}, margin {4}, {5}; {6}".format(*row))
+            for row in self.rows[1:]
         ]
         cases += [TestCase("every run finished", "failure", reason) for reason in self.failed_runs]
         return junit("dlio accept", cases, self.as_text())
 
 
-def accept(results: Found, spec_path: Path, strict: bool, allowed: Collection[str]) -> Acceptance:
+def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
     runs = [run for run in results.runs if any(series.is_plain for series in run.series.values())]
     spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
-    checks = hold(spec.requirements, runs)
+    checks = hold(spec.requirements, runs, policy)
     findings = diagnose(runs, checks)
     diagnosed = {finding.code for finding in findings}
-    warnings = {code: message for run in runs for code, message in run.warnings if code not in diagnosed}
+    warnings = {notice.code: notice for run in runs for notice in run.warnings if notice.code not in diagnosed}
     if left_out := len(results.runs) - len(runs):
-        warnings["not_plain"] = (
+        finding = (
             f"Left out: {counted(left_out, 'run')} of incremental or tiered checkpoints, whose rates are not the "
-            "storage's. Accept it on full checkpoints."
+            "storage's."
         )
-    lines = [Line(check, check.objections(strict, allowed)) for check in checks]
-    return Acceptance(spec, lines, results.skipped, findings, warnings)
+        warnings["not_plain"] = Notice("not_plain", finding, "Accept it on full checkpoints.")
+    if any("idle" in check.doubts.standing for check in checks):
+        warnings["idle"] = Notice("idle", "A soak met its line only if the time between its spans is left out.")
+    return Acceptance(spec, checks, results.skipped, findings, list(warnings.values()))
 
 
-def _line_as_json(line: Line) -> Json:
-    check, requirement = line.check, line.check.requirement
+def _cells(check: Check) -> list[str]:
+    margin = "-" if check.margin_percent is None else f"{check.margin_percent:+.1f}%"
+    metric = check.series.name if check.series else "-"
+    trust = with_waiver(str(check.trust or "-"), check.doubts)
+    return list(
+        map(printable, [check.outcome, check.requirement.text, metric, check.shown, margin, trust, check.read_as])
+    )
+
+
+def _check_as_json(check: Check) -> Json:
+    requirement = check.requirement
     return {
         "requirement": requirement.text,
         "metric": check.series and check.series.name,
@@ -133,5 +132,7 @@ def _line_as_json(line: Line) -> Json:
         "margin_percent": check.margin_percent,
         "trust": check.trust and to_json(check.trust),
         "met": check.is_met,
-        "passed": line.outcome == "pass",
+        "doubts": list(check.doubts.standing),
+        "waived": list(check.doubts.waived),
+        "passed": check.outcome == "pass",
     }

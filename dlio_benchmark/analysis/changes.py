@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.results.schema.probes import MetadataSection
+from dlio_benchmark.trust.imported import syncs_files
 
 # These set how many samples are taken or where results go, or they repeat a setting.
 _NOT_CHANGES = (
@@ -48,11 +49,10 @@ def _settings(run: Run) -> Mapping[str, object]:
     return run.settings | {"run.label": run.label or "none"} | switch | _syncs(run)
 
 
-def _syncs(run: Run) -> dict[str, bool]:
-    """The first release's suite did not sync its small files, and said so only in a warning."""
-    unsynced = " ".join(message for code, message in run.warnings if code == "fsync_off")
+def _syncs(run: Run) -> dict[str, bool | None]:
+    """A suite's probes have settings of their own."""
     return {
-        f"{name}.fsync": f"The {name} files" not in unsynced
+        f"{name}.fsync": syncs_files(run.summary, section)
         for name, section in (run.summary.acceptance or {}).items()
         if isinstance(section, MetadataSection) and section.write_bytes
     }

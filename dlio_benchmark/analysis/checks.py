@@ -1,9 +1,9 @@
 """Holds measured series against a spec's requirements."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from dlio_benchmark.analysis.doubts import Doubts, Policy, combined
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.spec import PERCENTILES, Requirement
 from dlio_benchmark.analysis.text import number
@@ -25,6 +25,8 @@ class Check:
     series: Series | None  # None if nothing measured it
     measured: float | None
     trust: Trust | None = None  # the worst among all the runs that measured it
+    doubts: Doubts = field(default_factory=Doubts)  # of all those runs
+    caveats: tuple[str, ...] = ()  # how what they measured differs from what the line asks
 
     @property
     def margin_percent(self) -> float | None:
@@ -38,21 +40,9 @@ class Check:
     def is_met(self) -> bool:
         return self.margin_percent is not None and self.margin_percent >= 0
 
-    def objections(self, strict: bool, allowed: Collection[str]) -> list[str]:
-        """The reasons for which its figure cannot pass, even if it meets the requirement."""
-        if not self.series or not self.trust:
-            return []
-        needs_proof = strict and self.series.phase.moved_data
-        if self.trust.level == "refuted" or (self.trust.level == "unproved" and needs_proof):
-            return [reason for reason in self.trust.reasons if reason not in allowed]
-        return ["scaled"] if strict and self._scale_of_time != 1 and "scaled" not in allowed else []
-
     @property
-    def _scale_of_time(self) -> float:
-        """A rate may hold for the whole model, but the time of a scaled checkpoint cannot."""
-        section = self.series and self.series.section
-        is_of_span = self.requirement.measure == "seconds" and self.requirement.statistic not in PERCENTILES
-        return section.scale if is_of_span and isinstance(section, CheckpointSection) else 1
+    def outcome(self) -> str:
+        return ("DOUBT" if self.doubts.standing else "pass") if self.is_met else "FAIL"
 
     @property
     def shown(self) -> str:
@@ -72,8 +62,8 @@ class Check:
         text = requirement.read_as(
             self.series.sample_name if self.series else "checkpoint" if is_of_checkpoint else "iteration"
         )
-        if self._scale_of_time != 1:
-            return f"{text}; but it was scaled to {self._scale_of_time:.6g} of its size"
+        if self.caveats:
+            return "; ".join([text, *self.caveats])
         if requirement.statistic == "max" and is_of_checkpoint:
             return f"{text}; for a whole checkpoint, write `checkpoint time`"
         if requirement.statistic == "sustained" and self.measured is None:
@@ -87,7 +77,7 @@ def is_large_transfer(series: Series) -> bool:
     return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
 
 
-def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
+def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> list[Check]:
     """A check for each series that a requirement speaks of. Where several runs have it, the worst counts."""
     checks = []
     for requirement in requirements:
@@ -96,7 +86,7 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
             checks.append(Check(requirement, None, min(counts, default=None)))
             continue
         found = [
-            Check(requirement, series, value)
+            _with_doubts(Check(requirement, series, value), run, series, policy)
             for run in runs
             for series in run.series.values()
             if series.is_plain and _speaks_of(requirement, series)
@@ -109,6 +99,29 @@ def hold(requirements: list[Requirement], runs: list[Run]) -> list[Check]:
     return checks
 
 
+def _with_doubts(check: Check, run: Run, series: Series, policy: Policy) -> Check:
+    """Even a proved figure does not answer a line that asks about something else."""
+    requirement, section = check.requirement, series.section
+    reasons, caveats = [], []
+    # A rate may hold for the whole job, but the time of a part of it cannot.
+    if requirement.measure == "seconds" and requirement.statistic not in PERCENTILES:
+        is_checkpoint = isinstance(section, CheckpointSection)
+        scale = section.scale if isinstance(section, CheckpointSection) else run.settings.get("run.scale", 1)
+        if isinstance(scale, int | float) and scale != 1:
+            reasons.append("scaled")
+            caveats.append(f"but it was scaled to {scale:.6g} of its size")
+        if is_checkpoint and "subset" in run.warning_codes:
+            reasons.append("subset")
+            caveats.append("but only some of the job's ranks ran")
+    elif requirement.statistic == "sustained" and requirement.measure != "percent" and check.measured and series.soak:
+        with_pauses = replace(check, measured=check.measured * series.soak.busy_share)
+        if with_pauses.shown != check.shown:
+            caveats.append(f"counting the pauses, it was {with_pauses.shown}")
+        if check.is_met and not with_pauses.is_met:
+            reasons.append("idle")
+    return replace(check, doubts=policy.doubts([(run, series)], reasons), caveats=tuple(caveats))
+
+
 def _is_too_brief(requirement: Requirement, series: Series) -> bool:
     """A soak that the line speaks of gets a row, even if it was too short to count."""
     is_of_rate = _unit_factor(requirement.measure, series) is not None
@@ -118,7 +131,9 @@ def _is_too_brief(requirement: Requirement, series: Series) -> bool:
 def _worst_of(checks: list[Check]) -> Check:
     checks = [check for check in checks if check.measured is not None] or checks
     trust = worst(check.series.trust for check in checks if check.series)
-    return replace(min(checks, key=lambda check: check.margin_percent or 0), trust=trust)
+    lowest = min(checks, key=lambda check: check.margin_percent or 0)
+    caveats = next((check.caveats for check in [lowest, *checks] if check.caveats), ())
+    return replace(lowest, trust=trust, doubts=combined([check.doubts for check in checks]), caveats=caveats)
 
 
 def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
@@ -161,7 +176,7 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
     if statistic == "variation":
         return series.variation_percent
     rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
-    has_hosts = all(code != "hosts_unknown" for code, _ in run.warnings)
+    has_hosts = "hosts_unknown" not in run.warning_codes
     if rate is None or factor is None or (requirement.words.get("per") == "host" and not has_hosts):
         return None
     shares = {"host": run.hosts, "rank": run.ranks} if requirement.measure != "percent" else {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from dlio_benchmark.analysis.changes import Change, changes_between
+from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined
 from dlio_benchmark.analysis.drift import SITTING_SECONDS, drifting_estimate
 from dlio_benchmark.analysis.metrics import Question, metrics_of
 from dlio_benchmark.analysis.run import Run
@@ -32,6 +33,22 @@ class Metric:
     base_trust: Trust
     new_trust: Trust
     pairs: list[tuple[float, float]]  # if the sides took turns
+    doubts: Doubts  # of both sides
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether it would pass, if its figures were proved."""
+        return bool(self.doubts.standing) and self.judgement.verdict in ("improved", "unchanged")
+
+    @property
+    def verdict(self) -> str:
+        return "inconclusive" if self.is_held_back else self.judgement.verdict
+
+    @property
+    def reason(self) -> str:
+        if self.is_held_back:
+            return f"it looks {self.judgement.verdict}, but is in doubt: {', '.join(self.doubts.standing)}"
+        return self.judgement.reason
 
 
 @dataclass(frozen=True)
@@ -45,10 +62,14 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        verdicts = {metric.judgement.verdict for metric in self.metrics}
+        verdicts = {metric.verdict for metric in self.metrics}
         if self.missing or self.obstacles:
             verdicts.add("inconclusive")
         return next(verdict for verdict in _VERDICTS if verdict in verdicts)
+
+    @property
+    def doubts(self) -> Doubts:
+        return combined([metric.doubts for metric in self.metrics])
 
     @property
     def pairs(self) -> int:
@@ -71,16 +92,14 @@ def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
     thresholds = question.thresholds(_rates_to_judge(base, new, question, warnings))
     if not (shared := [name for name in thresholds if name in before and name in after]):
         raise InputError(f"the two sides did not both record {', '.join(thresholds)}. Choose another --metric.")
-    metrics = [_metric(before[name], after[name], thresholds[name], len(shared), bool(pairs)) for name in shared]
-    obstacles += [
-        f"The change made {metric.name} {metric.new_trust}, so that figure cannot pass."
-        for metric in metrics
-        if metric.new_trust.level == "refuted" and metric.base_trust.level != "refuted"
+    metrics = [
+        _metric(before[name], after[name], thresholds[name], len(shared), bool(pairs), question.policy)
+        for name in shared
     ]
     missing = [name for name in thresholds if name not in shared and (name in before or question.choices)]
     changes = changes_between(base, new)
     warnings += [f"{name} is in the base, but the new side did not measure it." for name in missing if name in before]
-    warnings += _refutations(metrics) + _cached_by_ior(base, new, shared)
+    warnings += _doubt_warnings(metrics, base)
     if len(changes) > 1:
         warnings.append(f"{len(changes)} things changed, so a difference cannot be put down to any one of them.")
     if not pairs and any(metric.judgement.verdict == "inconclusive" for metric in metrics):
@@ -88,8 +107,8 @@ def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
             "Runs that are made back to back share their drift, so more of them will not settle this. "
             "Use dlio ab, which takes the two sides in turn, or make runs that are hours apart."
         )
-    old_codes = {code for run in base for code, _ in run.warnings}
-    fresh = {code: message for run in new for code, message in run.warnings if code not in old_codes}
+    old_codes = {code for run in base for code in run.warning_codes}
+    fresh = {notice.code: notice.message for run in new for notice in run.warnings if notice.code not in old_codes}
     warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
     return Comparison(question.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles)
 
@@ -164,7 +183,9 @@ def _rates_to_judge(base: list[Run], new: list[Run], question: Question, warning
     return before if question.choices else [name for name in before if name not in flattered]
 
 
-def _metric(before: Measured, after: Measured, threshold_percent: float, metrics: int, is_paired: bool) -> Metric:
+def _metric(
+    before: Measured, after: Measured, threshold_percent: float, metrics: int, is_paired: bool, policy: Policy
+) -> Metric:
     first, pairs = before[0][1], []
     if is_paired:  # the user chose what differs, so even the workload may
         pairs = [
@@ -177,34 +198,21 @@ def _metric(before: Measured, after: Measured, threshold_percent: float, metrics
         estimate = unpaired_estimate(before, after, metrics)
     goal = Goal(threshold_percent, first.higher_is_better)
     base_trust, new_trust = (worst(series.trust for _, series in side) for side in (before, after))
-    return Metric(first.name, first.unit, goal, judge(estimate, goal), base_trust, new_trust, pairs)
+    doubts = policy.doubts([*before, *after])
+    return Metric(first.name, first.unit, goal, judge(estimate, goal), base_trust, new_trust, pairs, doubts)
 
 
-def _refutations(metrics: list[Metric]) -> list[str]:
-    return [
-        f"The {side} side's {metric.name} is {trust}, so it is not the storage's figure."
-        for metric in metrics
-        for side, trust in (("base", metric.base_trust), ("new", metric.new_trust))
-        if trust.level == "refuted"
-    ]
-
-
-def _cached_by_ior(base: list[Run], new: list[Run], names: list[str]) -> list[str]:
-    if not any(".read" in name for name in names) or not any(run.is_ours for run in base + new):
+def _doubt_warnings(metrics: list[Metric], base: list[Run]) -> list[str]:
+    """They are given for a regression too, as a cached base can make one up."""
+    if not (standing := combined([metric.doubts for metric in metrics]).standing):
         return []
+    # A warning that only the new side has is listed among those.
+    in_base = {notice.code: notice.message for run in base for notice in run.warnings if notice.code in standing}
+    names = ", ".join(metric.name for metric in metrics if metric.doubts.standing)
     return [
-        f"On the {side} side, IOR read its files on the hosts that had just written them, with no O_DIRECT, so its "
-        "reads were probably cached. Ours are cold, so the two read rates are not alike."
-        for side, runs in (("base", base), ("new", new))
-        if any(map(_read_where_it_wrote, runs))
+        f"Not proved, so it cannot pass: {names}. To judge it anyway, add {allow_flags(standing)}.",
+        *(f"The base has the warning {code}: {message}" for code, message in in_base.items()),
     ]
-
-
-def _read_where_it_wrote(run: Run) -> bool:
-    section = run.summary.bandwidth
-    if run.is_ours or not (section and section.write and section.read) or run.settings.get("bandwidth.direct"):
-        return False
-    return run.hosts == 1 or not run.settings.get("bandwidth.rank_shift")
 
 
 def _require_alike(entries: Measured) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from dlio_benchmark.analysis.compare import Comparison, Metric
+from dlio_benchmark.analysis.doubts import with_waiver
 from dlio_benchmark.analysis.junit import TestCase, junit
 from dlio_benchmark.analysis.text import markdown, markdown_table, number, printable
 from dlio_benchmark.results.jsonfile import Json
@@ -18,7 +19,8 @@ def metric_rows(comparison: Comparison) -> list[list[str]]:
         interval, levels = _interval(metric), [amount(level, metric.unit) for level in (found.base, found.new)]
         trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
         change = f"{found.change_percent:+.1f}%"
-        rows.append([printable(metric.name), *levels, change, interval, found.verdict, trust, found.reason])
+        why = with_waiver(printable(metric.reason), metric.doubts)
+        rows.append([printable(metric.name), *levels, change, interval, metric.verdict, trust, why])
     return rows
 
 
@@ -49,7 +51,7 @@ def change_rows(comparison: Comparison) -> list[list[str]]:
 def _headline(comparison: Comparison) -> str:
     thresholds = " and ".join(dict.fromkeys(f"{metric.goal.threshold_percent:g}%" for metric in comparison.metrics))
     pairs = f" after {counted(comparison.pairs, 'pair')}" if comparison.pairs else ""
-    return f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})"
+    return with_waiver(f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})", comparison.doubts)
 
 
 _NO_CHANGE = "No recorded setting or fact of the environment changed."
@@ -75,6 +77,10 @@ def as_json(comparison: Comparison) -> Json:
             "name": metric.name,
             "unit": metric.unit,
             **asdict(metric.judgement),
+            "verdict": metric.verdict,
+            "reason": metric.reason,
+            "doubts": list(metric.doubts.standing),
+            "waived": list(metric.doubts.waived),
             "trust": to_json(worst([metric.base_trust, metric.new_trust])),
             "base_trust": to_json(metric.base_trust),
             "new_trust": to_json(metric.new_trust),
@@ -85,6 +91,7 @@ def as_json(comparison: Comparison) -> Json:
         "verdict": comparison.verdict,
         "threshold_percent": comparison.threshold_percent,
         **({"pairs": comparison.pairs} if comparison.pairs else {}),
+        "waived": list(comparison.doubts.waived),
         "metrics": metrics,
         "missing": comparison.missing,
         "changes": list(map(asdict, comparison.changes)),

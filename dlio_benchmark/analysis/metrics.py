@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.section import Series
@@ -27,6 +28,7 @@ class Question:
 
     threshold_percent: float = 5.0
     choices: Sequence[Choice] = ()
+    policy: Policy = field(default_factory=Policy)
 
     def thresholds(self, rates: Collection[str]) -> dict[str, float]:
         """By the name of each metric to judge, given the names of the rates that there are."""

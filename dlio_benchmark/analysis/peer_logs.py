@@ -13,8 +13,8 @@ from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.foreign import ior, mdtest
-from dlio_benchmark.results.foreign.peer import parsing, without_tags
-from dlio_benchmark.results.schema.summary import Summary, to_json
+from dlio_benchmark.results.foreign.peer import parsing, split_at, without_tags
+from dlio_benchmark.results.schema.summary import to_json
 
 _HEAD_BYTES = 4096
 _SIGNS = ("IOR-", '"Began"', "access,bw", "mdtest-")  # far quicker to look for than the patterns
@@ -33,8 +33,8 @@ def readers_of(path: Path) -> list[Callable[[], list[Run]]]:
         _check_limits(text, size_bytes, path)
     except InputError as refusal:
         return [partial(_refuse, refusal)]
-    text = without_tags(text)
-    return [partial(_read, path, peer.translate, run) for peer in (ior, mdtest) for run in peer.runs_in(text)]
+    runs = split_at(without_tags(text), *ior.RUN_STARTS, *mdtest.RUN_STARTS)
+    return [partial(_read, path, run) for run in runs]
 
 
 def _check_limits(text: str, size_bytes: int, path: Path) -> None:
@@ -61,7 +61,8 @@ def _text_of(path: Path) -> tuple[str, int]:
     return "", 0
 
 
-def _read(path: Path, translate: Callable[[str, datetime], list[Summary]], run: str) -> list[Run]:
+def _read(path: Path, run: str) -> list[Run]:
+    translate = ior.translate if any(start.match(run) for start in ior.RUN_STARTS) else mdtest.translate
     with parsing(path, _unusable):
         documents = list(map(to_json, translate(run, datetime.fromtimestamp(path.stat().st_mtime))))
     return [Run(path, document, path) for document in documents]

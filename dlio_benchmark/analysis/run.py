@@ -5,13 +5,23 @@ from pathlib import Path
 
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
+from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.imported import imported_notices, imported_trust
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB
+
+
+class _StoredNotice(Notice):
+    """A result holds a warning's finding and its remedy as one text."""
+
+    @property
+    def message(self) -> str:
+        return self.finding
 
 
 class Run:
@@ -27,18 +37,25 @@ class Run:
         self.started, self.ended = summary.started, summary.ended
         self.settings = summary.settings
         self.environment = _flat_environment(summary) | {"tool": self.tool}
-        self.warnings = list(dict.fromkeys((warning.code, warning.message) for warning in summary.warnings))
-        self.stores_data = _stores_data(summary)
+        self.has_witness = summary.trust is not None
+        stored = dict.fromkeys((warning.code, warning.message) for warning in summary.warnings)
+        self.warnings: list[Notice] = [_StoredNotice(code, message) for code, message in stored]
+        if self.settings.get("storage.storage_type") == "discard" and "discard" not in self.warning_codes:
+            self.warnings.append(symptoms.DISCARDED)
+        self.stores_data = "discard" not in self.warning_codes
         every = self._all_series()
         if not self.is_ours:
-            self.warnings += [(notice.code, notice.message) for notice in imported_notices(summary, every)]
-        if not summary.trust:
-            every = [
-                replace(series, given_trust=imported_trust(series, self.warnings, self.stores_data)) for series in every
-            ]
+            self.warnings += imported_notices(summary, every)
+        if not self.has_witness:
+            codes = self.warning_codes
+            every = [replace(series, given_trust=imported_trust(summary, series, codes)) for series in every]
         self.series = {series.name: series for series in every}
         if not self.series:
             raise InputError("holds no measurement of a kind that this release knows.", str(source))
+
+    @property
+    def warning_codes(self) -> set[str]:
+        return {notice.code for notice in self.warnings}
 
     @property
     def trust(self) -> Trust:
@@ -62,11 +79,6 @@ class Run:
         ]
         soaks = self.summary.soak or {}
         return [series.over(soaks[series.name]) if series.name in soaks else series for series in every]
-
-
-def _stores_data(summary: Summary) -> bool:
-    is_warned = any(warning.code == "discard" for warning in summary.warnings)
-    return not is_warned and summary.settings.get("storage.storage_type") != "discard"
 
 
 def _flat_environment(summary: Summary) -> dict[str, object]:

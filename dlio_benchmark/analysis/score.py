@@ -266,7 +266,7 @@ def _row(
         ranks=first.ranks,
         hosts=first.hosts,
         trust=worst(phase.trust for phase in (write, read) if phase),
-        warnings=sorted({code for run in runs for code, _ in run.warnings}),
+        warnings=sorted({code for run in runs for code in run.warning_codes}),
         runs=[str(run.path) for run in runs],
         write=write,
         read=read,

@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlio_benchmark.analysis.spec_words import MEANINGS, Quantity, split_off_quantity, words_by_role
+from dlio_benchmark.analysis.spec_words import (
+    MEANINGS,
+    Quantity,
+    require_clear_scope,
+    split_off_quantity,
+    words_by_role,
+)
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import format_seconds, parse_seconds
@@ -127,6 +133,8 @@ def _parse(text: str, probes: set[str]) -> Requirement:
         statistic = _statistic_of_time(words, says_max=bool(re.search(r"\bmax", rest.lower().replace("_", " "))))
     else:
         statistic = _statistic_of_rate(words, quantity)
+        if measure != "percent":
+            require_clear_scope(rest)
     seconds = parse_seconds(period[1]) if period else 0
     requirement = Requirement(text, measure, quantity.value, unit, words, statistic, seconds)
     if words.get("bound") == ("least" if requirement.is_upper_bound else "most"):

@@ -1,6 +1,7 @@
 """The words and the quantities that a line of a spec may hold."""
 
 import contextlib
+import itertools
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -50,6 +51,8 @@ MEANINGS = {
     word: (role, meaning) for role, by in _WORDS.items() for meaning, words in by.items() for word in words.split()
 }
 
+_SHARERS = {word for word, (role, _) in MEANINGS.items() if role == "per"}
+_PLURAL_SHARERS = {word for word in _SHARERS if word.endswith("s")} - {"process"}
 _COUNTS = {"k": 10**3, "K": 10**3, "thousand": 10**3, "M": 10**6, "million": 10**6}
 _QUANTITY = re.compile(
     r"(?<![\w.])(-?[\d.][\d.,_]*(?:[eE][+-]?\d{1,2})?)\s*([^\W\d]+|%)?\s*((?:/|per |a )\s*s(?:ec(?:ond)?)?\b)?"
@@ -100,6 +103,21 @@ def words_by_role(text: str, probes: set[str]) -> dict[str, str]:
         if word in ("restore", "restart"):
             words.setdefault("probe", "checkpoint")
     return words
+
+
+def require_clear_scope(text: str) -> None:
+    """In "total read of the clients", the clients are named, but the rate is not that of each."""
+    words = re.findall(r"/|[^\W_]+", text.lower())
+    sums = [word for word in words if word in ("aggregate", "total", "job")]
+    sharers = [(before, word) for before, word in itertools.pairwise(["", *words]) if word in _SHARERS]
+    if any(before in ("per", "each", "a", "/") for before, _ in sharers):
+        return
+    for _, word in sharers:
+        if sums or word in _PLURAL_SHARERS:
+            each = MEANINGS[word][1]
+            raise ValueError(
+                f"{word!r} could mean each {each} or all of them. Write per {each}, or leave it out for the whole job"
+            )
 
 
 def _unit(word: str, per_second: bool) -> tuple[str, tuple[str, float], str]:

@@ -22,6 +22,8 @@ def run_against(
         runs.append(experiment.run(request, folder / str(number)))
         comparison = compare(baseline, runs, question)
         experiment.say(f"run {len(runs)}: {progress_line(comparison)}")
-        if comparison.verdict != "inconclusive" or len(runs) == _MOST_RUNS or not budget.allows_another():
+        # More runs narrow an interval, but they lift no doubt.
+        is_settled = all(metric.judgement.verdict != "inconclusive" for metric in comparison.metrics)
+        if is_settled or comparison.verdict == "regressed" or len(runs) == _MOST_RUNS or not budget.allows_another():
             break
     return comparison, len(runs)

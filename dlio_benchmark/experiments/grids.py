@@ -31,6 +31,11 @@ def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
     return grid | ({"storage.storage_type": [settings.storage.storage_type, "direct_fs"]} if can_be_direct else {})
 
 
+def thread_keys(grid: dict[str, list[str]]) -> list[str]:
+    """The keys in which it compares counts of threads."""
+    return [key for key, values in grid.items() if key.endswith("threads") and len(values) > 1]
+
+
 def fits_in_memory(request: Request) -> bool:
     streaming = request.settings.streaming
     sizes = [probe.transfer_size for probe in request.probes if isinstance(probe, BandwidthSettings)]

@@ -3,6 +3,7 @@
 import math
 import random
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -11,6 +12,7 @@ from dlio_benchmark.analysis.compare_output import amount
 from dlio_benchmark.analysis.metrics import metrics_of
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Sweep
 from dlio_benchmark.runtime.request import Request
@@ -25,6 +27,7 @@ _FINALISTS = 3
 class Candidate:
     values: dict[str, str]  # by key, with no `workload.`
     request: Request
+    allowed: Collection[str] = ()  # the reasons that --allow waives
     measured: list[Series] = field(default_factory=list)
 
     @property
@@ -41,7 +44,11 @@ class Candidate:
 
     @property
     def is_refuted(self) -> bool:
-        return any(series.trust.level == "refuted" for series in self.measured)
+        return any(is_refuted(series.trust, self.allowed) for series in self.measured)
+
+
+def is_refuted(trust: Trust, allowed: Collection[str]) -> bool:
+    return trust.level == "refuted" and not set(trust.reasons) <= set(allowed)
 
 
 def race(

@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.metrics import COSTS, Choice, Question, matching
 from dlio_benchmark.analysis.scaling import ScalingPoint, scaling_of
 from dlio_benchmark.analysis.sweeps import RANKS
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.ab import take_turns
 from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, first_free_number
-from dlio_benchmark.experiments.grids import default_grid, fits_in_memory
-from dlio_benchmark.experiments.search import Candidate, race
+from dlio_benchmark.experiments.grids import default_grid, fits_in_memory, thread_keys
+from dlio_benchmark.experiments.search import Candidate, is_refuted, race
+from dlio_benchmark.mpi.launcher import cpu_binding
+from dlio_benchmark.notices import REMEDIES, Notice
 from dlio_benchmark.results.schema.summary import Sweep
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.registry import workloads_for
@@ -24,6 +27,7 @@ _MOST_CANDIDATES = 1000
 _SEARCH_SHARE, _CONFIRMATION_SHARE = 0.55, 0.5  # each of the time that is left
 _MOST_PAIRS = 30
 _SCALING_ROUNDS = 3
+_BOUND = "each rank is bound to one core, on which its threads can only take turns"
 
 RequestFor = Callable[[list[str]], Request]  # from more overrides
 
@@ -38,6 +42,7 @@ class Tuned:
     scaling_unit: str
     scaling: list[ScalingPoint]
     folder: Path
+    warnings: list[Notice]
 
 
 def tune(
@@ -45,31 +50,39 @@ def tune(
     request_for: RequestFor,
     grid: dict[str, list[str]],
     wanted: str | None,
+    policy: Policy,
     budget: Budget,
     folder: Callable[[], Path],
 ) -> Tuned:
     """With an empty `grid` it chooses its own. `folder` is called once nothing more can be refused."""
+    is_bound, warnings = cpu_binding() == "core", []
+    if is_bound and (keys := thread_keys(grid)):
+        raise InputError(f"{keys[0]} cannot be tuned: {_BOUND}. {REMEDIES['bound_to_core']}")
     experiment.check(request_for([]), Question())
     metric = _metric(request_for([]), wanted)
     default = _lean(request_for([]), metric)
-    candidates = _candidates(experiment, request_for, grid, metric)
+    candidates = _candidates(experiment, request_for, grid, metric, policy)
     top = folder()
     experiment.say(f"warming up, to tune {metric}")
     first_run = experiment.run(default, top / "warm-up" / str(first_free_number(top / "warm-up")))
     if not grid:
-        candidates = _candidates(experiment, request_for, default_grid(default, first_run), metric)
+        grid = default_grid(default, first_run)
+        for key in thread_keys(grid) if is_bound else ():
+            del grid[key]
+            warnings.append(Notice("bound_to_core", f"{key} was not tuned: {_BOUND}."))
+        candidates = _candidates(experiment, request_for, grid, metric, policy)
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
     if winner and (winner.request.settings, winner.request.probes) != (default.settings, default.probes):
-        sides, question = {"a": default, "b": winner.request}, Question(choices=[Choice(metric)])
+        sides, question = {"a": default, "b": winner.request}, Question(choices=[Choice(metric)], policy=policy)
         part = budget.part(_CONFIRMATION_SHARE)
         confirmation = take_turns(
             experiment, sides, question, part, top / "confirmation", {}, _MOST_PAIRS, warms_up=False
         )
-        best = winner.overrides if _is_better(confirmation) else []
+        best = winner.overrides if _is_better(confirmation, policy) else []
     rate = metric.rpartition(".")[0] if metric.endswith(tuple(f".{cost}" for cost in COSTS)) else metric
     unit, scaling = _scale(experiment, _lean(request_for(best), metric), rate, budget, top / "scaling")
-    return Tuned(metric, candidates, winner, confirmation, best, unit, scaling, top)
+    return Tuned(metric, candidates, winner, confirmation, best, unit, scaling, top, warnings)
 
 
 def _metric(request: Request, wanted: str | None) -> str:
@@ -93,7 +106,7 @@ def _lean(request: Request, metric: str) -> Request:
 
 
 def _candidates(
-    experiment: Experiment, request_for: RequestFor, grid: dict[str, list[str]], metric: str
+    experiment: Experiment, request_for: RequestFor, grid: dict[str, list[str]], metric: str, policy: Policy
 ) -> list[Candidate]:
     combinations = list(itertools.islice(itertools.product(*grid.values()), _MOST_CANDIDATES + 1))
     if len(combinations) > _MOST_CANDIDATES:
@@ -104,17 +117,19 @@ def _candidates(
         request = _lean(request_for([f"workload.{key}={value}" for key, value in values.items()]), metric)
         if fits_in_memory(request):
             experiment.check(request, Question())
-            candidates.append(Candidate(values, request))
+            candidates.append(Candidate(values, request, policy.allowed))
     if not candidates:
         raise InputError("no candidate's buffers fit in streaming.memory_limit. Raise it, or give smaller values.")
     return candidates
 
 
-def _is_better(confirmation: Comparison) -> bool:
+def _is_better(confirmation: Comparison, policy: Policy) -> bool:
     """Without a verdict, the side that looks better by the threshold is the better guess."""
     (metric,) = confirmation.metrics
-    if "refuted" in (metric.base_trust.level, metric.new_trust.level):
-        return metric.new_trust.level != "refuted"
+    if is_refuted(metric.new_trust, policy.allowed):
+        return False
+    if is_refuted(metric.base_trust, policy.allowed):
+        return True
     return metric.goal.sign * metric.judgement.change_percent >= metric.goal.threshold_percent
 
 

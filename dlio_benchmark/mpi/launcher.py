@@ -117,16 +117,23 @@ def _ancestors() -> Iterator[Path]:
         pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
-def launch_line(launcher: str | None, ranks: int) -> str | None:
-    """A command that starts that many ranks, bound to CPUs as this one is. None without a launcher."""
-    if not launcher:
-        return None
+def cpu_binding() -> str:
+    """What this process was bound to when it was started: `none`, `core` or `socket`."""
+    if not hasattr(os, "sched_getaffinity"):
+        return "none"
     own = os.sched_getaffinity(0)
     try:
         offered = os.sched_getaffinity(os.getppid())
     except OSError:
         offered = own
-    binding = "none" if own >= offered else "core" if len(own) <= _THREADS_A_CORE else "socket"
+    return "none" if own >= offered else "core" if len(own) <= _THREADS_A_CORE else "socket"
+
+
+def launch_line(launcher: str | None, ranks: int) -> str | None:
+    """A command that starts that many ranks, bound to CPUs as this one is. None without a launcher."""
+    if not launcher:
+        return None
+    binding = cpu_binding()
     if launcher == SRUN:
         return f"srun -n {ranks} --cpu-bind={'none' if binding == 'none' else f'{binding}s'}"
     return f"{'mpiexec' if launcher == HYDRA else 'mpirun'} -n {ranks} --bind-to {binding}"

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from dlio_benchmark.measure.spanlog import Moments
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.soak import Soak, Window
+from dlio_benchmark.results.schema.soak import Soak, Window, sustained_windows
 from dlio_benchmark.trust.symptoms import find_step
 from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
 
 _MOST_WINDOWS = 128
 _BURST_SHARE = 0.1
-_SUSTAINED_SHARE = 0.5
 
 
 class Course:
@@ -41,17 +40,16 @@ class Course:
     def as_soak(self) -> Soak:
         windows, duration = self._windows, self._windows[-1].end_seconds
         opening = [window for window in windows if window.end_seconds <= _BURST_SHARE * duration] or windows[:1]
-        closing = [window for window in windows if window.end_seconds > _SUSTAINED_SHARE * duration] or windows
         collapse_at_seconds = None
         if (step := find_step([window.rate for window in windows])) and step.after < step.before:
             collapse_at_seconds = windows[step.position - 1].end_seconds
-            opening, closing = opening[: step.position], min(closing, windows[step.position :], key=len)
+            opening = opening[: step.position]
         return Soak(
             unit=self.unit,
             count=self.rates.count,
             duration_seconds=duration,
             burst=_joined(opening).rate,
-            sustained=_joined(closing).rate,
+            sustained=_joined(sustained_windows(windows, collapse_at_seconds)).rate,
             slowest=self._slowest_rate,
             slowest_seconds=self._slowest_seconds,
             variation_percent=100 * self.rates.deviation / self.rates.mean,

@@ -3,7 +3,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from fixtures import IOR_TEXT, dlio_run, our_run
+from fixtures import dlio_run, our_run
 from support import SAMPLES
 
 from dlio_benchmark.analysis.metrics import matching
@@ -156,11 +156,3 @@ def test_a_baseline_that_could_not_be_read_is_not_written(dlio, tmp_path, monkey
     monkeypatch.setattr(limits, "BASELINE_BYTES", replace(limits.BASELINE_BYTES, most=1000))
     dlio("baseline", "save", "big", our_run(tmp_path / "run", STEADY)).error(2, "fewer runs")
     assert not list(tmp_path.glob("baselines/*"))
-
-
-@pytest.mark.slow
-def test_iors_cached_read_is_not_like_our_cold_one(runner, dlio, tmp_path):
-    text = IOR_TEXT.replace("nodes               : 2", "nodes : 1").replace("tasks               : 8", "tasks : 1")
-    (tmp_path / "ior.out").write_text(text)
-    ours = runner.dlio("ior", "-o", runner.data / "f", "-w", "-r", "-F", "-e", "-b", "2m", "-t", "1m")
-    assert "probably cached" in dlio("compare", "ior.out", ours.results).out

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 from browser import chromium, seen_in_browser
-from fixtures import MDTEST_TEXT, our_run
+from fixtures import MDTEST_TEXT, ON_A_BUSY_DISK, our_run
 from support import overrides
 
 GIB = 2**30
@@ -34,6 +34,11 @@ def checks(dlio, tmp_path):
         ("slowest write: 3 GiB/s", 2 * GIB, False, "rate of the slowest checkpoint, at least 3 GiB/s"),
         ("read: 4 GiB/s per GPU", 5 * GIB, True, "aggregate rate, at least 4 GiB/s per rank"),
         ("write variation: under 10%", 100 * 2**0.5 / 4, False, "variation between checkpoints, at most 10 %"),
+        ("aggregate read: 4 GiB/s per process", 5 * GIB, True, "per rank"),
+        ("- {metric: read, statistic: aggregate, bound: 4 GiB/s, scope: rank}", 5 * GIB, True, "per rank"),
+        ("total read: 4 GiB/s/GPU", 5 * GIB, True, "per rank"),
+        ("GPU read: 4 GiB/s", 5 * GIB, True, "per rank"),
+        ("total hosts: 1", 1, True, "at least 1 host"),
         ("hosts: at least 8", 1, False, "at least 8 hosts"),
         ("- {metric: checkpoint.write, statistic: mean, bound: '>= 1 GiB/s', scope: rank}", 2 * GIB, True, "mean rate"),
         (
@@ -70,6 +75,9 @@ def test_metadata_iops_are_held_against_each_operation(checks, tmp_path):
         ("write variation: over 10%", "only an upper one"),
         ("write variation: 2 GB/s", "percentage"),
         ("checkpoint time: 30", "needs its unit"),
+        ("Aggregate client read bandwidth: 0.8 GB/s", "could mean each host or all of them"),
+        ("Total read of the clients: 0.8 GB/s", "could mean each host or all of them"),
+        ("read of the GPUs: 0.8 GB/s", "could mean each rank or all of them"),
         ("per host: 100", "say what is measured"),
     ],
 )
@@ -102,7 +110,7 @@ def test_from_the_suite_to_the_signed_page(runner, dlio, disk):
         "checkpoint_writes.write",
     ]
 
-    assert dlio("report", done.results, "--spec", "spec.yaml").status == 0
+    assert dlio("report", done.results, "--spec", "spec.yaml", *ON_A_BUSY_DISK).status == 0
     text = seen_in_browser(disk / "report.html")["text"]
     assert re.match(r"Storage sign-off.*\d{4}-\d\d-\d\d\s+Rack <4>\s+PASS", text.strip())
     assert "IOPS" in text.partition("The evidence")[2] and "mpirun -n 2 --bind-to none dlio_benchmark" in text
@@ -124,6 +132,6 @@ def test_a_time_that_could_be_misread_is_refused(checks, spec):
 def test_a_scaled_time_and_a_short_soak_say_so(runner, dlio, disk):
     results = runner.checkpoints(settings={"run.scale": 0.5, "run.duration": 0.2}).results
     (disk / "spec.yaml").write_text("checkpoint time: under 1 h\nwrite: 1 KiB/s sustained for 1 h")
-    timed, sustained = dlio("accept", results, "--spec", "spec.yaml", "--json", "--strict").json["checks"]
+    timed, sustained = dlio("accept", results, "--spec", "spec.yaml", "--json").json["checks"]
     assert "scaled to 0.5" in timed["read_as"] and timed["met"] and not timed["passed"]
     assert (sustained["metric"], sustained["met"]) == ("checkpoint.write", False)

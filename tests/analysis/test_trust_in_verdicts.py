@@ -4,11 +4,16 @@ import json
 
 import pytest
 from fixtures import IOR_TEXT, dlio_run, our_run
+from support import TESTS
+
+from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.runtime.course import Course
 
 PROVED = {"level": "proved", "reasons": []}
 UNPROVED = {"level": "unproved", "reasons": ["unverified"]}
 REFUTED = {"level": "refuted", "reasons": ["hidden_cache"]}
-RATES = [10.0, 10.1, 9.9]
+UNWITNESSED = {"level": "unproved", "reasons": ["unwitnessed"]}
+RATES = [10.0, 10.001, 9.999]
 
 
 def run_with(folder, write, read, **changes):
@@ -27,7 +32,11 @@ def run_with(folder, write, read, **changes):
         (REFUTED, "read: 1 GB/s", ["--allow", "hidden_cache"], 0),
         (REFUTED, "read: 1 GB/s\nwrite: 1 TB/s", [], 1),
         (REFUTED, "write: 1 GB/s", ["--strict"], 0),
-        (UNPROVED, "read: 1 GB/s", [], 0),
+        (UNPROVED, "read: 1 GB/s", [], 3),
+        (UNPROVED, "read: 1 GB/s", ["--allow", "unverified"], 0),
+        (UNPROVED, "read: 1 TB/s", ["--allow", "unverified"], 1),
+        (UNWITNESSED, "read: 1 GB/s", [], 3),
+        ({"level": "unproved", "reasons": []}, "read: 1 GB/s", [], 3),
         (UNPROVED, "read: 1 GB/s", ["--strict"], 3),
         (PROVED, "read: 1 GB/s", ["--strict"], 0),
         (PROVED, "read: 1 GB/s", ["--allow", "hiden_cache"], 2),
@@ -36,6 +45,110 @@ def run_with(folder, write, read, **changes):
 def test_accept(dlio, tmp_path, read, spec, flags, status):
     (tmp_path / "spec.yaml").write_text(spec)
     assert dlio("accept", run_with(tmp_path / "run", PROVED, read), "--spec", "spec.yaml", *flags).status == status
+
+
+@pytest.fixture
+def accept(dlio, tmp_path):
+    def run(spec, *words):
+        (tmp_path / "spec.yaml").write_text(spec)
+        return dlio("accept", *words, "--spec", "spec.yaml", "--json")
+
+    return run
+
+
+def test_a_doubt_and_its_waiver_are_shown(dlio, accept, tmp_path):
+    run = run_with(tmp_path / "run", PROVED, UNPROVED)
+    assert accept("read: 1 GB/s", run).json["checks"][0]["doubts"] == ["unverified"]
+    assert dlio("report", run, "--spec", "spec.yaml").status == 3
+    assert 'class="verdict inconclusive">DOUBT<' in (tmp_path / "report.html").read_text()
+    flags = ["--allow", "unverified,scaled"]
+    found = accept("read: 1 GB/s", run, *flags).json
+    assert found["waived"] == found["checks"][0]["waived"] == ["unverified"] and found["passed"]
+    assert dlio("accept", run, "--spec", "spec.yaml", *flags).out.count("waived: unverified") == 2
+    assert dlio("report", run, "--spec", "spec.yaml", *flags).status == 0
+    assert (tmp_path / "report.html").read_text().count("waived: unverified") == 2
+
+
+def test_waiving_the_worst_runs_reason_leaves_the_others(accept, tmp_path):
+    runs = run_with(tmp_path / "a", PROVED, REFUTED), run_with(tmp_path / "b", PROVED, UNPROVED, at=200)
+    (check,) = accept("read: 1 GB/s", *runs, "--allow", "hidden_cache").json["checks"]
+    assert (check["doubts"], check["waived"], check["passed"]) == (["unverified"], ["hidden_cache"], False)
+
+
+@pytest.mark.parametrize(
+    ("code", "changes"),
+    [
+        ("scaled", {"section": {"scale": 0.0002}}),
+        ("subset", {"section": {"scale": 1, "subset": True}, "warnings": [{"code": "subset", "message": "Only 2."}]}),
+    ],
+)
+def test_the_time_of_a_part_does_not_answer_for_the_whole(accept, tmp_path, code, changes):
+    run = run_with(tmp_path / "run", PROVED, PROVED, **changes)
+    spec = "checkpoint time: under 5 s\nrestore time: under 5 s\nwrite: 1 GB/s\nwrite p99: under 5 s"
+    done = accept(spec, run)
+    assert (done.status, [check["doubts"] for check in done.json["checks"]]) == (3, [[code], [code], [], []])
+    assert accept(spec, run, "--allow", code).status == 0
+
+
+def test_the_time_of_a_scaled_probe_does_not_pass(accept):
+    (check,) = accept("large_reads time: under 1 h", TESTS / "golden/results/acceptance").json["checks"]
+    assert (check["met"], check["doubts"]) == (True, ["scaled"])
+
+
+@pytest.mark.parametrize(
+    ("pause_seconds", "gib_per_second", "flags", "status"),
+    [(0, 9.9, [], 0), (4, 2.1, [], 3), (4, 1.9, [], 0), (4, 2.1, ["--allow", "idle"], 0), (4, 11, [], 1)],
+)
+def test_a_sustained_rate_counts_the_pauses(accept, tmp_path, pause_seconds, gib_per_second, flags, status):
+    course = Course("GiB/s")
+    for number in range(30):
+        course.add(10, 1, now=number * (1 + pause_seconds))
+    summary = json.loads((path := run_with(tmp_path / "run", PROVED, PROVED) / "summary.json").read_text())
+    path.write_text(json.dumps(summary | {"soak": {"checkpoint.write": to_json(course.as_soak())}}))
+    done = accept(f"write: {gib_per_second} GiB/s sustained for 20 s", "run", *flags)
+    assert done.status == status
+    assert ("counting the pauses, it was 2 GiB/s" in done.json["checks"][0]["read_as"]) == bool(pause_seconds)
+
+
+@pytest.mark.parametrize(("base", "new"), [(REFUTED, REFUTED), (UNPROVED, PROVED), (PROVED, UNPROVED)])
+def test_a_comparison_passes_only_proved_figures(dlio, tmp_path, base, new):
+    sides = run_with(tmp_path / "a", PROVED, base), run_with(tmp_path / "b", PROVED, new, at=200)
+    (code,) = {*base["reasons"], *new["reasons"]}
+    done = dlio("compare", *sides, "--json")
+    assert [(each["verdict"], each["doubts"]) for each in done.json["metrics"]] == [
+        ("unchanged", []),
+        ("inconclusive", [code]),
+    ]
+    assert done.status == 3 and f"--allow {code}" in done.out and "dlio ab" not in done.out
+    assert 'errors="1"' in dlio("compare", *sides, "--junit").out
+    assert dlio("compare", *sides, "--metric", "write").status == 0
+    waived = dlio("compare", *sides, "--allow", code, "--json")
+    assert (waived.status, waived.json["waived"], waived.json["metrics"][1]["waived"]) == (0, [code], [code])
+    assert dlio("compare", *sides, "--allow", code).out.count(f"waived: {code}") == 2
+
+
+def test_a_reports_comparison_is_judged_alike(dlio, tmp_path):
+    sides = run_with(tmp_path / "a", PROVED, REFUTED), run_with(tmp_path / "b/1", PROVED, REFUTED, at=200).parent
+
+    def heading(*flags):
+        dlio("report", *sides, *flags)
+        return (tmp_path / "report.html").read_text().partition("Against the baseline")[2].partition("</h2>")[0]
+
+    assert ">inconclusive<" in heading()
+    assert ">unchanged</span>; waived: hidden_cache" in heading("--allow", "hidden_cache")
+    (tmp_path / "b/2").mkdir()
+    (tmp_path / "b/2/failure.json").write_text('{"error": {"message": "it broke"}}')
+    assert ">inconclusive<" in heading("--allow", "hidden_cache")
+
+
+def test_a_regression_is_one_even_in_doubt(dlio, tmp_path):
+    fast = our_run(tmp_path / "a", [2 * rate for rate in RATES])
+    assert dlio("compare", fast, run_with(tmp_path / "b", REFUTED, REFUTED, at=200)).status == 1
+
+
+def test_a_baseline_in_doubt_says_so(dlio, tmp_path):
+    assert "--allow unverified" in dlio("baseline", "save", "b", run_with(tmp_path / "b", PROVED, UNPROVED)).out
+    assert "--allow" not in dlio("baseline", "save", "a", run_with(tmp_path / "a", PROVED, PROVED)).out
 
 
 def test_trust_is_shown_everywhere(dlio, tmp_path):
@@ -52,7 +165,13 @@ def test_trust_is_shown_everywhere(dlio, tmp_path):
     [("fsync_off", "refuted", "unproved"), ("discard", "refuted", "refuted"), ("small_data", "unproved", "unproved")],
 )
 def test_older_results_are_judged_by_their_warnings(dlio, tmp_path, code, write, read):
-    run = our_run(tmp_path / "run", RATES, RATES, warnings=[{"code": code, "message": "As found."}])
+    run = our_run(
+        tmp_path / "run",
+        RATES,
+        RATES,
+        warnings=[{"code": code, "message": "As found."}],
+        settings={"checkpoint.fsync": code != "fsync_off"},
+    )
     (row,) = dlio("score", run, "--json").json
     assert (row["write"]["trust"]["level"], row["read"]["trust"]["level"]) == (write, read)
 

@@ -2,6 +2,7 @@ import json
 import signal
 
 import pytest
+from fixtures import ON_A_BUSY_DISK
 from support import TINY, overrides, wait_until
 
 SLOW_B = [{"call": "pwrite", "path": "/slow/", "sleep": 0.3}, {"call": "pwrite", "path": "states", "sleep": 1}]
@@ -42,7 +43,7 @@ def test_a_slower_side_is_found_and_the_results_say_the_same(runner, ab, dlio):
 
 def test_nothing_changed_and_side_a_is_left_in_force(ab, switches):
     flags, switched = switches
-    done = ab(*flags, "--metric", "write", faults=SLOW_B, clock="simulated").finish()
+    done = ab(*flags, "--metric", "write", *ON_A_BUSY_DISK, faults=SLOW_B, clock="simulated").finish()
     assert (done.status, done.json["verdict"]) == (0, "unchanged")
     assert switched() == "ab" * (len(switched()) // 2) + "a" and switched().count("b") >= 2
     assert [change["name"] for change in done.json["changes"]] == ["switch command"]
@@ -110,11 +111,13 @@ def test_sides_that_one_sample_cannot_tell_apart_are_refused(ab):
     ab("--b", "workload.checkpoint.time_between_checkpoints=9").finish().error(2, "time_between_checkpoints")
 
 
-def test_a_change_that_makes_a_figure_false_does_not_pass(ab, disk):
-    done = ab(
-        "--b", "workload.checkpoint.fsync=false", "--metric", "write", "--threshold", "99%", "--budget", "1"
-    ).finish()
-    assert done.status == 3 and "so that figure cannot pass" in done.out
+@pytest.mark.parametrize(("flags", "status"), [([], 3), (["--allow", "in_memory"], 0)])
+def test_sides_that_never_reach_the_storage_pass_only_by_waiver(ab, tmpfs, flags, status):
+    folders = [f"--{side}=workload.checkpoint.checkpoint_folder={tmpfs}" for side in "ab"]
+    done = ab(*folders, "--metric", "write", *flags, faults=SLOW_B, clock="simulated").finish()
+    (metric,) = done.json["metrics"]
+    assert (done.status, metric["waived" if flags else "doubts"]) == (status, ["in_memory"])
+    assert done.json["pairs"] <= 8 and "budget" not in done.out
 
 
 def test_the_one_epoch_takes_the_checkpoint_that_a_later_one_would():

@@ -2,7 +2,7 @@ import json
 from dataclasses import asdict
 
 import pytest
-from fixtures import dlio_run
+from fixtures import ON_A_BUSY_DISK, dlio_run
 from support import TESTS, settings_of
 
 from dlio_benchmark.analysis.discover import discover
@@ -26,7 +26,7 @@ def test_from_a_baseline_in_one_command_to_a_verdict(runner, dlio):
     assert sorted(path.parent.name for path in made.results.glob("*/summary.json")) == ["1", "2"]
     assert "checkpoint.write: it can detect a drop" in dlio("baseline", "save", "good", made.results).out
 
-    same = runner.dlio("gate", "good", "--json", **taking(1))
+    same = runner.dlio("gate", "good", "--json", *ON_A_BUSY_DISK, **taking(1))
     assert (same.status, same.json["verdict"], same.json["runs"]) == (0, "unchanged", 1)
     slower = runner.dlio("gate", "good", "workload.run.label=firmware 2", "--json", **taking(1.25))
     assert (slower.status, slower.json["metrics"][0]["change_percent"]) == (1, pytest.approx(-20, abs=0.1))
@@ -34,6 +34,16 @@ def test_from_a_baseline_in_one_command_to_a_verdict(runner, dlio):
         {"kind": "setting", "name": "run.label", "base": "firmware 1", "new": "firmware 2"}
     ]
     runner.dlio("gate", "good", ranks=2).error(2, "mpirun -n 1")
+
+
+@pytest.mark.slow
+def test_a_gate_that_never_reaches_the_storage_stays_shut(runner, tmpfs):
+    keys = {"run.scale": 0.001, "checkpoint.checkpoint_folder": tmpfs}
+    baseline = runner.checkpoints(3, 0, keys, **taking(1)).results
+    shut = runner.dlio("gate", baseline, "--json", **taking(1))
+    assert (shut.status, shut.json["runs"], shut.json["metrics"][0]["doubts"]) == (3, 1, ["in_memory"])
+    waived = runner.dlio("gate", baseline, "--json", "--allow", "in_memory", **taking(1))
+    assert (waived.status, waived.json["waived"]) == (0, ["in_memory"])
 
 
 def test_another_tools_baseline_is_refused(runner, tmp_path):

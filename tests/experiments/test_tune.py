@@ -1,6 +1,8 @@
 import json
+import os
 
 import pytest
+from fixtures import ON_A_BUSY_DISK
 from support import TINY, overrides
 
 MIB = 2**20
@@ -20,7 +22,9 @@ def tune(runner, disk):
 @pytest.mark.slow
 def test_it_finds_the_best_setting_and_drops_the_losers_early(runner, tune, dlio):
     grid = ["--over", "streaming.threads=1,4,8", "--over", "workload.streaming.chunk_size=32KiB,128KiB"]
-    done = tune(*grid, keys={"streaming.threads": 1, "streaming.chunk_size": "128KiB"}, clock="simulated")
+    done = tune(
+        *grid, *ON_A_BUSY_DISK, keys={"streaming.threads": 1, "streaming.chunk_size": "128KiB"}, clock="simulated"
+    )
     assert done.json["best"] == ["workload.streaming.threads=4", "workload.streaming.chunk_size=128KiB"]
     assert (done.status, done.json["confirmation"], done.json["saturates_at_ranks"]) == (0, "improved", None)
     assert sorted(point["runs"] for point in done.json["points"])[:4] == [1, 1, 1, 1]
@@ -80,6 +84,32 @@ def test_each_workload_has_its_own_keys(runner, disk, words, keys):
         f"workload.{key}" for key in keys.split()
     ]
     assert [point["ranks"] for point in found["scaling"]] == [1, 2]
+
+
+needs_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one CPU is all that there is")
+ON_ONE_CORE = ["taskset", "-c", min(os.sched_getaffinity(0))]
+
+
+@needs_cores
+def test_thread_counts_are_refused_on_one_core(runner, tune):
+    tune("--over", "streaming.threads=1,4", launcher=ON_ONE_CORE).error(2, "bound to one core", "--bind-to none")
+    assert not runner.data.exists()
+
+
+@needs_cores
+@pytest.mark.slow
+def test_its_own_grid_leaves_threads_out_on_one_core(tune):
+    found = tune("--budget", "0.1s", keys={"run.scale": 0.001}, launcher=ON_ONE_CORE).json
+    assert [warning["code"] for warning in found["warnings"]] == ["bound_to_core"]
+    keys = {override.partition("=")[0] for point in found["points"] for override in point["overrides"]}
+    assert "workload.streaming.chunk_size" in keys and "workload.streaming.threads" not in keys
+
+
+@pytest.mark.slow
+def test_a_waived_figure_can_win(tune, tmpfs):
+    keys = {"run.scale": 0.001, "checkpoint.checkpoint_folder": tmpfs}
+    done = tune("--over", "streaming.chunk_size=64KiB", "--budget", "0.1s", "--allow", "in_memory", keys=keys)
+    assert (done.status, done.json["waived"]) == (0, ["in_memory"])
 
 
 def test_a_bad_value_is_refused_before_any_run(runner, tune):

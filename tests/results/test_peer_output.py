@@ -78,13 +78,14 @@ def test_a_command_line_is_read_as_ior_reads_it(read, flags, is_synced):
     [
         (ior().replace("POSIX", "DUMMY"), "discard"),
         (mdtest(5).replace('"-FCuw"', '"-a" "dummy" "-FCuw"'), "discard"),
+        (ior("-w -e --dryRun"), "discard"),
         (ior("-w").replace("POSIX", "MMAP"), "fsync_off"),
     ],
-    ids=["IOR's dummy", "mdtest's dummy", "mmap"],
+    ids=["IOR's dummy", "mdtest's dummy", "dry run", "mmap"],
 )
 def test_a_back_end_that_stored_nothing_is_refuted(read, text, reason):
     (run,) = read(text).runs
-    assert (run.trust.level, run.trust.reasons) == ("refuted", [reason]) and reason in dict(run.warnings)
+    assert (run.trust.level, run.trust.reasons) == ("refuted", [reason]) and reason in run.warning_codes
 
 
 def test_a_run_that_broke_off_is_named_and_the_others_count(read):
@@ -93,6 +94,65 @@ def test_a_run_that_broke_off_is_named_and_the_others_count(read):
     assert len(found.skipped) == 1 and "did not finish" in found.skipped[0] and "damaged" not in found.skipped[0]
     with pytest.raises(InputError, match="neither a summary"):
         read("some other program's log\n")
+
+
+IOR_JSON = json.dumps(
+    {
+        "Version": "4.0.0",
+        "Began": "Tue Mar  3 09:01:00 2026",
+        "Command line": "ior -w -e",
+        "tests": [
+            {
+                "Options": {"access": "file-per-process", "tasks": 6, "nodes": 3},
+                "Results": [{"access": "write", "bwMiB": 1024.0, "blockKiB": 1024, "xferKiB": 1024, "totalTime": 1}],
+            }
+        ],
+    },
+    indent=2,
+)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_every_run_in_a_log_is_read_whatever_its_form(read, order):
+    found = read("\n".join([ior(), IOR_JSON, mdtest(5), CSV.replace("3072", "2048")][::order]))
+    rates = [series.aggregate for run in found.runs for series in run.series.values()]
+    assert sorted(rates) == pytest.approx([1, 2, 3, 5]) and not found.skipped
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "WARNING: fsync(17) failed",
+        "ior WARNING: fsync() failed.",
+        "WARNING: msync() failed",
+        "WARNING: write(17, 0x7f00, 4096) failed No space left on device",
+        "WARNING: read(17, 0x7f00, 4096) returned EOF prematurely",
+        "WARNING: too many retries -- aborting",
+    ],
+)
+def test_a_failed_call_damages_iors_run_and_no_other(read, line):
+    found = read(mdtest(5) + ior(rows=f"{line}\n{WRITE}") + mdtest(7))
+    assert [run.summary.tool.name for run in found.runs] == ["mdtest", "mdtest"]
+    assert len(found.skipped) == 1 and f"IOR reported: {line}" in found.skipped[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "WARNING: unable to stat file /t/test-dir.0-0/mdtest_tree.0/file.mdtest.0.3",
+        "WARNING: unable to create directory /t/test-dir.0-0/mdtest_tree.0/dir.mdtest.0.3",
+        'WARNING: [RANK 001]: unlink() of file "/t/file.mdtest.1.3" failed',
+        "WARNING: fsync(9) failed",
+        "ERROR: verifying the data on read (3 errors)!",
+    ],
+)
+def test_a_failed_call_damages_mdtests_run(read, line):
+    found = read(ior() + mdtest(5, between=f"{line}\n"))
+    assert len(found.runs) == 1 and f"mdtest reported: {line}" in found.skipped[0]
+
+
+def test_a_warning_about_mdtests_own_folders_is_no_damage(read):
+    assert len(read(mdtest(5, between="WARNING: unable to remove directory /t/test-dir.0-0\n")).runs) == 1
 
 
 def test_the_worst_of_mdtests_tables_counts(read, dlio, tmp_path):

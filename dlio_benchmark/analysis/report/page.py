@@ -155,8 +155,7 @@ def _detail(run: Run) -> Detail:
     if run.summary.training:
         drawn += charts.stall_charts(run.summary.training.train)
     drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
-    said = {code for code, _ in run.warnings}
-    findings = [finding for finding in diagnose([run]) if finding.code not in said]
+    findings = [finding for finding in diagnose([run]) if finding.code not in run.warning_codes]
     launcher = run.summary.launch or (f"mpirun -n {run.ranks}" if run.ranks > 1 else "")
     return Detail(
         run, title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings

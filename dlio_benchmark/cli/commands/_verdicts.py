@@ -1,15 +1,42 @@
-"""What `compare`, `ab` and `gate` share: the flags that put the question, and the answer."""
+"""What the commands that give a verdict share: the flags that put the question, and the answer."""
 
 import argparse
 import sys
 
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.compare_output import as_json, as_junit, as_markdown, as_table
+from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.metrics import Choice, Question
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
+from dlio_benchmark.config.load import closest
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK, InputError
+from dlio_benchmark.notices import REMEDIES
 from dlio_benchmark.terminal import silence
+
+
+def add_policy_flags(parser: argparse.ArgumentParser, reads_results: bool = True) -> None:
+    parser.add_argument(
+        "--allow",
+        action="extend",
+        default=[],
+        type=flag_type(_warning_codes),
+        metavar="CODE",
+        help="let a figure pass in spite of this reason, such as cached_reads; it can be given several times",
+    )
+    parser.set_defaults(strict=False)
+    if reads_results:
+        parser.add_argument(
+            "--strict", action="store_true", help="also hold back other tools' results, which have no witness"
+        )
+
+
+def policy_of(arguments: argparse.Namespace) -> Policy:
+    return Policy(arguments.allow, arguments.strict)
+
+
+def exit_status(verdict: str) -> int:
+    return {"fail": EXIT_FAILED, "regressed": EXIT_FAILED, "inconclusive": EXIT_INCONCLUSIVE}.get(verdict, EXIT_OK)
 
 
 def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +49,8 @@ def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
+def add_verdict_flags(parser: argparse.ArgumentParser, reads_results: bool = True) -> None:
+    add_policy_flags(parser, reads_results)
     add_threshold_flag(parser)
     parser.add_argument(
         "--metric",
@@ -38,7 +66,7 @@ def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def question_of(arguments: argparse.Namespace) -> Question:
-    return Question(arguments.threshold, arguments.metric)
+    return Question(arguments.threshold, arguments.metric, policy_of(arguments))
 
 
 def answer(comparison: Comparison, arguments: argparse.Namespace, **more_fields: object) -> int:
@@ -51,7 +79,7 @@ def answer(comparison: Comparison, arguments: argparse.Namespace, **more_fields:
     except OSError as error:  # its status must not be taken for a verdict
         silence(sys.stdout)
         raise InputError(f"the verdict cannot be printed: {error.strerror}. Check where the output goes.") from None
-    return {"regressed": EXIT_FAILED, "inconclusive": EXIT_INCONCLUSIVE}.get(comparison.verdict, EXIT_OK)
+    return exit_status(comparison.verdict)
 
 
 def percent(text: str) -> float:
@@ -59,6 +87,15 @@ def percent(text: str) -> float:
     if value < 1 and not text.endswith("%"):
         raise ValueError(f"write {value:g}% or {100 * value:g}%, whichever is meant")
     return value
+
+
+def _warning_codes(text: str) -> list[str]:
+    codes = [code.strip() for code in text.split(",")]
+    for code in codes:
+        if code not in REMEDIES:
+            meant = closest(code, REMEDIES)
+            raise ValueError("expected the code of a warning" + (f", such as {meant}" if meant else ""))
+    return codes
 
 
 def _choice(text: str) -> Choice:

@@ -1,6 +1,6 @@
 """Is set-up B worse than A? It runs them in turn until that is known. Start it with mpirun.
 
-It exits 1 if a metric regressed, and 3 if the budget was spent first.
+It exits 1 if a metric regressed, and 3 if the budget was spent first or a figure is not proved.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--switch-on-each-host", action="store_true", help="run those commands once on each host, and not once in all"
     )
     add_experiment_flags(parser)
-    add_verdict_flags(parser)
+    add_verdict_flags(parser, reads_results=False)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,6 @@
 """Hold results against a spec, and say what is slow.
 
-It exits 1 if a line is missed or was not measured, or a run failed. Otherwise it exits 3 if a figure is refuted.
+It exits 1 if a line is missed or was not measured, or a run failed. Otherwise it exits 3 if a figure is in doubt.
 """
 
 import argparse
@@ -9,10 +9,8 @@ from pathlib import Path
 from dlio_benchmark.analysis.acceptance import Acceptance, accept
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
-from dlio_benchmark.cli.program import flag_type, print_json
-from dlio_benchmark.config.load import closest
-from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK
-from dlio_benchmark.notices import REMEDIES
+from dlio_benchmark.cli.commands._verdicts import add_policy_flags, exit_status, policy_of
+from dlio_benchmark.cli.program import print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,19 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def add_spec_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument("--spec", type=Path, required=required, metavar="FILE.yaml", help="the requirements")
-    parser.add_argument("--strict", action="store_true", help="demand proof of every figure that moved bytes")
-    parser.add_argument(
-        "--allow",
-        action="extend",
-        default=[],
-        type=flag_type(_warning_codes),
-        metavar="CODE",
-        help="let a figure pass in spite of this reason, such as cached_reads; it can be given several times",
-    )
+    add_policy_flags(parser)
 
 
 def acceptance_of(results: Found, arguments: argparse.Namespace) -> Acceptance:
-    return accept(results, arguments.spec, arguments.strict, arguments.allow)
+    return accept(results, arguments.spec, policy_of(arguments))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,13 +39,4 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(acceptance.as_json())
     else:
         print(acceptance.as_junit() if arguments.junit else acceptance.as_text())
-    return {"pass": EXIT_OK, "fail": EXIT_FAILED, "inconclusive": EXIT_INCONCLUSIVE}[acceptance.verdict]
-
-
-def _warning_codes(text: str) -> list[str]:
-    codes = [code.strip() for code in text.split(",")]
-    for code in codes:
-        if code not in REMEDIES:
-            meant = closest(code, REMEDIES)
-            raise ValueError("expected the code of a warning" + (f", such as {meant}" if meant else ""))
-    return codes
+    return exit_status(acceptance.verdict)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.changes import mixed_settings
 from dlio_benchmark.analysis.compare import detectable_drops
+from dlio_benchmark.analysis.doubts import Policy, allow_flags
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs, name_skipped
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "save" and len(words) > 1:
         runs = find_runs(words[1:], folder).runs
         print(f"Saved {counted(len(runs), 'run')} as {baseline.save(folder, words[0], runs, arguments.force)}")
-        print("\n".join(map(printable, [*_what_it_can_detect(runs), *_mixed(runs)])))
+        print("\n".join(map(printable, [*_what_it_can_detect(runs), *_mixed(runs), *_in_doubt(runs)])))
     elif arguments.action == "show" and len(words) == 1:
         runs = find_runs(words, folder).runs
         if arguments.json:
@@ -67,6 +68,11 @@ def _what_it_can_detect(runs: list[Run]) -> list[str]:
 def _mixed(runs: list[Run]) -> list[str]:
     mixed = mixed_settings(runs) + ["the number of ranks"] * (len({run.ranks for run in runs}) > 1)
     return [f"warning: the runs differ in {', '.join(mixed)}. A baseline should hold one set-up."] if mixed else []
+
+
+def _in_doubt(runs: list[Run]) -> list[str]:
+    standing = Policy().doubts((run, series) for run in runs for series in run.series.values()).standing
+    return [f"warning: some figures are not proved, so judging them needs {allow_flags(standing)}."] if standing else []
 
 
 def _list(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Did it get worse? Exits 1 if a metric regressed, and 3 if the samples cannot tell."""
+"""Did it get worse? Exits 1 if a metric regressed, and 3 if the samples cannot tell or a figure is not proved."""
 
 import argparse
 

@@ -1,6 +1,6 @@
 """Is the storage worse than when a baseline was made? It runs that workload again. Start it with mpirun.
 
-It exits 1 if a metric regressed, and 3 if the runs cannot tell.
+It exits 1 if a metric regressed, and 3 if the runs cannot tell or a figure is not proved.
 """
 
 import argparse

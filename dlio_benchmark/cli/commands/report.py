@@ -1,4 +1,7 @@
-"""Write one self-contained HTML page: for a run, a history, a comparison of two DIRs, or a sign-off."""
+"""Write one self-contained HTML page: for a run, a history, a comparison of two DIRs, or a sign-off.
+
+With --spec, it exits as `dlio accept` does.
+"""
 
 import argparse
 import os
@@ -10,7 +13,7 @@ from dlio_benchmark.analysis.metrics import Question
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
-from dlio_benchmark.cli.commands._verdicts import add_threshold_flag
+from dlio_benchmark.cli.commands._verdicts import add_threshold_flag, exit_status, policy_of
 from dlio_benchmark.cli.commands.accept import acceptance_of, add_spec_flags
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_OK, InputError
@@ -40,20 +43,22 @@ def run(arguments: argparse.Namespace) -> int:
     notes = [f"Skipped {reason}" for side in sides for reason in side.unread]
     acceptance = acceptance_of(Found(runs, skipped), arguments) if arguments.spec else None
     base: list[Run] = []
-    new, comparison = runs, None
+    new, comparison, failed = runs, None, []
     if arguments.baseline:
         base, new = find_runs([arguments.baseline], arguments.baselines).runs, _newest(runs)
     elif len(sides) == 2 and _metrics(sides[0].runs) & _metrics(sides[1].runs):
-        base, new = sides[0].runs, sides[1].runs
+        base, new, failed = sides[0].runs, sides[1].runs, sides[1].skipped
     elif all(run.summary.pair for run in runs) and len(by_side := _by_side(runs)) == 2:
         base, new = by_side["a"], by_side["b"]
     try:
-        comparison = compare(base, new, Question(arguments.threshold)) if base else None
+        comparison = compare(base, new, Question(arguments.threshold, policy=policy_of(arguments))) if base else None
     except InputError as error:
         notes.append(f"There is no verdict, as {error}")
+    if comparison:
+        comparison.obstacles.extend(failed)
     _write(arguments.output, render(runs, base, comparison, acceptance, arguments.threshold, notes))
     print(f"Wrote {arguments.output}" + (f". {acceptance.headline}" if acceptance else ""))
-    return EXIT_OK
+    return exit_status(acceptance.verdict) if acceptance else EXIT_OK
 
 
 def _by_side(runs: list[Run]) -> dict[str, list[Run]]:

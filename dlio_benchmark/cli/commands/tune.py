@@ -8,9 +8,11 @@ import shlex
 from functools import partial
 
 from dlio_benchmark.analysis.compare_output import amount, progress_line
+from dlio_benchmark.analysis.doubts import allow_flags, with_waiver
 from dlio_benchmark.analysis.scaling import saturation
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
+from dlio_benchmark.cli.commands._verdicts import add_policy_flags, policy_of
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK
@@ -37,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--metric", metavar="NAME", help="what to make best (default: the write rate, if there is one)")
     add_experiment_flags(parser)
+    add_policy_flags(parser, reads_results=False)
     parser.add_argument("--json", action="store_true")
 
 
@@ -52,6 +55,7 @@ def _lead(arguments: argparse.Namespace, experiment: Experiment) -> int:
         lambda more: read_request(command_line(), [*arguments.overrides, *more], arguments.config_dir),
         dict(arguments.over),
         arguments.metric,
+        policy_of(arguments),
         Budget(arguments.budget),
         partial(folder_for, "tune", arguments),
     )
@@ -59,7 +63,8 @@ def _lead(arguments: argparse.Namespace, experiment: Experiment) -> int:
     if arguments.json:
         print_json(_as_json(tuned))
     else:
-        print("\n\n".join([_points_table(tuned), _scaling_text(tuned), _best_text(tuned)]), flush=True)
+        warnings = [f"warning [{notice.code}]: {notice.message}" for notice in tuned.warnings]
+        print("\n\n".join([_points_table(tuned), _scaling_text(tuned), *warnings, _best_text(tuned)]), flush=True)
     return EXIT_OK if tuned.winner else EXIT_INCONCLUSIVE
 
 
@@ -85,6 +90,8 @@ def _as_json(tuned: Tuned) -> Json:
         "metric": tuned.metric,
         "best": redact_arguments(tuned.best),
         "confirmation": tuned.confirmation and tuned.confirmation.verdict,
+        "waived": list(tuned.confirmation.doubts.waived) if tuned.confirmation else [],
+        "warnings": [notice.as_json() for notice in tuned.warnings],
         "points": list(map(point, tuned.candidates)),
         "scaling": [
             {
@@ -137,6 +144,9 @@ def _best_text(tuned: Tuned) -> str:
     if not (confirmation := tuned.confirmation):
         return "There was nothing to tune. Name keys with --over."
     evidence = f"Against the default, after {counted(confirmation.pairs, 'pair')}: {progress_line(confirmation)}"
+    evidence = with_waiver(evidence, confirmation.doubts)
+    if standing := confirmation.doubts.standing:
+        evidence += f", on figures that are not proved (to waive that, add {allow_flags(standing)})"
     if not tuned.best:
         return f"{evidence}.\nKeep the default settings: no candidate was clearly better."
     is_sure = confirmation.verdict == "improved"

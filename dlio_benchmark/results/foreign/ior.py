@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import IOR_VALUE_LETTERS, directives_in, flags_in
-from dlio_benchmark.results.foreign.peer import peer_summary, positive, settings_of_api, split_at, words_of
+from dlio_benchmark.results.foreign.peer import peer_summary, positive, refuse_failed_calls, settings_of_api, words_of
 from dlio_benchmark.results.jsonfile import Json, parse_json
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
@@ -15,11 +15,13 @@ from dlio_benchmark.units import GIB, KIB, MIB
 _BANNER = re.compile(r"(?m)^IOR-(\S{1,40}): MPI Coordinated")
 _JSON_START = re.compile(r'(?m)^\{\s{0,20}"Version": ?"[^"]{0,40}",\s{0,20}"Began"')
 _CSV_START = re.compile(r"(?m)^access,bw\(MiB/s\),")
+RUN_STARTS = (_BANNER, _JSON_START, _CSV_START)
 _TEST_START = re.compile(r"(?m)^(?:Options|Summary):")
 _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 _COMPLAINT = re.compile(r"(?i)incorrect data|data check error|errors? found")
 _COLUMNS = {"bw(MiB/s)": "bwMiB", "block(KiB)": "blockKiB", "xfer(KiB)": "xferKiB", "total(s)": "totalTime"}
 _PAGE_CACHE_APIS = ("POSIX", "MMAP", "AIO")  # which sync only when they are told to
+_CACHELESS_APIS = ("DFS", "DAOS", "RADOS", "S3", "DUMMY")  # which go round the page cache
 _MOST_COLUMNS = 50
 _SHORTEST_SECONDS = 5e-5  # a shorter time is printed as 0
 _HOSTS_UNKNOWN = ResultWarning(
@@ -27,14 +29,9 @@ _HOSTS_UNKNOWN = ResultWarning(
 )
 
 
-def runs_in(text: str) -> list[str]:
-    return split_at(_JSON_START, text) or split_at(_BANNER, text) or split_at(_CSV_START, text)
-
-
 def translate(run: str, written: datetime) -> list[Summary]:
     """One for each test. `written` is the file's time, for output that gives none."""
-    if complaint := next(filter(_COMPLAINT.search, run.splitlines()), None):
-        raise ValueError(f"IOR reported: {complaint.strip()}")
+    refuse_failed_calls("IOR", _COMPLAINT, run)
     if run.startswith("{"):
         return _from_json(run)
     summaries = _from_csv(run, written) if run.startswith("access,") else _from_text(run, written)
@@ -122,12 +119,17 @@ def _summary(version: str, command: str, began: datetime, options: Json, rows: l
     api = str(options.get("api", "POSIX")).strip().partition(" ")[0]
     if not is_synced and ("-f" in flags or api not in _PAGE_CACHE_APIS):
         is_synced = None  # a script, or an API with ways of its own
+    is_direct: bool | None = api.startswith(_CACHELESS_APIS) or any(
+        name in ("-B", "useo_direct") or name.endswith(".odirect") for name in is_on
+    )
+    if not is_direct and "-f" in flags:
+        is_direct = None
     shift = str(options.get("ordering inter file", ""))
     settings: dict[str, object] = {
         "bandwidth.fsync": is_synced,
-        "bandwidth.direct": bool(is_on & {"-B", "--posix.odirect", "useo_direct"}),
+        "bandwidth.direct": is_direct,
         "bandwidth.rank_shift": "offset" in shift and "no " not in shift,
-        **settings_of_api(api),
+        **settings_of_api("DUMMY" if "--dryRun" in flags else api),
     }
     summary = peer_summary(Tool("IOR", version), command, began, *_ranks_and_hosts(options), settings)
     summary.bandwidth = _section(

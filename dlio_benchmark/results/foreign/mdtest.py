@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS, flags_in, peer_size
-from dlio_benchmark.results.foreign.peer import peer_summary, settings_of_api, split_at, words_of
+from dlio_benchmark.results.foreign.peer import peer_summary, refuse_failed_calls, settings_of_api, split_at, words_of
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
 
@@ -13,18 +13,20 @@ MOST_SAMPLES = 10_000  # that stand in for one row
 
 _LAUNCH = r"mdtest-(\S{1,40}) was launched with (\d+) total task\(s\) on (\d+) node"
 _RUN_START = re.compile(rf"(?m)^(?:-- started at (.{{1,40}}) --\s{{1,20}})?^{_LAUNCH}")
+RUN_STARTS = (_RUN_START,)
+# Of an item that was timed. mdtest also warns of its tree's folders, when they are there already or not yet empty.
+_COMPLAINT = re.compile(
+    r"WARNING: (?:unable to |.{0,20}(?:unlink|rename)\(\) of file).{0,4096}(?:file|dir)\.mdtest\.|verifying the data"
+)
 _TEST_START = re.compile(r"(?m)^(\d+) tasks, (\d+) ")
 _TABLE_START = re.compile(r"(?m)^SUMMARY(?! time).{0,40}\(of (\d+) iterations\)")
 _OPERATIONS = {"creation": "create", "stat": "stat", "read": "read", "removal": "remove"}
 _ROW = re.compile(rf"(?m)^[ \t]{{0,8}}(File|Directory) ({'|'.join(_OPERATIONS)})[ \t:]([ \t:\d.]+)$")
 
 
-def runs_in(text: str) -> list[str]:
-    return split_at(_RUN_START, text)
-
-
 def translate(run: str, written: datetime) -> list[Summary]:
     """One for each table. `written` is the file's time, for output that gives none."""
+    refuse_failed_calls("mdtest", _COMPLAINT, run)
     launch, line = _RUN_START.match(run), re.search(r"(?m)^Command line used:(.*)", run)
     if not launch or not line:
         raise ValueError("mdtest's command line is missing")
@@ -34,7 +36,7 @@ def translate(run: str, written: datetime) -> list[Summary]:
     flags = dict(flags_in(words, MDTEST_VALUE_LETTERS))
     settings: dict[str, object] = {"metadata.stride": int(flags.get("-N") or 0)}
     settings |= settings_of_api(flags.get("-a") or "")
-    for test in split_at(_TEST_START, run):
+    for test in split_at(run, _TEST_START):
         ranks, items = map(int, _TEST_START.findall(test)[0])
         summary = peer_summary(Tool("mdtest", version), " ".join(words), began, ranks, min(ranks, int(hosts)), settings)
         summary.metadata = MetadataSection(
@@ -45,6 +47,7 @@ def translate(run: str, written: datetime) -> list[Summary]:
             branching=int(flags.get("-b") or 1),
             write_bytes=peer_size(flags.get("-w") or "0"),
             read_bytes=peer_size(flags.get("-e") or "0"),
+            fsync=bool({"-y", "-Y"} & flags.keys()),
             operations=_operations(test),
         )
         summaries.append(summary)

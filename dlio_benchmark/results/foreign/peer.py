@@ -13,6 +13,9 @@ from dlio_benchmark.results.jsonfile import damaged
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool
 
 _LAUNCHER_TAG = re.compile(r"(?m)^(?:.{0,100}?<std(?:out|err)>: ?| {0,6}\d{1,7}: |\[\d{1,7}\] )")
+_FAILED_CALL = re.compile(
+    r"WARNING: (?:(?:fsync|msync|write|read)\([^()]{0,80}\) (?:failed|returned EOF)|too many retries)"
+)
 _TIME_STAMP = re.compile(r"(?m)^\[?\d{4}-\d\d-\d\d[T ][\d:.,+Z-]{8,30}\]? ")
 
 
@@ -29,10 +32,16 @@ def settings_of_api(api: str) -> dict[str, object]:
     return {"storage.storage_type": "discard"} if api.upper() == "DUMMY" else {}
 
 
-def split_at(start: re.Pattern[str], text: str) -> list[str]:
-    """The stretches that begin with each match."""
-    places = [match.start() for match in start.finditer(text)]
+def split_at(text: str, *starts: re.Pattern[str]) -> list[str]:
+    """The stretches that begin with each match of any of them."""
+    places = sorted(match.start() for start in starts for match in start.finditer(text))
     return [text[begin:end] for begin, end in itertools.pairwise([*places, len(text)])]
+
+
+def refuse_failed_calls(tool: str, complaint: re.Pattern[str], run: str) -> None:
+    """IOR and mdtest only warn of a call that failed, and then print a rate that counts it."""
+    if line := next((line for line in run.splitlines() if complaint.search(line) or _FAILED_CALL.search(line)), None):
+        raise ValueError(f"{tool} reported: {line.strip()}")
 
 
 def words_of(command: str) -> list[str]:
