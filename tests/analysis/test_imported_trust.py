@@ -64,7 +64,7 @@ def test_iors_and_mdtests_output(tmp_path, text, doubts):
     ids=range(6),
 )
 def test_strict_holds_back_what_has_no_witness(dlio, tmp_path, text, flags, status):
-    text *= 3  # enough samples for a comparison
+    text = text.replace("Summary of all", text[text.index("write ") : text.index("Summary of all")] + "Summary of all")
     (tmp_path / "a.out").write_text(text)
     (tmp_path / "b.out").write_text(text.replace("Jan  5", "Jan  6"))
     (tmp_path / "spec.yaml").write_text("read: 500 MB/s")

@@ -16,7 +16,8 @@ _RUN_START = re.compile(rf"(?m)^(?:-- started at (.{{1,40}}) --\s{{1,20}})?^{_LA
 RUN_STARTS = (_RUN_START,)
 # Of an item that was timed. mdtest also warns of its tree's folders, when they are there already or not yet empty.
 _COMPLAINT = re.compile(
-    r"WARNING: (?:unable to |.{0,20}(?:unlink|rename)\(\) of file).{0,4096}(?:file|dir)\.mdtest\.|verifying the data"
+    r"WARNING: (?:unable to |.{0,20}(?:unlink|rename)\(\) of file)(?:(?!WARNING).){0,4096}(?:file|dir)\.mdtest\."
+    r"|verifying the data"
 )
 _TEST_START = re.compile(r"(?m)^(\d+) tasks, (\d+) ")
 _TABLE_START = re.compile(r"(?m)^SUMMARY(?! time).{0,40}\(of (\d+) iterations\)")
