@@ -72,6 +72,17 @@ def dlio(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def accept(dlio, tmp_path):
+    """`dlio accept --json`, with that text as its spec."""
+
+    def run(spec, *words):
+        (tmp_path / "spec.yaml").write_text(spec)
+        return dlio("accept", *words, "--spec", "spec.yaml", "--json")
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     from object_store import Server

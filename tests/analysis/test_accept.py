@@ -12,15 +12,6 @@ SMALL = {"run.scale": 0.002, "bandwidth.iterations": 1, "metadata.iterations": 1
 
 
 @pytest.fixture
-def accept(dlio, tmp_path):
-    def run(spec, *folders):
-        (tmp_path / "spec.yaml").write_text(spec)
-        return dlio("accept", *folders, "--spec", "spec.yaml", "--json")
-
-    return run
-
-
-@pytest.fixture
 def peers(tmp_path):
     (tmp_path / "peers").mkdir()
     (tmp_path / "peers/ior.out").write_text(IOR_TEXT)

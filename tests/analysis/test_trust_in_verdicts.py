@@ -47,15 +47,6 @@ def test_accept(dlio, tmp_path, read, spec, flags, status):
     assert dlio("accept", run_with(tmp_path / "run", PROVED, read), "--spec", "spec.yaml", *flags).status == status
 
 
-@pytest.fixture
-def accept(dlio, tmp_path):
-    def run(spec, *words):
-        (tmp_path / "spec.yaml").write_text(spec)
-        return dlio("accept", *words, "--spec", "spec.yaml", "--json")
-
-    return run
-
-
 def test_a_doubt_and_its_waiver_are_shown(dlio, accept, tmp_path):
     run = run_with(tmp_path / "run", PROVED, UNPROVED)
     assert accept("read: 1 GB/s", run).json["checks"][0]["doubts"] == ["unverified"]
