@@ -17,6 +17,8 @@ _LEAST_SERVED_SHARE = 0.1  # of random reads, before their being served by read-
 _WHOLE_SHARE = 0.9
 _LEAST_SHARE = 0.5
 _MOST_READER_RATIO = 1.1  # of those steps' rate to what the readers could give
+# These stand beside a refutation, so that a waiver of that does not hide them. The others only follow from it.
+_OF_THE_RUN = ("fsync_off", "unverified", "scratch_reads")
 
 
 @dataclass
@@ -67,8 +69,8 @@ class Rule(NamedTuple):
     finding: str  # formatted with the evidence as `e`
 
 
-# The first rule that refutes decides alone. If none does, each that applies is a reason. If none applies, the figure
-# is proved: the last rules see to it that it then has a proof.
+# The first rule that refutes decides. If none does, each that applies is a reason. If none applies, the figure is
+# proved: the last rules see to it that it then has a proof.
 # fmt: off
 RULES = (
     Rule("refuted", "discard", lambda e: not e.keeps_data, symptoms.DISCARDED.finding),
@@ -122,7 +124,9 @@ def judge(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, evidence: Ev
 def apply_rules(evidence: Evidence) -> tuple[Trust, list[Notice]]:
     rules = [rule for rule in RULES if rule.applies(evidence)]
     if rules and rules[0].level == "refuted":
-        trust, rules = Trust("refuted", [rules[0].code], []), rules[:1]
+        beside = set(_OF_THE_RUN) - {rules[0].code}
+        rules = rules[:1] + [rule for rule in rules if rule.level == "unproved" and rule.code in beside]
+        trust = Trust("refuted", [rule.code for rule in rules], [])
     else:
         trust = Trust("unproved" if rules else "proved", sorted({rule.code for rule in rules}), evidence.proofs)
     figures = {"cached_fraction": evidence.cached_share, "hole_fraction": evidence.hole_share}

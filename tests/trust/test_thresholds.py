@@ -48,6 +48,7 @@ BLIND = {"seen": 0, "sample": {"counts": False, "unavailable_reason": "none coun
         ({"seen": 0.949, "kind": "write"}, "refuted (held_back)"),
         ({"seen": 0.949, "kind": "write", "unsynced": "so"}, "refuted (fsync_off)"),
         ({"kind": "write", "unsynced": "so"}, "unproved (fsync_off)"),
+        ({"seen": 0, "unchecked": "so"}, "refuted (hidden_cache, unverified)"),
         ({"seen": 0.949, "is_reducible": True}, "unproved (reducible_payload)"),
         ({"seen": 0.851, "sample": {"lag_seconds": 0.1}}, UNSEEN),
         ({"seen": 0.849, "sample": {"lag_seconds": 0.1}}, HIDDEN),

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 from browser import seen_in_browser
+from fixtures import ON_A_BUSY_DISK
 from support import SAMPLES, files_in, flip_bit, overrides, overwrite
 
 GIB = 2**30
@@ -161,7 +162,8 @@ def test_score_accept_compare_and_report(runner, dlio, tmpfs):
         "full": True, "incremental tree": False, "tiered async": False,
     }  # fmt: skip
     (runner.folder / "spec.yaml").write_text("- read at least 1 KiB/s\n")
-    assert [dlio("accept", runs / name, "--spec", "spec.yaml").status == 0 for name in tried] == [True, False, False]
+    verdicts = [dlio("accept", runs / name, "--spec", "spec.yaml", *ON_A_BUSY_DISK) for name in tried]
+    assert [verdict.status == 0 for verdict in verdicts] == [True, False, False]
     assert "Left out: 2 runs" in dlio("accept", runs, "--spec", "spec.yaml").out
     dlio("compare", runs / "full", runs / "tree").error(2, "strategy is full against incremental tree")
     assert "checkpoint.effective" in dlio("compare", runs / "tree", runs / "tree").out

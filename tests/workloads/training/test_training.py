@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import pytest
+from fixtures import ON_A_BUSY_DISK
 from support import PUBLISHED, files_in, overrides, strict_json, tracing, wait_until
 
 from dlio_benchmark.cli.workload_files import workload_files
@@ -163,7 +164,7 @@ def test_evaluation_and_checkpoints_and_what_reads_the_result(runner, dlio, tmp_
     assert "samples/s" in dlio("score", done.results).out and dlio("score", done.results, "--csv").status == 0
     assert "training.wall_samples" in dlio("compare", done.results, shutil.copytree(done.results, tmp_path / "b")).out
     (tmp_path / "spec.yaml").write_text("au: 0.1%\nsamples: 1 a second\n")
-    assert dlio("accept", done.results, "--spec", "spec.yaml", "--allow", "io_uncounted").status == 0
+    assert dlio("accept", done.results, "--spec", "spec.yaml", "--allow", "io_uncounted", *ON_A_BUSY_DISK).status == 0
     assert dlio("report", done.results).status == 0
     assert all(
         words in (tmp_path / "report.html").read_text() for words in ("measured and predicted", "faster compute")
