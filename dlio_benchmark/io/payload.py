@@ -22,6 +22,7 @@ from dlio_benchmark.io.buffers import Buffer
 
 VERSION = 1
 BLOCK_BYTES = 4096
+SECTOR_BYTES = 512  # the least that a disk can lose
 
 _WORD = np.dtype("<u8")
 _ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
@@ -30,18 +31,28 @@ _ROWS = 256
 _LINE_WORDS = 8
 _SPAN_BYTES = _ROWS * ROW_BYTES
 _STRETCH_SPANS = 8
-_STRETCH_BYTES = _STRETCH_SPANS * _SPAN_BYTES
+_SPAN_BLOCKS = _SPAN_BYTES // BLOCK_BYTES
+_STRETCH_BLOCKS = _STRETCH_SPANS * _SPAN_BLOCKS
 _BLOCK_WORDS = BLOCK_BYTES // 8
+_BLOCK_SECTORS = BLOCK_BYTES // SECTOR_BYTES
+_SECTOR_LINES = SECTOR_BYTES // 8 // _LINE_WORDS
+_CACHED_BLOCKS = 1024  # whose sectors' words can be worked out within the CPU's cache
 _BASE = np.frombuffer(
     hashlib.shake_128(b"dlio_benchmark payload 1").digest(8 * (_ROW_WORDS + 2 * _ROWS * _LINE_WORDS)), _WORD
 )
 _BASE_LINES = _BASE[::_LINE_WORDS].copy()
 
 # For each block of a span, the two cache lines of the table that its first word comes from.
-_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BYTES // BLOCK_BYTES), ROW_BYTES // BLOCK_BYTES)
+_BLOCK_ROWS, _BLOCK_COLUMNS = np.divmod(np.arange(_SPAN_BLOCKS), ROW_BYTES // BLOCK_BYTES)
 _LEADING_LINES = _BLOCK_COLUMNS * (_BLOCK_WORDS // _LINE_WORDS) + _BLOCK_ROWS
-_LAGGED_LINES = _LEADING_LINES + _BLOCK_ROWS + 1
-_BLOCK_TERMS = _BASE_LINES[np.stack([_LEADING_LINES, _LAGGED_LINES])]
+_BLOCK_LINES = np.stack([_LEADING_LINES, _LEADING_LINES + _BLOCK_ROWS + 1])
+# For a block that starts at each line, the words that its sectors start with.
+_BASE_SECTORS = _BASE_LINES[np.arange(_BLOCK_LINES.max() + 1)[:, None] + _SECTOR_LINES * np.arange(_BLOCK_SECTORS)]
+
+# A checksum is the sum of each sector's first word times the next power of an odd number, modulo 2**64.
+# So one wrong word always changes it, and the order of the sectors counts.
+_SECTOR_WEIGHTS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(_SPAN_BYTES // SECTOR_BYTES, dtype=_WORD)
+_BLOCK_WEIGHTS = _SECTOR_WEIGHTS[_BLOCK_SECTORS] ** np.arange(_STRETCH_BLOCKS, dtype=_WORD)
 
 _Words = NDArray[np.uint64]
 Fill = Callable[[Buffer, int], None]  # sets a buffer to a stream's bytes from an offset on
@@ -95,19 +106,31 @@ def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
     return np.ndarray(shape, _WORD, table, 0, (line, 8)), np.ndarray(shape, _WORD, table, line, (2 * line, 8))
 
 
-@lru_cache(maxsize=4)
-def _stretch_probes(key: bytes, stretch: int) -> bytes:
-    """The first word of each block of several spans at once, as a numpy call with a cold cache is dear.
+@lru_cache(maxsize=10)  # each of a rank's threads reads a region of its own
+def _running_checksums(key: bytes, stretch: int, sectors: int) -> _Words:
+    """The checksum of a stretch up to each of its blocks, in which only the first so many sectors are not zeros.
 
-    Only the first word of each cache line of a table goes into them.
+    It is linear, so it follows from the spans' small tables, and the words themselves are never made. A stretch has
+    several spans, as a numpy call with a cold cache is dear.
     """
     masks, multipliers = _span_keys(key, range(stretch * _STRETCH_SPANS, (stretch + 1) * _STRETCH_SPANS))
     lines = _scramble(
         _BASE_LINES, masks[:, None], multipliers[:, None], np.empty((_STRETCH_SPANS, len(_BASE_LINES)), _WORD)
     )
-    probes: _Words = lines.take(_LEADING_LINES, axis=1)
-    probes += lines.take(_LAGGED_LINES, axis=1)
-    return probes.tobytes()
+    terms = np.zeros((_STRETCH_SPANS, len(_BASE_SECTORS)), _WORD)
+    for sector in range(sectors):
+        terms += lines[:, sector * _SECTOR_LINES :][:, : len(_BASE_SECTORS)] * _SECTOR_WEIGHTS[sector]
+    running = np.zeros(1 + len(_BLOCK_WEIGHTS), _WORD)
+    blocks = running[1:]
+    for term_lines in _BLOCK_LINES:
+        blocks += terms.take(term_lines, axis=1).reshape(-1)
+    blocks *= _BLOCK_WEIGHTS
+    return np.cumsum(running, out=running)
+
+
+def sector_words_in(found: Buffer) -> _Words:
+    """A view of the first word of each whole sector."""
+    return np.ndarray(len(found) // SECTOR_BYTES, _WORD, found, 0, (SECTOR_BYTES,))
 
 
 def first_wrong_byte(fill: Fill, found: Buffer, offset: int) -> int | None:
@@ -132,6 +155,9 @@ class Payload:
         self._dedup_ratio = recipe.dedup_ratio
         self._kept_bytes = round(BLOCK_BYTES / recipe.compress_ratio)
         self._reducible = recipe.dedup_ratio != 1 or self._kept_bytes != BLOCK_BYTES
+        self._kept_sectors = -(-self._kept_bytes // SECTOR_BYTES)
+        # Repeated blocks have none, and nor have blocks whose zeros begin within a sampled word.
+        self.has_checksums = recipe.dedup_ratio == 1 and self._kept_bytes % SECTOR_BYTES not in range(1, 8)
 
     def fill(self, out: Buffer, offset: int) -> None:
         """Set `out` to the stream's bytes from `offset` on."""
@@ -155,27 +181,49 @@ class Payload:
         return first_wrong_byte(self.fill, found, offset)
 
     def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
-        """Compare one word of every 4 KiB block, which is enough to tell it from any other block."""
-        stretch, start = divmod(offset, _STRETCH_BYTES)
-        whole = len(found) // BLOCK_BYTES * BLOCK_BYTES
-        if not whole or start % BLOCK_BYTES or self._dedup_ratio != 1:
+        """Check one word of every sector, and every byte of what is not a whole block."""
+        rest = len(found) % BLOCK_BYTES
+        if offset % BLOCK_BYTES or not (self.has_checksums and self.checksum_matches(found, offset)):
             return self.first_difference(found, offset)
-        checked = min(whole, _STRETCH_BYTES - start)
-        words: _Words = np.ndarray(checked // BLOCK_BYTES, _WORD, found, 0, (BLOCK_BYTES,))
-        if not _stretch_probes(self._key, stretch).startswith(words.tobytes(), start // _BLOCK_WORDS):
-            return self.first_difference(found, offset)
-        return self.first_sampled_difference(found[checked:], offset + checked) if checked < len(found) else None
+        return self.first_difference(found[-rest:], offset + len(found) - rest) if rest else None
 
-    def first_words(self, offsets: NDArray[np.int64]) -> _Words:
-        """The first word of the blocks at scattered offsets, without building any span's table."""
+    def checksum_matches(self, found: Buffer, offset: int, factors: _Words | None = None) -> bool:
+        """Whether each sector of the whole blocks starts with the stream's word, times its block's factor if given.
+
+        To sum the words in one pass costs far less than to make them and compare them.
+        """
+        done, blocks = 0, len(found) // BLOCK_BYTES
+        while done < blocks:
+            stretch, first = divmod(offset // BLOCK_BYTES + done, _STRETCH_BLOCKS)
+            count = min(blocks - done, _SPAN_BLOCKS, _STRETCH_BLOCKS - first)
+            words: _Words = np.ndarray(count * _BLOCK_SECTORS, _WORD, found, done * BLOCK_BYTES, (SECTOR_BYTES,))
+            checksum = int(words.dot(_SECTOR_WEIGHTS[: len(words)])) * _BLOCK_WEIGHTS.item(first)
+            running = _running_checksums(self._key, stretch, self._kept_sectors)
+            if factors is None:
+                wanted = running.item(first + count) - running.item(first)
+            else:
+                wanted = int(np.diff(running[first : first + count + 1]).dot(factors[done : done + count]))
+            if (checksum - wanted) % 2**64:
+                return False
+            done += count
+        return True
+
+    def sector_words(self, offsets: NDArray[np.int64]) -> _Words:
+        """For each block at scattered offsets, a row of its sectors' first words. It builds no span's table."""
         blocks = offsets // BLOCK_BYTES
         if self._dedup_ratio != 1:
             blocks = (blocks / self._dedup_ratio).astype(np.int64)
-        spans, within = np.divmod(blocks, _SPAN_BYTES // BLOCK_BYTES)
-        masks, multipliers = _span_keys(self._key, range(1 << int(spans.max(initial=0)).bit_length()))
-        terms = _BLOCK_TERMS.take(within, axis=1)
-        _scramble(terms, masks.take(spans), multipliers.take(spans), terms)
-        words: _Words = terms[0] + terms[1]
+        spans, within = np.divmod(blocks, _SPAN_BLOCKS)
+        keys = _span_keys(self._key, range(1 << int(spans.max(initial=0)).bit_length()))
+        words = np.empty((len(blocks), _BLOCK_SECTORS), _WORD)
+        for start in range(0, len(blocks), _CACHED_BLOCKS):
+            part = slice(start, start + _CACHED_BLOCKS)
+            terms = _BASE_SECTORS.take(_BLOCK_LINES.take(within[part], axis=1), axis=0).reshape(2, -1)
+            masks, multipliers = (each.take(spans[part]).repeat(_BLOCK_SECTORS) for each in keys)
+            _scramble(terms, masks, multipliers, terms)
+            np.add(terms[0], terms[1], words[part].reshape(-1))
+        if self._kept_bytes != BLOCK_BYTES:
+            words &= sector_words_in((np.arange(BLOCK_BYTES) < self._kept_bytes) * np.uint8(0xFF))
         return words
 
     def word_at(self, offset: int) -> bytes:

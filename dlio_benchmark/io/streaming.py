@@ -15,7 +15,7 @@ from dlio_benchmark.config.schema import StreamingSettings
 from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.buffers import Buffer
-from dlio_benchmark.io.payload import BLOCK_BYTES, Fill
+from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Fill
 from dlio_benchmark.io.regions import Regions
 from dlio_benchmark.io.storage.base import Storage, Traits, Writer
 from dlio_benchmark.io.thread_pool import ThreadPool
@@ -96,8 +96,8 @@ def checker(stream: Checkable, mode: str) -> DataCheck | None:
 
 def wrong_data(path: str, offset: int, found: Buffer) -> CorruptError:
     """`found` starts at the wrong byte."""
-    block = found[: BLOCK_BYTES - offset % BLOCK_BYTES]
-    what = "zeros" if len(block) > 1 and not block.any() else block[:8].tobytes().hex()
+    sector = found[: SECTOR_BYTES - offset % SECTOR_BYTES]
+    what = "zeros" if len(sector) > 1 and not sector.any() else found[:8].tobytes().hex()
     return CorruptError(
         f"wrong data at offset {offset} (found {what}). The storage returned something other than what was "
         "written: check it, and that nothing else writes to this folder.",
@@ -142,7 +142,7 @@ class Streamer:
         dealt = self._pool.share(offsets)
 
         def work(member: int) -> None:
-            self._buffers[member][::BLOCK_BYTES] ^= 0xFF
+            self._buffers[member][::SECTOR_BYTES] ^= 0xFF
             for size_bytes in map(visitor_for(self._buffers[member], watch.meters[member]), dealt()):
                 self.activity.advance(size_bytes)
 
@@ -192,7 +192,7 @@ class Streamer:
             if member >= len(readers):
                 return
             buffer, meter, reader = self._buffers[member], watch.meters[member], readers[member]
-            buffer[::BLOCK_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
+            buffer[::SECTOR_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
             for offset in self._pool.until_failure(regions.offsets(member)):
                 chunk = buffer if offset + len(buffer) <= size_bytes else buffer[: size_bytes - offset]
                 began = clock()

@@ -13,6 +13,7 @@ from dlio_benchmark.io.payload import Payload, Recipe
 MIB = 2**20
 BLOCK = 4096
 RECIPES = st.sampled_from([Recipe("s"), Recipe("s", 2.0), Recipe("s", 1.0, 2.5), Recipe("s", 3.0, 2.0)])
+SPLIT_WORD = Recipe("s", BLOCK / 1027)  # its zeros begin within the third sector's first word
 
 
 def stream(size, offset=0, name="file", recipe=None):
@@ -92,3 +93,27 @@ def test_a_sampled_check_finds_any_wrong_block(recipe, block, damage):
     other = {"stale": (offset + block * BLOCK, "old"), "misplaced": (offset + (block + 16) * BLOCK, "file")}
     target[:] = stream(len(target), *other[damage], recipe) if damage in other else 0
     assert (Payload(recipe, "file").first_sampled_difference(found, offset) - offset) // BLOCK == block
+
+
+@pytest.mark.parametrize("recipe", [Recipe("s"), Recipe("s", 3.0), Recipe("s", 1.0, 2.5), SPLIT_WORD])
+def test_a_sampled_check_finds_each_zeroed_sector(recipe):
+    offset, payload = 128 * MIB - 2 * BLOCK, Payload(recipe, "file")
+    whole = stream(4 * BLOCK + 700, offset, recipe=recipe)
+    for start in range(0, len(whole), 512):
+        found = whole.copy()
+        found[start : start + 512] = 0
+        assert payload.first_sampled_difference(found, offset) == payload.first_difference(found, offset)
+
+
+def test_a_sampled_check_finds_sectors_that_changed_places():
+    sectors = stream(MIB).reshape(-1, 512)
+    sectors[[3, 1027]] = sectors[[1027, 3]]
+    assert Payload(Recipe("seed"), "file").first_sampled_difference(sectors.reshape(-1), 0) // 512 == 3
+
+
+@pytest.mark.parametrize("ratio", [1.0, 2.0, 3.0, 10.0])
+@pytest.mark.parametrize(("offset", "size"), [(0, BLOCK), (5 * BLOCK, 17 * MIB), (2**40 - MIB, 2 * MIB)])
+def test_right_data_passes_without_a_look_at_every_byte(ratio, offset, size):
+    found = stream(size, offset, recipe=Recipe("s", ratio))
+    found[100] ^= 1
+    assert Payload(Recipe("s", ratio), "file").first_sampled_difference(found, offset) is None

@@ -23,7 +23,7 @@ _SWITCHES = {
     "-w": ("write", "writefile", "write the file"),
     "-r": ("read", "readfile", "read it; with none of -w, -r, -W and -R, both are done"),
     "-W": ("check_write", "checkwrite", "after writing, check every byte, untimed"),
-    "-R": ("check_read", "checkread", "read, and check every byte; -r alone checks a word in each 4 KiB"),
+    "-R": ("check_read", "checkread", "read, and check every byte; -r alone checks a word in each sector"),
     "-F": ("file_per_process", "fileperproc", "a file for each rank"),
     "-e": ("fsync", "fsync", "fsync before closing"),
     "-g": ("barriers", "intratestbarriers", "barriers between open, transfer and close"),

@@ -13,7 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.batches import BatchSize
 from dlio_benchmark.io.buffers import Slots
-from dlio_benchmark.io.payload import BLOCK_BYTES, Payload
+from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Payload, sector_words_in
 from dlio_benchmark.io.storage.base import Reader, Writer
 from dlio_benchmark.io.streaming import Tuning, wrong_data
 from dlio_benchmark.io.thread_pool import ThreadPool
@@ -49,7 +49,7 @@ class _Batch(NamedTuple):
     offsets: list[int]
     stream_start: int | None  # if the batch's content is one run of the payload
     stream_offsets: Indices | None = None
-    first_words: bytes | None = None
+    sector_words: bytes | None = None
 
 
 class Transferrer:
@@ -87,7 +87,7 @@ class Transferrer:
 
         def read_and_check(member: int) -> None:
             slots, meter = self._slots[member], watch.meters[member]
-            slots.pieces[:, ::BLOCK_BYTES] ^= 0xFF  # so that what was left here cannot pass for what is read
+            slots.pieces[:, ::SECTOR_BYTES] ^= 0xFF  # so that what was left here cannot pass for what is read
             for batch in batches():
                 began = clock()
                 if len(slots.views) == 1:
@@ -120,7 +120,8 @@ class Transferrer:
             if scattered and transfers.payload:
                 stream = source.stream_offsets(transfers.rank, positions)
                 if quick:
-                    words = transfers.payload.first_words(stream[:, None] + np.arange(0, step, BLOCK_BYTES))
+                    blocks = stream[:, None] + np.arange(0, step, BLOCK_BYTES)
+                    words = transfers.payload.sector_words(blocks.reshape(-1)).reshape(len(stream), -1)
             done = 0
             while done < len(offsets):
                 if clock() >= deadline and first + done:
@@ -136,10 +137,11 @@ class Transferrer:
         count, step = len(batch.offsets), self._transfer_bytes
         found = slots.buffer[: count * step]
         if batch.stream_start is not None:
-            check = payload.first_difference if transfers.every_byte else payload.first_sampled_difference
+            every_byte = transfers.every_byte or step % SECTOR_BYTES  # a part of a sector may hold no sampled word
+            check = payload.first_difference if every_byte else payload.first_sampled_difference
             if check(found, batch.stream_start) is None:
                 return
-        elif batch.first_words and found.view("<u8")[:: BLOCK_BYTES // 8].tobytes() == batch.first_words:
+        elif batch.sector_words and sector_words_in(found).tobytes() == batch.sector_words:
             return
         starts = (
             (batch.stream_start or 0) + step * np.arange(count)

@@ -47,12 +47,24 @@ def test_ranks_cover_a_shared_file_exactly(ranks, transfers, segments, random):
     assert all(set(own // pattern.block_bytes % ranks) == {rank} for rank, own in enumerate(offsets))
 
 
-@given(st.lists(st.integers(0, 2**21), min_size=1, max_size=5), st.sampled_from([1.0, 2.5]))
-def test_scattered_first_words_are_the_streams(blocks, dedup_ratio):
-    payload, block = Payload(Recipe("s", 2.0, dedup_ratio), "f"), np.empty(4096, np.uint8)
-    for number, word in zip(blocks, payload.first_words(4096 * np.array(blocks)), strict=True):
+@given(
+    st.lists(st.integers(0, 2**21), min_size=1, max_size=5),
+    st.sampled_from([1.0, 2.0, 4096 / 1027]),
+    st.sampled_from([1.0, 2.5]),
+)
+def test_scattered_sector_words_are_the_streams(blocks, compress_ratio, dedup_ratio):
+    payload, block = Payload(Recipe("s", compress_ratio, dedup_ratio), "f"), np.empty(4096, np.uint8)
+    rows = payload.sector_words(4096 * np.array([0] * 1022 + blocks))[1022:]
+    for number, words in zip(blocks, rows, strict=True):
         payload.fill(block, 4096 * number)
-        assert block.view("<u8")[0] == word
+        assert block.view("<u8")[::64].tolist() == words.tolist()
+
+
+@pytest.mark.parametrize("order", ["", "-z"], ids=["sequential", "random"])
+def test_a_zeroed_sector_is_found(runner, ior, order):
+    assert ior("-w -k -b 256k -t 8k").status == 0
+    overwrite(runner.data / "f", 203 * 512, bytes(512))
+    ior(f"-r -k -b 256k -t 8k {order}").error(1, "wrong data at offset 1039", "zeros")
 
 
 def test_the_calls_are_those_that_the_flags_ask_for(runner, ior):

@@ -255,3 +255,18 @@ def test_the_file_is_as_the_docs_say(tmp_path):
     entries = struct.pack("<5I", 23, 1, 1, 3, 4)  # chunks 8 on; one entry from version 1; 0 to 3 are its 4 to 7
     header = b"DLIODLTA" + struct.pack("<I16sQ6I", 1, bytes(16), 9 * 32, 32, 2, 2, 1, 1, 1)
     assert content == b"Q" * 32 + entries + header + struct.pack("<I", zlib.crc32(entries + header))
+
+
+@pytest.mark.parametrize("recipe", [Recipe("s"), Recipe("s", 1.0, 2.0)], ids=["unique", "repeating"])
+@pytest.mark.parametrize("pattern", ["scattered", "moved"])
+def test_the_sampled_check_of_a_state_finds_each_zeroed_sector(recipe, pattern):
+    state = State(recipe, 0, 6 * 8192, IncrementalSettings("list", 8192, pattern, 0.5))
+    state.evolve_to(2)
+    whole = content_of(state)[4096:]
+    whole[100] ^= 1  # only a look at every byte would see this
+    assert state.first_sampled_difference(whole, 4096) is None
+    whole[100] ^= 1
+    for start in range(0, len(whole), 512):
+        found = whole.copy()
+        found[start : start + 512] = 0
+        assert state.first_sampled_difference(found, 4096) == state.first_difference(found, 4096)

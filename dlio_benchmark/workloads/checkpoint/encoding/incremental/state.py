@@ -13,7 +13,7 @@ import numpy as np
 
 from dlio_benchmark.config.strategy import IncrementalSettings
 from dlio_benchmark.io.buffers import Buffer, round_up
-from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, Recipe, first_wrong_byte
+from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, Recipe, first_wrong_byte, sector_words_in
 from dlio_benchmark.permutation import Indices, Permutation
 
 _WORD = np.dtype("<u8")
@@ -69,16 +69,19 @@ class State:
         return first_wrong_byte(self.fill, found, offset)
 
     def first_sampled_difference(self, found: Buffer, offset: int) -> int | None:
-        """Compare one word of every 4 KiB block. Where a block may hold several chunks, compare every byte."""
+        """Compare one word of every sector. Where a block may hold several chunks, compare every byte."""
         if (self.chunk_bytes | offset | len(found)) % BLOCK_BYTES:
             return self.first_difference(found, offset)
         offsets = np.arange(offset, offset + len(found), BLOCK_BYTES)
-        chunks, within = np.divmod(offsets, self.chunk_bytes)
-        if self._moves:
-            wanted = self._payload.first_words(self._origins[chunks] * self.chunk_bytes + within)
+        chunks = offsets // self.chunk_bytes
+        if not self._moves and self._payload.has_checksums:
+            matches = self._payload.checksum_matches(found, offset, self._factors[chunks])
         else:
-            wanted = self._payload.first_words(offsets) * self._factors[chunks]
-        matches = np.array_equal(found.view(_WORD)[:: BLOCK_BYTES // 8], wanted)
+            if self._moves:
+                wanted = self._payload.sector_words(offsets + (self._origins[chunks] - chunks) * self.chunk_bytes)
+            else:
+                wanted = self._payload.sector_words(offsets) * self._factors[chunks, None]
+            matches = sector_words_in(found).tobytes() == wanted.tobytes()
         return None if matches else self.first_difference(found, offset)
 
     def _change(self) -> None:
