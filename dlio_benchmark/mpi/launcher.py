@@ -34,11 +34,11 @@ def find_launch() -> Launch | None:
         _launch(OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
         or _launch("MVAPICH's launcher", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")
         or _hydra_launch()
-        or _launch("PALS's mpiexec", "PALS_RANKID", "PMI_SIZE")
+        or _pals_launch()
         or _launch("aprun", "ALPS_APP_PE", "PMI_SIZE")
     ):
         return launch
-    if (launch := _launch(SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")) and _pmi_is_slurms(launch):
+    if launch := _srun_launch():
         # One task needs no MPI, and Open MPI would abort if srun had no --mpi option.
         is_only_task = launch.size == 1 and "SLURM_HET_SIZE" not in os.environ
         return None if is_only_task or _slurm_step_is_inherited() else launch
@@ -79,14 +79,23 @@ def _hydra_launch() -> Launch | None:
     return _launch(HYDRA, "PMI_ID") or _launch(HYDRA, "PMI_RANK", "PMI_SIZE")  # the first is -pmi-port's
 
 
-def _pmi_is_slurms(step: Launch) -> bool:
-    """Whether this is a Slurm step whose PMI variables, if it has any, come from srun and no other launcher."""
-    return (
-        step.size is not None
+def _pals_launch() -> Launch | None:
+    """srun's cray_shasta plug-in gives each of its own tasks PALS's variables."""
+    launch, step = _launch("PALS's mpiexec", "PALS_RANKID", "PMI_SIZE"), _srun_launch()
+    return None if launch and step and launch.rank == step.rank else launch
+
+
+def _srun_launch() -> Launch | None:
+    """A Slurm step whose PMI variables, if it has any, come from srun and no other launcher."""
+    step = _launch(SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    pmi_is_slurms = (
+        step is not None
+        and step.size is not None
         and _number("PMI_SIZE") in (None, step.size)
         and "PMI_ID" not in os.environ
         and ("PMIX_RANK" not in os.environ or os.environ.get("PMIX_NAMESPACE", "").startswith("slurm."))
     )
+    return step if pmi_is_slurms else None
 
 
 def _slurm_step_is_inherited() -> bool:
