@@ -93,6 +93,12 @@ def peak_rss_bytes() -> int:
     return int(proc_table("/proc/self/status").get("VmHWM", "0").split()[0]) * KIB
 
 
+def reset_peak_rss() -> None:
+    """From now on the peak is counted from what the process holds."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def usable_cpus() -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))

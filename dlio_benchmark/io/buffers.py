@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import KIB, MIB, format_size
 
@@ -57,3 +59,10 @@ def release_freed_memory() -> None:
     """Give the kernel the pages that glibc keeps for later use. Other C libraries have no such call."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def forget_earlier_runs() -> None:
+    """Free what they left, so that the peak RSS of the next is its own."""
+    gc.collect()
+    release_freed_memory()
+    machine.reset_peak_rss()

@@ -8,6 +8,7 @@ from operator import add
 
 from dlio_benchmark.activity import START_UP
 from dlio_benchmark.config.secrets import redact_settings
+from dlio_benchmark.io.buffers import forget_earlier_runs
 from dlio_benchmark.io.payload import new_seed
 from dlio_benchmark.mpi.cluster import Cluster, survey
 from dlio_benchmark.mpi.failure import Fault
@@ -63,6 +64,7 @@ class Runner:
     def run(self, request: Request) -> Json | None:
         """A collective. Rank 0 gets the summary."""
         context = self._new_context(request)
+        forget_earlier_runs()
         self.check_result_folder(request)
         warn_if_reducible(context, context.recipe)
         require_flush_command(context)
