@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+from contextlib import closing
 
 import mounts
 import pytest
@@ -14,6 +15,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage import open_storage
+from dlio_benchmark.io.storage.base import MountAbilities
 from dlio_benchmark.io.streaming import Streamer, tune
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.workloads.checkpoint import manifests
@@ -63,6 +65,26 @@ def test_what_a_bucket_mount_cannot_do_is_refused(runner, bucket_folder):
     runner.dlio("ior", "-o", runner.data / "f", ranks=2).error(2, "only sequential writes")
     with mounts.bucket_mount(runner.folder / "other", runner.folder / "keeps", "--no-delete") as point:
         runner.checkpoints(settings={"checkpoint.checkpoint_folder": point}).error(2, "--allow-delete")
+
+
+@pytest.mark.parametrize("kind", ["local_fs", "parallel_fs", "direct_fs"])
+def test_a_bucket_mount_that_takes_any_write_is_still_written_in_order(tmp_path, monkeypatch, kind):
+    """gcsfuse passes the trial of random writes, by turning to a local copy."""
+    monkeypatch.setattr(machine, "mount_of", lambda path: machine.Mount(path, "fuse.gcsfuse"))
+    storage = open_storage(StorageSettings(kind), str(tmp_path), Activity())
+    storage.adapt(MountAbilities())
+    assert tune(StreamingSettings(threads=3), storage.traits.for_writing(), 8).threads == 3
+    assert tune(StreamingSettings(), storage.traits.for_reading(), 8).threads > 1
+    tuning = tune(StreamingSettings(chunk_size=64 * KIB), storage.traits.for_writing(), 8)
+    assert tuning.threads == 1
+
+    gaps, write = [], os.pwrite
+    monkeypatch.setattr(
+        os, "pwrite", lambda fd, data, at: gaps.append(at - os.fstat(fd).st_size) or write(fd, data, at)
+    )
+    with closing(Streamer(tuning, Activity())) as streamer:
+        streamer.write(storage, "file", MIB, Payload(Recipe("s"), "file").fill, True, Stopwatch(1))
+    assert gaps == [0] * 16
 
 
 def test_without_rename_a_crash_between_two_manifests_leaves_the_checkpoint_ours(runner):

@@ -30,13 +30,20 @@ class Traits:
     least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
     most_parts: int = 2**62
     random_writes: bool = True  # if not, a file is written front to back, by one thread
+    prefers_order: bool = False  # then a file is written that way unless the user says otherwise
     whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
     read_chunk_bytes: int = 0  # these three, where one large file does better with other values than many small ones
     least_read_threads: int = 0
     least_write_threads: int = 0
     buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
 
+    @property
+    def writes_in_order(self) -> bool:
+        return self.prefers_order or not self.random_writes
+
     def for_writing(self) -> "Traits":
+        if self.writes_in_order:
+            return replace(self, least_threads=1, most_threads=1)
         return replace(self, least_threads=self.least_write_threads or self.least_threads)
 
     def for_reading(self) -> "Traits":

@@ -79,7 +79,8 @@ class DirectStorage(PosixStorage):
     def __init__(self, folder: str, activity: Activity) -> None:
         super().__init__(folder, activity, write_behind=False)
         # Nothing reads ahead or writes behind, so only calls in flight keep the device busy.
-        self.traits = Traits(4 * MIB, least_threads=4, most_threads=4, alignment=LEAST_ALIGNMENT, is_file_system=True)
+        traits = Traits(4 * MIB, least_threads=4, most_threads=4, alignment=LEAST_ALIGNMENT, is_file_system=True)
+        self.traits = replace(traits, prefers_order=self.traits.prefers_order)
 
     def try_abilities(self) -> MountAbilities:
         with explained("write", self._folder):
@@ -98,7 +99,7 @@ class DirectStorage(PosixStorage):
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         writer = self._growing_writer(fd, path)
         try:
-            if self.traits.random_writes:  # writes that extend a file take its lock one at a time
+            if not self.traits.writes_in_order:  # writes that extend a file take its lock one at a time
                 pagecache.preallocate(fd, round_up(size_bytes, self.traits.alignment))
         except OSError as error:
             writer.abort()
@@ -125,7 +126,7 @@ class DirectStorage(PosixStorage):
             raise
 
     def _growing_writer(self, fd: int, path: str) -> Writer:
-        if not self.traits.random_writes:  # such a mount cannot cut a file short, and takes writes of any length
+        if self.traits.writes_in_order:  # cutting a file short breaks the order, and such a mount takes any length
             return FileWriter(fd, path)
         return _DirectWriter(fd, path, self.traits.alignment)
 

@@ -45,6 +45,13 @@ def forget(path: str) -> None:
         os.link("/", path)
 
 
+def forget_file(path: str) -> None:
+    """Also in the FUSE client's own cache. GlusterFS's learns that a file was replaced only from a call that fails."""
+    with contextlib.suppress(OSError):
+        os.getxattr(path, "user.dlio_benchmark.absent", follow_symlinks=False)
+    forget(path)
+
+
 def retrying(path: str, call: Callable[[], T]) -> T:
     """Make a call on a path that should exist. If the cache says otherwise, ask the server."""
     try:

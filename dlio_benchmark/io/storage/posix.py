@@ -57,7 +57,9 @@ class PosixStorage(Storage):
         self._write_behind = write_behind and not self._mount.is_memory
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = MountAbilities()
-        self.traits = replace(_NETWORK if network else _traits_of(self._mount), is_file_system=True)
+        # A bucket's client streams a file only while it is written in order. Then it turns, unseen, to a local copy.
+        traits = _NETWORK if network else _traits_of(self._mount)
+        self.traits = replace(traits, is_file_system=True, prefers_order=self._mount.is_bucket)
 
     def locate(self, key: str = "") -> str:
         return f"{self._folder}/{key}" if key else self._folder
@@ -91,6 +93,8 @@ class PosixStorage(Storage):
 
     def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
+        if self._mount.is_fuse:  # GlusterFS opens a file that another host has replaced, and fails only the write
+            namecache.forget_file(path)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         return PiecewiseFlushWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
 
@@ -227,7 +231,7 @@ class PosixStorage(Storage):
     def evict(self, key: str) -> Eviction:
         path = self.locate(key)
         if self._mount.is_fuse:
-            namecache.forget(path)
+            namecache.forget_file(path)
         with explained("cache eviction", path), namecache.retrying(path, lambda: open(path, "rb", 0)) as file:
             size_bytes = self._status(path, follow_links=True).size_bytes
             pagecache.evict(file.fileno(), size_bytes, self._activity.advance)
@@ -271,7 +275,7 @@ class PosixStorage(Storage):
 
     def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
         if self._mount.is_fuse:
-            namecache.forget(path)
+            namecache.forget_file(path)
         with explained("stat", path), _unless_gone():
             return self._status(path, follow_links)
         return None

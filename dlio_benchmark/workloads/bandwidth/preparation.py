@@ -15,8 +15,7 @@ from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Patter
 
 
 def preparation_tuning(context: RunContext, storage: Storage, pattern: Pattern) -> Tuning:
-    threads = None if storage.traits.random_writes else 1
-    streaming = replace(context.settings.streaming, threads=threads, chunk_size=None)
+    streaming = replace(context.settings.streaming, threads=None, chunk_size=None)
     return tune(streaming, storage.traits.for_writing(), context.cluster.own_cpus(context.rank), pattern.rank_bytes)
 
 
