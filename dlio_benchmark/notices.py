@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 REMEDIES = {
     "unknown_key": "Remove it, or correct its name.",
     "ignored_key": "Remove it to silence this warning.",
-    "empty_folder": "Give a folder, or a dot if the working directory is meant.",
+    "empty_folder": "Give a folder, or leave the key out.",
     "endpoints_disagree": "Unset the one that is not meant.",
     "generated_otherwise": "Give the same settings to silence this warning.",
     "same_data": "Leave out -E, or bandwidth.overwrite, to write new files with new data.",

@@ -27,7 +27,8 @@ workloads:
 {workloads}
 
 common keys (write workload.KEY=VALUE):
-  checkpoint.checkpoint_folder          where checkpoints go
+  run.folder                            where any workload puts its data
+  checkpoint.checkpoint_folder          where checkpoints go, if not there
   checkpoint.num_checkpoints_write      how many to write; 0 for a read-only run
   checkpoint.num_checkpoints_read       how many to read back
   checkpoint.time_between_checkpoints   the pause, in seconds
@@ -45,7 +46,6 @@ common keys (write workload.KEY=VALUE):
   run.metrics_file                      keep live figures there, for Prometheus
   run.model_from                        a Hugging Face config.json, or a model's folder
   run.engine                            stream, or a real writer: torch, dcp or safetensors
-  run.folder                            where acceptance and its probes work
   storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT), s3 or discard
   streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size
   streaming.verify                      sampled, full or none

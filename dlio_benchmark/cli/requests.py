@@ -10,12 +10,13 @@ import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
 from dlio_benchmark.config import fields, limits
+from dlio_benchmark.config.folders import check_empty_folders, with_run_folder
 from dlio_benchmark.config.load import load_settings, nested
 from dlio_benchmark.config.recorded import workload_again
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
-from dlio_benchmark.config.usage import empty_folder_notices, storage_option_notices, unused_key_notices
+from dlio_benchmark.config.usage import storage_option_notices, unused_key_notices
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import Summary, Sweep
@@ -23,7 +24,6 @@ from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.checkpoint.models.loading import with_model_loaded
 
 _PROBE_KINDS = ("bandwidth", "metadata")
-_UNSYNCED_AT_FIRST = ("small_files", "shared_directory")  # as the first release ran them
 
 
 def read_requests(argv: list[str], overrides: list[str], config_dir: str | None, multirun: bool) -> list[Request]:
@@ -59,15 +59,14 @@ def request_again(
     """The request that made a result, with `changes` to its dotted keys, and then the user's overrides."""
     given = compose_overrides(overrides)
     workload = workload_again(summary.settings | changes, given.workload)
-    request = _request(command, overrides, replace(given, workload=workload), config_dir, has_own_probes=True)
+    load_settings(workload)  # to refuse a bad override before it is laid over a probe
     probes = []
     for section in summary.sections:
         if isinstance(section, BandwidthSection | MetadataSection):
             kind = "bandwidth" if isinstance(section, BandwidthSection) else "metadata"
             keys = _probe_keys(summary, kind, section.name, config_dir) | (given.workload.get(kind) or {})
             probes.append(getattr(load_settings({kind: keys})[0], kind))
-    notices = request.notices + unused_key_notices(given.given, request.settings, probes)
-    return replace(request, probes=probes, notices=notices)
+    return _request(command, overrides, replace(given, workload=workload), config_dir, probes=probes)
 
 
 def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) -> dict[str, Any]:
@@ -79,8 +78,6 @@ def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) 
         return own
     defaults = asdict(getattr(Settings(), kind))
     preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
-    if name in _UNSYNCED_AT_FIRST:
-        preset["fsync"] = False
     return preset | {key: value for key, value in own.items() if value != defaults.get(key)}
 
 
@@ -102,7 +99,7 @@ def _request(
     composed: Composed,
     config_dir: str | None,
     subfolder: str = "",
-    has_own_probes: bool = False,
+    probes: list[BandwidthSettings | MetadataSettings] | None = None,
 ) -> Request:
     for key, path in (("hydra.sweep.dir", composed.sweep_dir), ("hydra.run.dir", composed.run_dir)):
         try:
@@ -110,11 +107,15 @@ def _request(
         except ValueError as error:
             raise InputError(f"{key} is {path!r}: {error}.") from None
     settings, notices = load_settings(composed.workload)
-    settings = with_model_loaded(settings)
+    if probes is None:
+        probes = _probes(settings, composed.workload, config_dir)
+    notices += check_empty_folders(composed.given, settings, bool(probes))
+    workload = with_run_folder(composed.workload, composed.given, settings, bool(probes))
+    settings = with_model_loaded(load_settings(workload)[0])
     folder = os.path.abspath(os.path.expanduser(os.path.join(settings.output.folder or composed.run_dir, subfolder)))
     own = [override for override in overrides if not split_override(override)[0].startswith("hydra")]
     records = {
-        "config.yaml": {"workload": redact_settings(composed.workload)},
+        "config.yaml": {"workload": redact_settings(workload)},
         "overrides.yaml": redact_arguments(own),
         "hydra.yaml": {"hydra": {"run": {"dir": folder}, "output_subdir": composed.output_subdir}},
     }
@@ -123,10 +124,7 @@ def _request(
         raise InputError(f"hydra.output_subdir is {subdir!r}: expected the name of one subfolder.")
     files = {f"{subdir}/{name}": as_yaml(content) for name, content in records.items()} if subdir else {}
     chosen = settings.output.folder or any(split_override(override)[0].endswith(".dir") for override in overrides)
-    probes = [] if has_own_probes else _probes(settings, composed.workload, config_dir)
-    notices += storage_option_notices(composed.workload, settings) + empty_folder_notices(composed.given, settings)
-    if not has_own_probes:
-        notices += unused_key_notices(composed.given, settings, probes)
+    notices += storage_option_notices(workload, settings) + unused_key_notices(composed.given, settings, probes)
     return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
 
 

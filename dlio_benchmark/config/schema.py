@@ -45,9 +45,10 @@ CheckpointCount = Annotated[int, unless(-1, 0, whole(0, MAX_CHECKPOINTS))]
 
 
 def _scale(value: Any) -> float:
-    """Scaling only ever shrinks, so 100 and 0.01 can both mean a hundredth."""
-    factor = real(1e-12, 1e12)(value)
-    return min(factor, 1 / factor)
+    share = real(1e-12)(value)
+    if share > 1:
+        raise ValueError(f"expected at most 1, the real size. For files {share:g} times smaller, write {1 / share:.6g}")
+    return share
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class CheckpointSettings:
     num_checkpoints_write: CheckpointCount = 0
     num_checkpoints_read: CheckpointCount = 0
     time_between_checkpoints: Annotated[float, unless(-1, 1.0, seconds())] = 1.0
-    fsync: Flag = False
+    fsync: Flag = True
     mode: Annotated[str, choice("default", "subset")] = "default"
     recovery_rank_shift: Annotated[bool | None, flag] = None
     checkpoint_after_epoch: Positive = 1
@@ -211,7 +212,7 @@ class MetadataSettings:
     branching: Annotated[int, whole(1, 10**6)] = 1
     write_size: Annotated[int, size(0, 64 * MIB)] = 0
     read_size: Annotated[int, size(0, 64 * MIB)] = 0
-    fsync: Flag = False
+    fsync: Flag = True
     rank_shift: Annotated[bool | None, flag] = None
     stride: Annotated[int, whole(0, MAX_RANKS)] = 0
     stride_by_host: Flag = False

@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from dlio_benchmark.config.folders import folders_in_use, uses_root
 from dlio_benchmark.config.legacy import IGNORED_KEYS, modern_key
 from dlio_benchmark.config.load import closest, flatten, known_keys
-from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings, StorageSettings, Workflow
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings, Workflow
 from dlio_benchmark.config.storage_options import IGNORED_OPTIONS, OBEYED_OPTIONS, SECTION, SILENT_OPTIONS
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 
 Probes = Sequence[BandwidthSettings | MetadataSettings]
 
-_FOLDER_KEYS = ("checkpoint.checkpoint_folder", "dataset.data_folder", "run.folder", "tiering.scratch_folder")
 _CHECKPOINT_KEYS = """model checkpoint incremental tiering run.keep_checkpoints run.replace_unmarked run.model_from
     run.engine run.engine_async"""
 _BENCHMARK_KEYS = """checkpoint.num_checkpoints_write checkpoint.num_checkpoints_read
@@ -53,8 +52,9 @@ def _rules(settings: Settings, probes: Probes) -> Iterator[_Rule]:
     has_bandwidth = any(isinstance(probe, BandwidthSettings) for probe in probes)
     has_metadata = any(isinstance(probe, MetadataSettings) for probe in probes)
     is_s3, measures = settings.storage.storage_type == "s3", probes or trains or saves
-    own_folder = "run.folder" if probes else "dataset.data_folder" if has_dataset else "checkpoint.checkpoint_folder"
-    yield _Rule("run.folder", probes, f"this workload works in {own_folder}")
+    folders = folders_in_use(settings, bool(probes))
+    own_folder = " and ".join(folders) or "no folder"
+    yield _Rule("run.folder", settings.run.folder in folders.values(), f"this run works in {own_folder}")
     yield _Rule("checkpoint.checkpoint_folder", saves, f"this run takes no checkpoints, and works in {own_folder}")
     yield _Rule("dataset.data_folder", has_dataset, f"this run has no dataset, and works in {own_folder}")
     yield _Rule("workflow", not probes, "probes take the place of the workflow")
@@ -104,7 +104,7 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     read_keys = "checkpoint.recovery_rank_shift bandwidth.rank_shift run.flush_command"
     yield _Rule(read_keys, reads, "this run reads nothing")
     yield _Rule("streaming.verify", reads or any(probe.read for probe in metadata), "this run reads nothing")
-    yield _Rule("storage.storage_root", _uses_root(settings, workflow, probes), "the folder is an absolute path")
+    yield _Rule("storage.storage_root", uses_root(settings, bool(probes)), "the folder is an absolute path")
     is_buffered = storage.is_buffered or settings.tiering.is_on
     yield _Rule("streaming.write_behind", is_buffered, f"{storage.storage_type} does not write through the page cache")
     yield _Rule("dataset.record_length_bytes", not settings.dataset.record_dims, "dataset.record_dims gives the size")
@@ -113,18 +113,6 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     yield _Rule("metadata.random_stat", any(probe.stat for probe in metadata), "metadata.stat is off")
     yield _Rule("metadata.read_size", any(probe.read for probe in metadata), "metadata.read is off")
     yield _Rule("metadata.branching", any(probe.depth for probe in metadata), "metadata.depth is 0")
-
-
-def _uses_root(settings: Settings, workflow: Workflow, probes: Probes) -> bool:
-    """mlpstorage gives the root, and also a folder that starts with it."""
-    root = settings.storage.storage_root.removeprefix("file://")
-    if settings.storage.storage_type == "s3" or root == StorageSettings.storage_root:
-        return True
-    folders = [settings.run.folder] if probes else []
-    folders += [settings.checkpoint.checkpoint_folder] if workflow.checkpoint else []
-    folders += [settings.dataset.data_folder] if workflow.train or workflow.generate_data else []
-    paths = [PurePath(folder.removeprefix("file://")) for folder in folders]
-    return any(not path.is_absolute() or path.is_relative_to(root) for path in paths)
 
 
 def _option_keys(names: Iterable[str]) -> list[str]:
@@ -143,18 +131,6 @@ def _is_leaf(member: object) -> bool:
 def _is_among(key: str, others: list[str]) -> bool:
     is_the_switch = key == "incremental.method" and others == ["incremental"]
     return not is_the_switch and any(f"{key}.".startswith(f"{other}.") for other in others)
-
-
-def empty_folder_notices(given: Mapping[str, Any], settings: Settings) -> list[Notice]:
-    """Such a value often comes from a shell variable that was not set. Under a storage root, it names the root."""
-    has_root = settings.storage.storage_root not in ("", StorageSettings.storage_root)
-    keys = [_FOLDER_KEYS[-1]] if has_root else [*_FOLDER_KEYS, "storage.storage_root"]
-    meanings = {_FOLDER_KEYS[-1]: "there is no scratch tier"}
-    return [
-        Notice("empty_folder", f"{key} is empty, so {meanings.get(key, 'it means the working directory')}.")
-        for key in keys
-        if key in given and not str(given[key]).strip()
-    ]
 
 
 def storage_option_notices(raw: Mapping[str, Any], settings: Settings) -> list[Notice]:

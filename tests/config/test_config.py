@@ -206,8 +206,10 @@ def test_every_link_in_the_docs_leads_somewhere():
 
 
 def test_a_lone_tilde_is_home_and_an_empty_key_keeps_its_base(load):
-    options = load("defaults: [llama3_8b, _self_]\ncheckpoint:\n  checkpoint_folder: ~\n  fsync:\n")[0].checkpoint
-    assert (options.checkpoint_folder, options.fsync) == ("~", True)
+    options = load("defaults: [llama3_8b, _self_]\ncheckpoint:\n  checkpoint_folder: ~\n  num_checkpoints_read:\n")[
+        0
+    ].checkpoint
+    assert (options.checkpoint_folder, options.num_checkpoints_read) == ("~", 10)
 
 
 def test_a_keys_own_name_beats_its_alias_but_not_silently():

@@ -45,10 +45,7 @@ def findings(*arguments, config_dir=None):
     return [notice.finding for notice in read_request("", list(arguments), config_dir).notices]
 
 
-def test_the_wrong_folder_key_and_an_empty_folder_are_named():
-    (finding,) = findings("workload=llama3_8b", "workload.run.folder=/mnt")
-    assert finding == "run.folder has no effect: this workload works in checkpoint.checkpoint_folder."
-    assert "is empty" in findings("workload=llama3_8b", "workload.checkpoint.checkpoint_folder=")[0]
+def test_a_key_that_only_mlpstorage_needs_is_not_named():
     assert findings("workload=unet3d_b200", "++workload.dataset.num_files_generated=9") == []
 
 

@@ -71,6 +71,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not arguments.folder.strip():
+        raise InputError(
+            "-d is empty, perhaps as a shell variable was not set. Give a folder, or write -d . for this one."
+        )
     if "@" in arguments.folder:
         raise InputError(f"-d {arguments.folder} must name one directory. Lists with @ are not supported.")
     keys = [key for key, _ in _SWITCHES.values()] + [key for key, _, _ in _VALUES.values()]

@@ -22,6 +22,7 @@ RULE_COUNT = 10
 # Keys that say where data and results go, or that other rules judge.
 _FREE_KEYS = ("model.", "storage.", "output.", "checkpoint.checkpoint_folder", "checkpoint.num_", "checkpoint.mode")
 _FREE_KEYS_OF_OURS = (
+    "run.folder",
     "run.stall_timeout",
     "run.accelerator",
     "run.flush_command",
@@ -130,7 +131,7 @@ def check_rules(settings: Settings, plan: Plan, hosts: list[HostLoad], same_file
 
 
 def _changed_keys(settings: Settings, official: Official | None) -> list[str]:
-    flow, options = Workflow(train=False, checkpoint=True), CheckpointSettings(time_between_checkpoints=5, fsync=True)
+    flow, options = Workflow(train=False, checkpoint=True), CheckpointSettings(time_between_checkpoints=5)
     listed, own = (flatten(asdict(each)) for each in (Settings("pytorch", flow, checkpoint=options), settings))
     changed = [key for key in listed if own[key] != listed[key] and not key.startswith(_FREE_KEYS + _FREE_KEYS_OF_OURS)]
     if official is None:

@@ -140,7 +140,7 @@ def test_sharding_keeps_the_whole_model(shape):
 @given(shapes(), st.integers(2, 1000))
 def test_scaling_keeps_the_layout(shape, factor):
     expected = {name: max(1, size // factor) for name, size in layout(plan_of(**shape)).items()}
-    assert layout(plan_of(**shape, scale=factor)) == layout(plan_of(**shape, scale=1 / factor)) == expected
+    assert layout(plan_of(**shape, scale=1 / factor)) == expected
 
 
 @given(shapes(), st.data())
