@@ -52,7 +52,8 @@ _BASE_SECTORS = _BASE_LINES[np.arange(_BLOCK_LINES.max() + 1)[:, None] + _SECTOR
 # A checksum is the sum of each sector's first word times the next power of an odd number, modulo 2**64.
 # So one wrong word always changes it, and the order of the sectors counts.
 _SECTOR_WEIGHTS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(_SPAN_BYTES // SECTOR_BYTES, dtype=_WORD)
-_BLOCK_WEIGHTS = _SECTOR_WEIGHTS[_BLOCK_SECTORS] ** np.arange(_STRETCH_BLOCKS, dtype=_WORD)
+_BLOCK_WEIGHTS = _SECTOR_WEIGHTS[_BLOCK_SECTORS] ** np.arange(_STRETCH_BLOCKS, dtype=np.uint64)
+_BLOCK_WEIGHT_VALUES = _BLOCK_WEIGHTS.data  # with a cold cache, a memoryview gives a value faster than numpy
 
 _Words = NDArray[np.uint64]
 Fill = Callable[[Buffer, int], None]  # sets a buffer to a stream's bytes from an offset on
@@ -107,7 +108,7 @@ def _span(key: bytes, index: int) -> tuple[_Words, _Words]:
 
 
 @lru_cache(maxsize=10)  # each of a rank's threads reads a region of its own
-def _running_checksums(key: bytes, stretch: int, sectors: int) -> _Words:
+def _running_checksums(key: bytes, stretch: int, sectors: int) -> memoryview:
     """The checksum of a stretch up to each of its blocks, in which only the first so many sectors are not zeros.
 
     It is linear, so it follows from the spans' small tables, and the words themselves are never made. A stretch has
@@ -120,12 +121,18 @@ def _running_checksums(key: bytes, stretch: int, sectors: int) -> _Words:
     terms = np.zeros((_STRETCH_SPANS, len(_BASE_SECTORS)), _WORD)
     for sector in range(sectors):
         terms += lines[:, sector * _SECTOR_LINES :][:, : len(_BASE_SECTORS)] * _SECTOR_WEIGHTS[sector]
-    running = np.zeros(1 + len(_BLOCK_WEIGHTS), _WORD)
-    blocks = running[1:]
-    for term_lines in _BLOCK_LINES:
-        blocks += terms.take(term_lines, axis=1).reshape(-1)
-    blocks *= _BLOCK_WEIGHTS
-    return np.cumsum(running, out=running)
+    leading, lagged = (terms.take(term_lines, axis=1, mode="wrap").reshape(-1) for term_lines in _BLOCK_LINES)
+    leading += lagged
+    leading *= _BLOCK_WEIGHTS
+    running = np.empty(1 + _STRETCH_BLOCKS, np.uint64)
+    running[0] = 0
+    np.cumsum(leading, out=running[1:])
+    return running.data
+
+
+@lru_cache(maxsize=4)
+def _sector_weights(blocks: int) -> _Words:
+    return _SECTOR_WEIGHTS[: blocks * _BLOCK_SECTORS]
 
 
 def sector_words_in(found: Buffer) -> _Words:
@@ -192,21 +199,21 @@ class Payload:
 
         To sum the words in one pass costs far less than to make them and compare them.
         """
-        done, blocks = 0, len(found) // BLOCK_BYTES
-        while done < blocks:
-            stretch, first = divmod(offset // BLOCK_BYTES + done, _STRETCH_BLOCKS)
-            count = min(blocks - done, _SPAN_BLOCKS, _STRETCH_BLOCKS - first)
-            words: _Words = np.ndarray(count * _BLOCK_SECTORS, _WORD, found, done * BLOCK_BYTES, (SECTOR_BYTES,))
-            checksum = int(words.dot(_SECTOR_WEIGHTS[: len(words)])) * _BLOCK_WEIGHTS.item(first)
-            running = _running_checksums(self._key, stretch, self._kept_sectors)
-            if factors is None:
-                wanted = running.item(first + count) - running.item(first)
-            else:
-                wanted = int(np.diff(running[first : first + count + 1]).dot(factors[done : done + count]))
-            if (checksum - wanted) % 2**64:
-                return False
-            done += count
-        return True
+        stretch, first = divmod(offset // BLOCK_BYTES, _STRETCH_BLOCKS)
+        count = len(found) // BLOCK_BYTES
+        if count > _SPAN_BLOCKS or first + count > _STRETCH_BLOCKS:
+            count = min(_SPAN_BLOCKS, _STRETCH_BLOCKS - first)
+            head, tail = (None, None) if factors is None else np.split(factors, [count])
+            cut, matches = count * BLOCK_BYTES, self.checksum_matches
+            return matches(found[:cut], offset, head) and matches(found[cut:], offset + cut, tail)
+        words: _Words = np.ndarray(count * _BLOCK_SECTORS, _WORD, found, 0, (SECTOR_BYTES,))
+        checksum = int(words.dot(_sector_weights(count))) * _BLOCK_WEIGHT_VALUES[first]
+        running = _running_checksums(self._key, stretch, self._kept_sectors)
+        if factors is None:
+            wanted = running[first + count] - running[first]
+        else:
+            wanted = int(np.diff(running[first : first + count + 1]).dot(factors))
+        return not (checksum - wanted) & (2**64 - 1)
 
     def sector_words(self, offsets: NDArray[np.int64]) -> _Words:
         """For each block at scattered offsets, a row of its sectors' first words. It builds no span's table."""

@@ -117,3 +117,12 @@ def test_right_data_passes_without_a_look_at_every_byte(ratio, offset, size):
     found = stream(size, offset, recipe=Recipe("s", ratio))
     found[100] ^= 1
     assert Payload(Recipe("s", ratio), "file").first_sampled_difference(found, offset) is None
+
+
+def test_blocks_with_factors_are_checked_across_spans():
+    offset, factors = 127 * MIB, 2 * np.arange(18 * MIB // BLOCK, dtype=np.uint64) + np.uint64(1)
+    found, payload = stream(18 * MIB, offset), Payload(Recipe("seed"), "file")
+    found.view("<u8").reshape(len(factors), -1)[:] *= factors[:, None]
+    assert payload.checksum_matches(found, offset, factors)
+    found[-512:] = 0
+    assert not payload.checksum_matches(found, offset, factors)
