@@ -1,6 +1,7 @@
 """Reads a YAML file that a person wrote: any usual encoding, within fixed limits, and with plain errors."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ for _tag in ("int", "float", "timestamp"):
 def read_bytes(path: Path, limit: limits.Limit) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(limit.most + 1)
+            limit.check(size_bytes := os.fstat(file.fileno()).st_size, path)
+            content = file.read(size_bytes or limit.most + 1)  # a read allocates all it asks for; a pipe has no size
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}. Check the path.", str(path)) from None
     limit.check(len(content), path)
