@@ -13,6 +13,7 @@ RECORDED = json.loads((GOLDEN / "commands.json").read_text())
 
 # These follow the machine, or the luck of one run.
 MAY_BE_NULL = ("cached_fraction", "striping", "break_even_change_fraction", ".ok")
+MAY_BE_NULL += ("rank_shift",)  # a setting that is not given; the changelog has the upgrade step
 ANY_NUMBER = ("usable_cpus",)
 
 

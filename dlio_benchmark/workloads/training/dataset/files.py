@@ -44,6 +44,8 @@ class DatasetFiles(ManifestFiles):
             yield ListedFile(key := split.stored_key(number), partial(generator.content, number, key))
 
     def drafts(self, storage: Storage, activity: Activity) -> Iterator[ListedFile]:
+        if not storage.traits.is_file_system:  # an object appears whole, and MinIO refuses to list that prefix
+            return
         generator = Generator(self.split, self.generated.recipe, cut_off=True)
         for number, is_draft in stored_indices(storage, self.split, activity, prefix="."):
             if is_draft:
