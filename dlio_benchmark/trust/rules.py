@@ -124,7 +124,7 @@ def judge(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, evidence: Ev
 def apply_rules(evidence: Evidence) -> tuple[Trust, list[Notice]]:
     rules = [rule for rule in RULES if rule.applies(evidence)]
     if rules and rules[0].level == "refuted":
-        beside = set(_OF_THE_RUN) - {rules[0].code}
+        beside = set(_OF_THE_RUN if evidence.keeps_data else ()) - {rules[0].code}
         rules = rules[:1] + [rule for rule in rules if rule.level == "unproved" and rule.code in beside]
         trust = Trust("refuted", [rule.code for rule in rules], [])
     else:

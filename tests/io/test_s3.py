@@ -149,7 +149,7 @@ def test_sigterm_aborts_uploads_and_clean_clears_those_of_a_killed_job(runner, b
 @pytest.mark.slow
 def test_one_rank_lists_and_endpoints_are_spread(runner, bucket, s3_server):
     assert runner.checkpoints(1, 0, on_s3(bucket), ranks=2).status == 0
-    with Proxy(s3_server, ("list-type", "503", 2)) as first, Proxy(s3_server) as second:
+    with Proxy(s3_server, ("^(?!.*lease).*list-type", "503", 2)) as first, Proxy(s3_server) as second:
         endpoints = {"storage.endpoint_uris": f"['{first.endpoint}','{second.endpoint}']"}
         assert runner.checkpoints(0, 1, on_s3(bucket, **endpoints), ranks=2).summary["retries"] == 2
     assert any("rank_1" in request for request in second.seen) and not any(

@@ -11,6 +11,7 @@ from support import TESTS
 
 from dlio_benchmark.analysis.checks import hold
 from dlio_benchmark.analysis.diagnosis import diagnose
+from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.score import score
 from dlio_benchmark.analysis.score_output import score_csv, score_table
@@ -81,5 +82,5 @@ def test_any_damage_is_either_refused_or_harmless(name, tmp_path):
             continue
         rows, _ = score([run])
         json.dumps([score_table(rows), score_csv(rows), *map(to_json, rows)], allow_nan=False)
-        diagnose([run], hold(spec.requirements, [run]))
+        diagnose([run], hold(spec.requirements, [run], Policy()))
     assert 0 < refused < 200

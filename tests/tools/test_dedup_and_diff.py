@@ -131,7 +131,8 @@ def test_folders_name_the_first_version_that_diverges_and_its_tensors(dlio, tmp_
         6,
     )
     assert [(row["tensor"], row["mismatch"]) for row in told["differences"]] == [
-        ("weight", None), ("weight", None), ("extra", "absent against F64 [2]"), ("w", None), ("", "only in a"),
+        ("weight", None), ("weight", None), ("extra", "absent against float64 [2]"), ("w", None),
+        ("", "only in a"),
     ]  # fmt: skip
     assert "first in step2.safetensors" in dlio("diff", "a", "b").out and dlio("diff", "a", "a").status == 0
     dlio("diff", "a", "a/step12").error(2, "step12")

@@ -48,7 +48,8 @@ def test_the_default_check_is_called_sampled(runner, disk):
 def test_a_read_of_holes_is_named_as_that(runner, disk, make):
     subprocess.run([*make.split(), disk / "holes"], check=True)
     done = runner.dlio("ior", "-r", "-k", "-t", "1m", "-b", "8m", "-o", disk / "holes")
-    assert done.summary["bandwidth"]["read"]["trust"] == refuted("holes") and "100% of the" in done.warnings["holes"]
+    assert done.summary["bandwidth"]["read"]["trust"] == refuted("holes", "unverified")
+    assert "100% of the" in done.warnings["holes"]
 
 
 def test_time_that_the_main_thread_spends_waiting_is_no_cpu_limit():
