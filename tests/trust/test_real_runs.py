@@ -87,6 +87,7 @@ def test_training_that_read_everything_in_its_first_step_does_not_pass(runner, d
 def test_checkpoints_do_not_make_training_look_faster(runner, dlio):
     settings = ONE_READ_A_SAMPLE | {"reader.read_threads": 1, "reader.prefetch_size": 2, "train.epochs": 3}
     saving = {"workflow.checkpoint": True, "checkpoint.checkpoint_folder": runner.folder / "saved"}
+    saving |= {"model.model_size": 4_000_000}
     faults = [{"call": "preadv", "path": "img", "sleep": 0.1}, {"call": "pwrite", "path": "states", "sleep": 1}]
     plain, with_checkpoints = (
         runner.training(settings | more, generate=True, faults=faults, clock="simulated")
