@@ -38,11 +38,12 @@ def disk(tmp_path):
 
 
 @pytest.fixture
-def tmpfs():
+def tmpfs(runner):
     if not os.access("/dev/shm", os.W_OK):
         pytest.skip("there is no /dev/shm")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield Path(folder)
+        runner.kill_all()  # a live job would renew its lease here
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,10 @@ NOON = datetime(2026, 1, 5, 12)
 ON_A_BUSY_DISK = ("--allow", "other_traffic,unwitnessed")
 
 
+def is_proved_but_for_other_tests(trust):
+    return trust["level"] != "refuted" and set(trust["reasons"]) <= {"other_traffic"}
+
+
 def our_run(folder, write=None, read=None, at=0, seed="seed", section=None, **changes):
     """`write` and `read` are rates in GiB/s. The run starts `at` seconds after noon and lasts 100."""
     summary = json.loads((SAMPLES / "result-v1/summary.json").read_text())

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES, files_in
 
-from dlio_benchmark.runtime.rank_shift import shifted_readers
+from dlio_benchmark.trust.other_host import shifted_readers
 
 SLOW_RANK_1 = [{"call": "pwrite", "path": "f.00000001", "sleep": 0.002}]
 

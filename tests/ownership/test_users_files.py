@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import SAMPLES, Runner, files_in, overwrite, tracing, wait_until
 
@@ -89,7 +89,7 @@ def written(tmp_path_factory):
 @pytest.mark.parametrize(
     "workload", [pytest.param(name, marks=[pytest.mark.slow] * (name != "checkpoints")) for name in WORKLOADS]
 )
-@settings(max_examples=int(os.environ.get("DLIO_TEST_EXAMPLES", 8)))
+@settings(max_examples=int(os.environ.get("DLIO_TEST_EXAMPLES", 8)), phases=[Phase.generate])  # shrinking is slow
 @given(data=st.data())
 def test_a_users_files_under_our_own_names_survive_every_workload(tmp_path, written, workload, data):
     runner = Runner(Path(tempfile.mkdtemp(dir=tmp_path)))
@@ -132,6 +132,15 @@ def test_a_users_files_under_our_own_names_survive_every_workload(tmp_path, writ
         assert "Traceback" not in done.err and {path: path.read_bytes() for path in planted} == planted
     assert runner.dlio("clean", runner.data, "--yes").status == 0
     assert {path: path.read_bytes() for path in planted} == planted
+
+
+@pytest.mark.parametrize("edit", [lambda old: old[:100] + noise(len(old) - 100), lambda old: old + b"appended"])
+def test_an_unfinished_increment_is_not_ours_for_its_start_alone(runner, edit):
+    assert runner.checkpoints(1, 0, {"run.scale": 0.01, "incremental.method": "list"}).status == 0
+    (manifest,), (delta,) = runner.data.glob("*/.manifest.json"), runner.data.glob("*/*.delta")
+    manifest.write_text(manifest.read_text().replace('"complete"', '"writing"'))
+    plant(delta, edited := edit(delta.read_bytes()))
+    assert runner.dlio("clean", runner.data, "--yes").status == 0 and delta.read_bytes() == edited
 
 
 def test_real_checkpoints_are_refused_before_any_change_unless_the_user_says_so(runner):

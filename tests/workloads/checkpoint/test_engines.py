@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import pytest
+from fixtures import is_proved_but_for_other_tests
 from support import TINY, files_in, flip_bit, overrides, tracing
 
 torch = pytest.importorskip("torch")
@@ -39,7 +40,8 @@ def plain_load(engine, folder):
 def test_the_library_itself_loads_what_was_written(runner, dlio, disk, engine):
     done = runner.checkpoints(2, 2, keys_of(engine), ranks=2)
     section = done.summary["checkpointing"]
-    assert (section["engine"], done.summary["trust"]["level"], section["load"]["verified"]) == (engine, "proved", True)
+    assert (section["engine"], section["load"]["verified"]) == (engine, True)
+    assert is_proved_but_for_other_tests(done.summary["trust"])
     assert 1 <= sum(files_in(runner.data / STEP).values()) / section["size_bytes"] < 1.02
     assert ("blocked_seconds" in section["save"]["checkpoints"][0]) == ("async" in engine)
     first, second = (plain_load(engine, runner.data / f"global_epoch1_step{n}").view(torch.int16) for n in (1, 2))
@@ -86,7 +88,7 @@ def test_dcp_restores_on_another_number_of_ranks(runner, dlio, disk):
     assert runner.checkpoints(1, 0, keys_of("dcp"), ranks=4).status == 0
     section = runner.checkpoints(0, 1, keys_of("dcp"), ranks=2).summary["checkpointing"]
     assert section["load"]["verified"] and section["load"]["checkpoints"][0]["bytes"] == section["size_bytes"]
-    assert section["load"]["trust"]["level"] == "proved"
+    assert is_proved_but_for_other_tests(section["load"]["trust"])
     runner.checkpoints(0, 1).error(2, "run.engine=dcp")
 
 

@@ -81,6 +81,7 @@ def test_items_are_looked_up_from_another_host(runner, network):
     assert "cached_metadata" in done.warnings  # these hosts are containers, with one cache
     assert "rank_shift_impossible" not in done.warnings and len(done.summary["metadata"]["operations"]) == 5
     runner.data.mkdir()
+    arguments.append("workload.metadata.rank_shift=true")
     local = {"launcher": network.launcher(alpha=2, beta=1), "env": {"NODE_LOCAL": str(runner.data)}}
     done = runner.benchmark(
         *arguments, "workload.metadata.directory_per_rank=false", f"workload.run.folder={runner.data}", **local

@@ -27,7 +27,7 @@ class State:
         self.size_bytes, self.chunk_bytes = size_bytes, settings.chunk_size
         self.chunk_count = -(-size_bytes // self.chunk_bytes)
         self.name = hashlib.blake2b(f"{recipe.seed}/{rank}".encode(), digest_size=16).digest()
-        self.number = 0
+        self.number, self.may_repeat = 0, recipe.is_reducible
         self._settings, self._payload = settings, Payload(recipe, f"state of rank {rank}")
         self._moves = settings.pattern == "moved"
         # For each chunk: where in the stream it comes from if chunks move, and else its multiplier.
