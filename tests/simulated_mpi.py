@@ -23,6 +23,7 @@ class Network:
 
 class _Messenger:
     library = "simulated"
+    must_abort_to_fail = False
 
     def __init__(self, network, rank):
         self._network, self.rank, self.size = network, rank, network.size

@@ -169,7 +169,8 @@ class Ending:
             report(fault)
         if "signal" in kinds:
             _leave(self.tree, fault.exit_status, "exit")
-        _leave(self.tree, fault.exit_status, "abort" if "lost" in kinds else "finish")
+        must_abort = "lost" in kinds or self.tree.messenger.must_abort_to_fail
+        _leave(self.tree, fault.exit_status, "abort" if must_abort else "finish")
 
 
 def _other_has_reported(tree: Tree, was_suspended: bool) -> bool:

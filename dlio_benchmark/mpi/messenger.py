@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.mpi.launcher import SRUN, Launch
+from dlio_benchmark.mpi.launcher import HYDRA, SRUN, Launch
 
 
 class Messenger:
@@ -23,6 +23,8 @@ class Messenger:
         self._working: Any = None  # the communicator of the ranks that are at work
         self._communicators: dict[int, Any] = {}
         self._sending: list[Any] = []
+        # Hydra kills the ranks that outlive a failed one, and then gives the signal as the job's status.
+        self.must_abort_to_fail = launch is not None and launch.launcher == HYDRA
         if launch:
             self._start_mpi(launch)
 
