@@ -98,7 +98,7 @@ class Observer:
             watch.seen_timeline = Timeline.of_totals([*samples, (ended - watch.started, total_bytes)])
 
     def _watch_idly(self) -> _IdleRates:
-        if not self._counters:
+        if not (self._counters or (self._route and self._route.links)):  # other traffic may have spoilt the trial
             return _IdleRates()
         counted, on_links, began = self._read(), self._read_links(), time.monotonic()
         time.sleep(IDLE_SECONDS)
