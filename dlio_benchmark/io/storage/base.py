@@ -32,7 +32,7 @@ class Traits:
     random_writes: bool = True  # if not, a file is written front to back, by one thread
     prefers_order: bool = False  # then a file is written that way unless the user says otherwise
     whole_files: bool = True  # if not, a crash can leave part of a file from `create_whole`
-    read_chunk_bytes: int = 0  # these three, where one large file does better with other values than many small ones
+    # These two, where one large file does better with other values than many small ones:
     least_read_threads: int = 0
     least_write_threads: int = 0
     buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
@@ -47,11 +47,7 @@ class Traits:
         return replace(self, least_threads=self.least_write_threads or self.least_threads)
 
     def for_reading(self) -> "Traits":
-        return replace(
-            self,
-            chunk_bytes=self.read_chunk_bytes or self.chunk_bytes,
-            least_threads=self.least_read_threads or self.least_threads,
-        )
+        return replace(self, least_threads=self.least_read_threads or self.least_threads)
 
 
 @dataclass(frozen=True)

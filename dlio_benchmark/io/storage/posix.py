@@ -24,8 +24,8 @@ from dlio_benchmark.io.storage.posix_files import (
 )
 from dlio_benchmark.units import MIB
 
-# A local write is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
-_MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, read_chunk_bytes=2 * MIB)
+# A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
+_MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4)
 # A second reader keeps a disk busy while the first checks its data.
 _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_threads=2)
 # Threads take turns at Python's lock twice for each chunk, so several of them need larger chunks.
