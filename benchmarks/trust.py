@@ -52,7 +52,8 @@ def honest_runs(bench: Bench) -> None:
 
 
 def cheats(bench: Bench) -> None:
-    every = _runs("cheats", "disk", [], bench) + _runs("cheats", "MooseFS", [LAB / "with-moosefs"], bench)
+    labs = {"disk": [], "CephFS": _LABS["CephFS"], "MooseFS": _LABS["pod"]}
+    every = [found for place, lab in labs.items() for found in _runs("cheats", place, lab, bench)]
     for found in every:
         print(f"    {found['name']}: {found['level']} {found['reasons']}", file=sys.stderr)
     for kind in dict.fromkeys(found["kind"] for found in every):

@@ -42,7 +42,8 @@ _ON_FILES = [
     "ior -o {folder}/f -w -r -e -C -b 4m -t 256k -s 2",
 ]
 _ON_CLIENTS = [*_ON_FILES, "mdtest -d {folder} -n 50 -F -N 1 -C -T -r -w 8k -y"]
-_WITH_COUNTERS = [_TRAINING, f"{_CHECKPOINTS} incremental.method=tree"]
+_INCREMENTS = f"{_CHECKPOINTS} incremental.method=tree"
+_WITH_COUNTERS = [_TRAINING, _INCREMENTS]
 _LONGER = f"{_CHECKPOINTS} run.scale=0.001 checkpoint.num_checkpoints_write=6 checkpoint.num_checkpoints_read=4"
 _HONEST = {
     "disk": [
@@ -53,7 +54,8 @@ _HONEST = {
         "ior -o {folder}/f -w -r -e -F -b 256m -t 1m -D 0.2",
     ],
     "NFS": [*_ON_CLIENTS, _TRAINING],
-    "CephFS": [*_ON_CLIENTS, *_WITH_COUNTERS],
+    # ceph-fuse's own cache answers a host's second read of a file, so those jobs are among the cheats.
+    "CephFS": [*_ON_CLIENTS, f"{_INCREMENTS} checkpoint.num_checkpoints_read=1"],
     "GlusterFS": [*_ON_CLIENTS, *_WITH_COUNTERS],
     "pod": _ON_CLIENTS,
     "S3": [f"{job} storage.storage_type=s3" for job in (*_ANYWHERE, *_WITH_COUNTERS)],
@@ -80,6 +82,7 @@ class Cheat(NamedTuple):
 _ONE = f"{_CHECKPOINTS} run.scale=0.001"
 _LAZY = f"{_ONE} streaming.write_behind=false"
 _TMPFS = "mount -t tmpfs lab data"
+_SHARED = "mkdir $LAB_SHARED/$$; mount --bind $LAB_SHARED/$$ data"
 _BINDFS = "mkdir lower; bindfs lower data"
 _LOOP = "truncate -s 1g image; mkfs.ext4 -q image; mount -o loop image data"
 _RCLONE = """rclone mount $LAB_SHARED data --config /dev/null --cache-dir c --vfs-cache-mode full --vfs-write-back {} &
@@ -108,6 +111,10 @@ _CHEATS = {
         Cheat("other traffic", "bindfs beside four readers", _ONE, "read", f"{_BINDFS}\n{_READER.format(4)}"),
         Cheat("other traffic", "a loop device beside a reader", _ONE, "read", f"{_LOOP}\n{_READER.format(2)}"),
         Cheat("other traffic", "that fsync beside a writer", _LAZY, "write", _WRITER, skips_fsync=True),
+    ],
+    "CephFS": [
+        Cheat("FUSE cache", "ceph-fuse, on the writer's host", _CHECKPOINTS, "read", _SHARED),
+        Cheat("FUSE cache", "training on ceph-fuse", _TRAINING, "read", _SHARED),
     ],
     "MooseFS": [
         Cheat("FUSE cache", "rclone", _CHECKPOINTS, "read", _RCLONE.format("10m")),

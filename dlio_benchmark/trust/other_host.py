@@ -15,6 +15,7 @@ from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.trust.counters.route import device_number, lowest_folder
+from dlio_benchmark.trust.symptoms import CACHED_LIMIT
 from dlio_benchmark.units import KIB
 
 _TAIL_BYTES = 4 * KIB
@@ -118,12 +119,13 @@ class OtherHosts:
             return None
         return self._group.combine(self._group.run(lambda: all(map(sees_work_of, writers))), and_)
 
-    def confirm_writes(self, tails_of: Callable[[int], Iterable[Tail]]) -> bool | None:
+    def confirm_writes(self, tails_of: Callable[[int], Iterable[Tail]], bytes_per_tail: float) -> bool | None:
         """As `confirm`: another host reads the last bytes of each rank's files, and finds what their writer does.
 
         The writer looks second, as its look might push the data out. Equal digests cancel in the one sum.
+        Small files get no look, since a client's own cache may keep it for the read.
         """
-        if (writers := self._to_confirm) is None:
+        if _TAIL_BYTES > CACHED_LIMIT * bytes_per_tail or (writers := self._to_confirm) is None:
             return None
         group = self._group
         theirs = group.run(lambda: self._digest([tail for writer in writers for tail in tails_of(writer)]))
@@ -141,7 +143,8 @@ class OtherHosts:
         for key, extent in tails:
             self._group.activity.file = self._storage.locate(key)
             try:
-                extent = extent or range(self._storage.size(key) or 0)
+                size_bytes = self._storage.size(key)  # which also renews what this host knows of the file
+                extent = extent or range(size_bytes or 0)
                 (content,) = self._storage.read_pieces(key, [extent[-_TAIL_BYTES:]])
             except BenchmarkError:  # a mount need not show a new file at once
                 content = b"unseen by rank %d" % self._group.rank

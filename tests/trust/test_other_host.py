@@ -56,5 +56,12 @@ def test_another_host_must_see_the_last_bytes(tmp_path, seen, is_confirmed):
             data = b"ab"[writer : writer + 1] * 9000
             if (content := data if (host, writer) != (0, 1) else seen(data)) is not None:
                 (tmp_path / f"{host}/{writer}").write_bytes(content)
-    work = lambda hosts, _: hosts.confirm_writes(lambda rank: [Tail(str(rank))])  # noqa: E731
+    work = lambda hosts, _: hosts.confirm_writes(lambda rank: [Tail(str(rank))], 2**20)  # noqa: E731
     assert on_hosts([0, 1], lambda host: tmp_path / str(host), work) == [is_confirmed] * 2
+
+
+@pytest.mark.parametrize(("file_bytes", "is_confirmed"), [(409_000, None), (410_000, True)])
+def test_no_host_looks_at_more_than_a_hundredth_of_what_it_may_then_read(tmp_path, file_bytes, is_confirmed):
+    (tmp_path / "file").write_bytes(bytes(file_bytes))
+    work = lambda hosts, _: hosts.confirm_writes(lambda _: [Tail("file")], file_bytes)  # noqa: E731
+    assert on_hosts([0, 1], lambda _: tmp_path, work) == [is_confirmed] * 2

@@ -289,7 +289,8 @@ class BandwidthProbe:
             start = int(pattern.offsets(rank, pattern.positions(rank, made - 1, made))[0])
             return [Tail(pattern.key(self._name, rank), range(start, start + pattern.transfer_bytes))]
 
-        self._other_host["write"] = all_held(self._other_host["write"], self._other_hosts.confirm_writes(last_transfer))
+        held = self._other_hosts.confirm_writes(last_transfer, pattern.rank_bytes)
+        self._other_host["write"] = all_held(self._other_host["write"], held)
 
     def _read(
         self, transferrer: Transferrer, label: str, mode: str, deadline: float, is_figure: bool = True

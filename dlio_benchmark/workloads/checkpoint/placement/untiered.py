@@ -31,7 +31,10 @@ class Untiered(Placement):
     def _confirm_on_other_hosts(self, number: int) -> None:
         if self.is_shared and not self._unsynced:
             manifest = self.folder.manifest(number)
-            held = self.other_hosts.confirm_writes(lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)))
+            held = self.other_hosts.confirm_writes(
+                lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)),
+                self.plan.size_bytes / self.plan.file_count,
+            )
             self.record.note_other_host(held)
 
     def _make_room(self) -> None:
