@@ -1,5 +1,6 @@
 """The kernel's counters, on copies of /sys and /proc as hosts with other hardware show them."""
 
+import itertools
 import os
 import socket
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ import pytest
 from simulated_mpi import cluster_of
 
 from dlio_benchmark import machine
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.results.schema.phases import Phase
 from dlio_benchmark.trust import observer
@@ -342,3 +345,41 @@ def test_a_line_rate_that_was_clearly_passed_is_none(kernel, monkeypatch, share,
         bool(kernel.watch("beegfs", lambda moved: kernel.interface("eth0", moved)).link.line_bytes_per_second)
         == is_limit
     )
+
+
+def readings_within(kernel, monkeypatch, seconds, cost_seconds):
+    """When the counters are read in a span, if the observer is asked every millisecond and a reading takes so long."""
+    kernel.disk("sda", holds_folder=True)
+    route, now, times = kernel.route("ext4"), [0.0], []
+    counts = route.counters.read()
+
+    def read():
+        times.append(now[0])
+        now[0] += cost_seconds
+        return counts
+
+    route.counters = SimpleNamespace(read=read)
+    monkeypatch.setattr(observer, "clock", lambda: now[0])
+    witness = observer.Observer(route, {0}, writes=True, may_pause=False)
+    witness.start()
+    while now[0] < seconds:
+        now[0] += 0.001
+        witness.sample()
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def test_the_counters_are_read_less_often_as_a_span_goes_on(kernel, monkeypatch):
+    gaps = readings_within(kernel, monkeypatch, 12, 0)
+    assert gaps[:256] == pytest.approx([0.04] * 256, abs=0.0011)
+    assert gaps[256:260] == pytest.approx([0.08] * 4, abs=0.0011)
+
+
+def test_counters_that_are_slow_to_read_take_a_small_share_of_the_time(kernel, monkeypatch):
+    assert 0.003 / readings_within(kernel, monkeypatch, 5, 0.003)[-1] == pytest.approx(0.003, rel=0.01)
+
+
+def test_a_trial_writes_4_mib_and_leaves_nothing(tmp_path):
+    storage, sizes = PosixStorage(str(tmp_path), Activity()), []
+    remove = storage.remove
+    storage.remove = lambda key: (sizes.append(storage.size(key)), remove(key))
+    assert trial._write(storage) and sizes == [4 * MIB] and not os.listdir(tmp_path)

@@ -14,6 +14,7 @@ from dlio_benchmark.results.schema.phases import HostTransfers, Phase, Timeline,
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.runtime.eviction import small_data
 from dlio_benchmark.trust import symptoms
+from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.trust.rules import RULES, Evidence, judge
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -210,3 +211,15 @@ def test_a_slow_host(usual_seconds, last_seconds, is_slow):
 
 def test_data_that_a_cache_could_hold():
     assert [bool(small_data(cluster_of([0]), [round(times * GIB)])) for times in (2.99, 3.01)] == [True, False]
+
+
+def test_a_result_names_16_devices_and_the_terminal_3():
+    phase, _ = judged(sample={"devices": tuple(f"d{number:02}" for number in range(20))})
+    assert len(phase.witness.devices) == 16 and trust_table({"read": phase}, True).endswith("seen on d00, d01, d02")
+
+
+@pytest.mark.parametrize(("count", "splits"), [(199, 194), (200, 98)])
+def test_a_long_series_is_split_at_fewer_places(monkeypatch, count, splits):
+    sides = []
+    monkeypatch.setattr(symptoms, "median", lambda rates: sides.append(len(rates)) or 1)
+    assert symptoms.find_step([1] * count, 3) is None and len(sides) == 4 * splits
