@@ -125,7 +125,7 @@ class OtherHosts:
         The writer looks second, as its look might push the data out. Equal digests cancel in the one sum.
         Small files get no look, since a client's own cache may keep it for the read.
         """
-        if _TAIL_BYTES > CACHED_LIMIT * bytes_per_tail or (writers := self._to_confirm) is None:
+        if CACHED_LIMIT * bytes_per_tail < _TAIL_BYTES or (writers := self._to_confirm) is None:
             return None
         group = self._group
         theirs = group.run(lambda: self._digest([tail for writer in writers for tail in tails_of(writer)]))
