@@ -358,9 +358,10 @@ def readings_within(kernel, monkeypatch, seconds, cost_seconds):
         now[0] += cost_seconds
         return counts
 
-    route.counters = SimpleNamespace(read=read)
+    route.counters = SimpleNamespace(read=read, device_number=None)
     monkeypatch.setattr(observer, "clock", lambda: now[0])
     witness = observer.Observer(route, {0}, writes=True, may_pause=False)
+    times.clear()
     witness.start()
     while now[0] < seconds:
         now[0] += 0.001
