@@ -216,7 +216,7 @@ os.makedirs("/mnt/a/old/results")
 for folder in ("old/results", "new/results"):
     rank0, rank1 = (ResultFolder(f"/mnt/{host}/{folder}", "", {}) for host in "ab")
     assert not any((rank1.path / name).exists() for name in (FAILURE, SUMMARY, UNFINISHED))
-    rank0.open()
+    rank0.open(lambda _: None)
     rank0.note_progress(NOTES | {"spans": [1]})
     (rank0.path / SUMMARY).write_text('{"start": "2026-01-01T00:00:00", "metric": {}, "num_accelerators": 1}')
     rank1.fail(NOTES | {"error": {"rank": 0}})
