@@ -10,7 +10,14 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust.symptoms import CACHE_MARGIN
-from dlio_benchmark.units import GIB, format_size
+from dlio_benchmark.units import GIB, KIB, format_size
+
+_SENT_WITH_LOOKUP_BYTES = 64 * KIB  # GlusterFS answers the look-up of a file up to this size with its content
+
+
+def is_warmed_by_lookup(file_bytes: int) -> bool:
+    """Such a file is best not evicted on a host that has never had it."""
+    return file_bytes <= _SENT_WITH_LOOKUP_BYTES
 
 
 def make_cold(context: RunContext, storage: Storage, keys: Iterable[str], are_ours: bool = True) -> Counter[str]:

@@ -1,5 +1,6 @@
 """The tests of shared folders, on real file systems with two clients."""
 
+import json
 import os
 import re
 import subprocess
@@ -84,3 +85,28 @@ def test_without_write_behind_nfs_commits_once_for_each_file():
     """
     pushed, lazy = map(int, re.findall(r"commits: (\d+)", within(NFS, "bash", "-c", script)))
     assert lazy + 4 <= pushed
+
+
+SMALL_FILES = {
+    "checkpoint": "dlio_benchmark workload=llama3_8b workload.run.scale=0.000001 hydra.run.dir=results "
+    "workload.checkpoint.checkpoint_folder=$LAB_SHARED/ck workload.checkpoint.time_between_checkpoints=0",
+    "ior": "dlio ior -o $LAB_SHARED/f -w -r -e -F -C -b 64k -t 64k --results results",
+}
+
+
+@pytest.mark.parametrize("job", SMALL_FILES)
+def test_no_look_up_fetches_a_small_file_before_its_timed_read(job):
+    """GlusterFS sends a file of up to 64 KiB with the answer to a look-up, so an eviction would fill its cache."""
+    run = f"mpirun -n 2 {LAB / 'as-host'} {SMALL_FILES[job]}"
+    output = within(GLUSTERFS, "bash", "-ec", f'cd "$(mktemp -d)"; {run}; {run}; rm -r "$PWD"')
+    assert re.findall(r"^read +(\w*proved|refuted)", output, re.MULTILINE) == ["proved"] * 2
+
+
+@pytest.mark.parametrize(("size", "is_evicted"), [("64KiB", False), ("65KiB", True)])
+def test_the_metadata_probe_leaves_such_files_alone_too(tmp_path, size, is_evicted):
+    fault = {"function": "workloads.metadata.run.make_cold", "spin": 0, "touch": str(evicted := tmp_path / "evicted")}
+    job = f"""cd {tmp_path}; mpirun -n 2 {LAB / "as-host"} {sys.executable} {TESTS / "inject.py"} dlio_benchmark \
+        workload=small_files workload.run.folder=$LAB_SHARED workload.run.scale=0.001 \
+        workload.metadata.write_size={size} workload.metadata.read_size={size}"""
+    output = within(GLUSTERFS, "bash", "-ec", job, DLIO_INJECT=json.dumps([fault]))
+    assert re.search(r"^file read .* proved$", output, re.MULTILINE) and evicted.exists() == is_evicted

@@ -19,7 +19,7 @@ from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.checks import require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import make_cold, small_data
+from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold, small_data
 from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
@@ -53,6 +53,7 @@ class BandwidthProbe:
         self._background: BackgroundWrites | None = None
         self._background_rate: float | None = None
         self._shifted = False
+        self._has_new_names = False  # every host will find the files, and none knows an earlier one by their names
         self._other_host: dict[str, bool | None] = {"write": None, "read": None}
         self._is_reducible = context.recipe.is_reducible
         self._preparation_seconds: float | None = None
@@ -248,6 +249,7 @@ class BandwidthProbe:
         durable, opened = self._options.fsync, self._writers
         if old := self._files.written:
             self._other_hosts.forget(old.recipe)
+        self._has_new_names = not old and pattern.file_per_process and self._files.is_shared
         written = self._files.announce(self._manifest(pattern, iteration), durable)
         key, rank = pattern.key(self._name, context.rank), context.rank
 
@@ -298,9 +300,12 @@ class BandwidthProbe:
         context, storage, pattern, written = self._context, self._storage, self._pattern, self._files.written
         options, shift, assignments = self._options, self._shift(), []
         is_new = self._other_hosts.note_pass(written and written.recipe, shift)
-        if is_figure:  # another job may have read what this one did not write, and -E writes the same bytes again
-            is_own = (options.write or options.prepare) and not options.overwrite
-            self._other_host["read"] = all_held(self._other_host["read"], is_new and is_own)
+        # Another job may have read what this one did not write, and -E writes the same bytes again.
+        is_new &= (options.write or options.prepare) and not options.overwrite
+        is_small = is_warmed_by_lookup(pattern.rank_bytes * (1 if pattern.file_per_process else pattern.ranks))
+        is_new &= self._has_new_names or not is_small  # a name that led to another file must be looked up
+        if is_figure:
+            self._other_host["read"] = all_held(self._other_host["read"], is_new)
         for rank in shift.writers_for(context.rank):
             if written:
                 count = written.transfers[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
@@ -310,7 +315,7 @@ class BandwidthProbe:
             else:
                 assignments.append(RankTransfers(pattern, rank, self._most_transfers))
         keys = [pattern.key(self._name, transfers.rank) for transfers in assignments]
-        cache_counts, opened = self._make_cold(label, keys), list[Reader]()
+        cache_counts, opened = self._make_cold(label, [] if is_small and is_new else keys), list[Reader]()
 
         def open_files(watch: Stopwatch) -> None:
             watch.totals += cache_counts
@@ -345,7 +350,7 @@ class BandwidthProbe:
         shift = self._other_hosts.shift(
             options.rank_shift, written and written.recipe, places, options.hosts_away, seed
         )
-        if shift.is_shifted and self._storage.traits.keeps_data:
+        if shift.is_shifted and self._storage.traits.keeps_data and not self._has_new_names:
             keys = [self._pattern.key(self._name, writer) for writer in shift.writers_for(context.rank)]
             if context.group.combine(context.run(lambda: None in map(self._storage.size, keys)), or_):
                 finding = "The reads were not shifted: hosts cannot see each other's files."

@@ -15,7 +15,7 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import make_cold
+from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.side_files import METADATA_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
 from dlio_benchmark.trust.other_host import OtherHosts, all_held
@@ -213,13 +213,19 @@ class MetadataProbe:
         ranks = range(self._context.ranks)
         return any(self._other_hosts.share_a_cache(self._maker(operation, rank), rank) for rank in ranks)
 
+    def _is_new_here(self, operation: str) -> bool:
+        """Another job may have looked at items that this one did not create."""
+        return self._options.create and self._other_hosts.can_prove and not self._may_be_cached(operation)
+
+    def _is_best_untouched(self) -> bool:
+        return is_warmed_by_lookup(self._manifest.shape.write_bytes) and self._is_new_here("read")
+
     def _evidence(self, name: str, phase: OperationPhase) -> Evidence:
         options, operation = self._options, name.partition("_")[2]
         evidence = Evidence(f"{options.name} probe", "change", other_host=self._confirmed.get(name))
         if operation in ("stat", "list", "read"):
             evidence.kind, evidence.on_makers_host = "look-up", self._may_be_cached(operation)
-            is_first_look = options.create and not evidence.on_makers_host  # or another job may have looked
-            evidence.other_host = is_first_look and self._other_hosts.can_prove
+            evidence.other_host = self._is_new_here(operation)
         if name == "file_create" and self._manifest.shape.write_bytes and not (options.fsync or options.sync):
             evidence.unsynced = f"The {options.name} files were not synced, so their data may be only in memory."
         if phase.verified is False:
@@ -252,7 +258,7 @@ class MetadataProbe:
             last = [each for each in ("create", *operations_on(options, kind)[:-1]) if each != "list"][-1]
             self._tree.check_before_removal(self._manifest, iteration, self._maker(last, context.rank))
         context.run(partial(self._tree.refresh, shape, iteration, maker))
-        if operation == "read" and options.read_size:
+        if operation == "read" and options.read_size and not self._is_best_untouched():
             context.activity.enter("eviction before the reads")
             cache_counts = make_cold(context, self._storage, items.file_keys(iteration, maker))
 

@@ -10,7 +10,7 @@ from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import make_cold
+from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.trust.rules import Evidence
@@ -52,10 +52,12 @@ class CheckpointReader:
         shift = self._shift(point)
         context.warn_of(list(shift.notices))
         self._writers, self._is_shifted = shift.writers_for(context.rank), self._is_shifted and shift.is_shifted
-        self.record.note_other_host(self._is_first_read_there(point, shift))
+        self.record.note_other_host(is_new := self._is_first_read_there(point, shift))
         steps, afterwards = context.run(lambda: self._restore(tier, point))
         context.run(lambda: self._refresh(tier.storage, point))
-        counts = make_cold(context, tier.storage, self._present_keys(tier.storage, point), bool(point.manifest))
+        counts = make_cold(
+            context, tier.storage, self._keys_to_evict(tier.storage, point, is_new), bool(point.manifest)
+        )
         if steps:
             counts["scratch_ranks" if point.from_scratch else "persistent_ranks"] += 1
 
@@ -115,9 +117,11 @@ class CheckpointReader:
         for name in point.manifest.chain if point.manifest else [point.name]:
             storage.refresh(name)
 
-    def _present_keys(self, storage: Storage, point: RestorePoint) -> Iterator[str]:
+    def _keys_to_evict(self, storage: Storage, point: RestorePoint, is_new: bool) -> Iterator[str]:
         """A file that is lost is left for the read to report."""
-        return (key for key in self._keys(point, self._writers) if storage.size(key))
+        files = [file for rank in self._writers for file in self._plan.files_of(rank)]
+        cold = {f"{point.name}/{name}" for name, size_bytes in files if is_new and is_warmed_by_lookup(size_bytes)}
+        return (key for key in self._keys(point, self._writers) if key not in cold and storage.size(key))
 
     def _shift(self, point: RestorePoint) -> Shift:
         """A collective. Unless it is asked for, there is no shift that would keep a restart from its scratch."""
