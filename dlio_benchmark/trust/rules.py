@@ -103,7 +103,7 @@ RULES = (
     Rule("unproved", "other_traffic", lambda e: not e.proofs and e.has_data and not e.counters.falls_short,
          "The counters saw more than the job's own bytes in the {e.label}, so they cannot show that those crossed."),
     Rule("unproved", "unwitnessed", lambda e: not e.proofs and e.counters.falls_short and not e.counters.refutes,
-         "{e.shortfall} was seen to cross, but {e.counters.unavailable_reason}."),
+         "The counters cannot show that the data in the {e.label} crossed: {e.counters.unavailable_reason}."),
     Rule("unproved", "cached_metadata", lambda e: not e.proofs and not e.has_data and not e.on_makers_host,
          "Neither another host nor a request for each item showed that the {e.label} reached the storage."),
 )

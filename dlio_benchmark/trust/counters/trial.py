@@ -70,7 +70,7 @@ class Trial:
         route, links = self._route, self._route.links
         route.counters, route.copies, route.unavailable_reason = counters, max(1.0, copies), ""
         if not route.has_client_cache:
-            route.unavailable_reason = "this client has no cache that could explain it"
+            route.unavailable_reason = "they saw too little of it, though this client has no cache"
         if links:
             # A port counts in hardware. An interface in a pod may count what leaves and miss what arrives.
             route.counts_reads = bool(carriers & links.ports.keys()) or answer_share >= _LEAST_ANSWER_SHARE
