@@ -41,7 +41,11 @@ _ON_FILES = [
     f"{_IOR} -i 2",
     "ior -o {folder}/f -w -r -e -C -b 4m -t 256k -s 2",
 ]
-_ON_CLIENTS = [*_ON_FILES, "mdtest -d {folder} -n 50 -F -N 1 -C -T -r -w 8k -y"]
+_ON_CLIENTS = [
+    *_ON_FILES,
+    "mdtest -d {folder} -n 50 -F -N 1 -C -T -r -w 8k -y",
+    "workload=large_reads run.scale=0.004 run.folder={folder}",
+]
 _INCREMENTS = f"{_CHECKPOINTS} incremental.method=tree"
 _WITH_COUNTERS = [_TRAINING, _INCREMENTS]
 _LONGER = f"{_CHECKPOINTS} run.scale=0.001 checkpoint.num_checkpoints_write=6 checkpoint.num_checkpoints_read=4"

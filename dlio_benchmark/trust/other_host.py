@@ -108,6 +108,10 @@ class OtherHosts:
         self._read_here[data] |= here
         return self.can_prove and self._group.combine(is_new, and_)
 
+    def have_all_read(self, data: Hashable) -> bool:
+        """Whether its shifted passes have used up the hosts to which it was new."""
+        return self.can_prove and self._passes[data] >= len(set(self._caches)) - 1
+
     def forget(self, data: Hashable) -> None:
         """Once it is removed, so that a soak's memory does not grow."""
         self._passes.pop(data, None)

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import replace
 from operator import add
+from statistics import fmean
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.base import Storage
@@ -28,7 +29,7 @@ def background_pattern(ranks: int, read_bytes: int) -> Pattern:
 
 
 class BackgroundWrites:
-    """Each rank writes and syncs a file of its own, over and over. Every public method is a collective."""
+    """Each rank writes and syncs a file of its own, over and over. To start or stop is a collective."""
 
     def __init__(self, context: RunContext, storage: Storage, name: str, read_bytes: int) -> None:
         self._pattern = background_pattern(context.ranks, read_bytes)
@@ -36,25 +37,30 @@ class BackgroundWrites:
         self._files = BandwidthFiles(context, storage, self._name, self._pattern, changes=True)
         self._files.check_for_writing(name, self._pattern.rank_bytes, is_kept=False)
         self._must_stop = threading.Event()
-        self._rate: Future[float] = Future()
+        self._rates: list[float] = []  # of all ranks, from each start to its stop
+
+    @property
+    def bytes_per_second(self) -> float:
+        return fmean(self._rates)
 
     def start(self) -> None:
         context, cluster = self._context, self._context.cluster
-        recipe = replace(context.recipe, seed=f"{context.run_id}/{self._name}")
+        self._must_stop.clear()
+        self._rate: Future[float] = Future()
+        recipe = replace(context.recipe, seed=f"{context.run_id}/{self._name}/{len(self._rates)}")
         hosts = tuple(host.name for host in cluster.hosts)
         manifest = BandwidthManifest(self._pattern, recipe, hosts, tuple(cluster.host_index))
         self._files.announce(manifest, durable=True)
         context.group.defer(self._must_stop.set)
         threading.Thread(target=self._work, args=[manifest], daemon=True).start()
 
-    def stop(self) -> float:
-        """It removes the files, and returns the bytes a second that all ranks wrote."""
+    def stop(self) -> None:
+        """It removes the files."""
         self._context.activity.enter("the last background write")
         self._must_stop.set()
-        rate = self._context.group.combine(self._context.run(self._rate.result), add)
+        self._rates.append(self._context.group.combine(self._context.run(self._rate.result), add))
         self._files.commit(self._pattern.transfers, durable=True)
         self._files.remove()
-        return rate
 
     def _work(self, manifest: BandwidthManifest) -> None:
         try:

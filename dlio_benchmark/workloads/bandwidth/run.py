@@ -93,7 +93,7 @@ class BandwidthProbe:
         self._observers = {writes: observer_of(context, self._storage, writes) for writes in (True, False)}
         self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
         if options.prepare and not options.write:
-            self._write_for_reading()
+            self._write_for_reading(0)
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
         context.recorder.outline(options.name, to_json(self._outline()))
         context.group.defer(lambda: self._writers[0].abort() if self._writers else None)
@@ -104,6 +104,8 @@ class BandwidthProbe:
             if options.write:
                 wait_for(context, options.delay)
                 self._record("write", *self._write(transferrer, self._label("write", iteration), iteration))
+            elif self._needs_fresh_files():
+                self._write_afresh(iteration)
             if options.check_write and self._storage.traits.keeps_data:
                 self._read(transferrer, self._label("check", iteration), "full", 0, is_figure=False)
             if options.read:
@@ -113,7 +115,8 @@ class BandwidthProbe:
                 self._record("read", *self._read(transferrer, label, self._verify, options.deadline))
         transferrer.close()
         if self._background:
-            self._background_rate = self._background.stop() / GIB
+            self._background.stop()
+            self._background_rate = self._background.bytes_per_second / GIB
         if not options.keep_files and self._files.written:
             self._files.remove()
         elif not options.keep_files:
@@ -202,9 +205,22 @@ class BandwidthProbe:
     def _label(self, phase: str, iteration: int) -> str:
         return f"{self._options.name} {phase} {self._laps.label(iteration - 1)}"
 
-    def _write_for_reading(self) -> None:
+    def _needs_fresh_files(self) -> bool:
+        """So that each read is a host's first. A soak may not pause for that, and -E would write the same bytes."""
+        options, written = self._options, self._files.written
+        may_write = options.prepare and not options.overwrite and not self._laps.soak_seconds
+        return may_write and written is not None and self._other_hosts.have_all_read(written.recipe)
+
+    def _write_afresh(self, iteration: int) -> None:
+        if self._background:  # its rate is to be that beside the reads
+            self._background.stop()
+        self._write_for_reading(iteration)
+        if self._background:
+            self._background.start()
+
+    def _write_for_reading(self, iteration: int) -> None:
         context, pattern, tuning = self._context, replace(self._pattern, random=False), self._preparation_tuning
-        manifest = self._files.announce(self._manifest(pattern, 0), durable=True)
+        manifest = self._announce(pattern, iteration, durable=True)
         streamer = Streamer(tuning, context.activity)
         step = preparation_step(context, self._storage, streamer, self._name, manifest)
         label = f"{self._options.name} preparation"
@@ -214,12 +230,14 @@ class BandwidthProbe:
         self._preparation_seconds = tally.seconds
         context.say(f"{label}: {format_rate(tally.size_bytes / tally.seconds)} in {format_seconds(tally.seconds)}")
 
-    def _manifest(self, pattern: Pattern, iteration: int) -> BandwidthManifest:
-        context = self._context
+    def _announce(self, pattern: Pattern, iteration: int, durable: bool) -> BandwidthManifest:
+        context, cluster = self._context, self._context.cluster
+        if old := self._files.written:
+            self._other_hosts.forget(old.recipe)
+        self._has_new_names = not old and pattern.file_per_process and self._files.is_shared
         recipe = replace(context.recipe, seed=f"{context.run_id}/{self._options.name}/{iteration}")
-        return BandwidthManifest(
-            pattern, recipe, tuple(host.name for host in context.cluster.hosts), tuple(context.cluster.host_index)
-        )
+        hosts = tuple(host.name for host in cluster.hosts)
+        return self._files.announce(BandwidthManifest(pattern, recipe, hosts, tuple(cluster.host_index)), durable)
 
     def _timed(
         self, label: str, opening: TimedStep, stonewall: Stonewall, ending: list[TimedStep], writes: bool
@@ -247,10 +265,7 @@ class BandwidthProbe:
     def _write(self, transferrer: Transferrer, label: str, iteration: int) -> tuple[Stopwatch, Tally]:
         context, storage, pattern = self._context, self._storage, self._pattern
         durable, opened = self._options.fsync, self._writers
-        if old := self._files.written:
-            self._other_hosts.forget(old.recipe)
-        self._has_new_names = not old and pattern.file_per_process and self._files.is_shared
-        written = self._files.announce(self._manifest(pattern, iteration), durable)
+        written = self._announce(pattern, iteration, durable)
         key, rank = pattern.key(self._name, context.rank), context.rank
 
         def open_file(watch: Stopwatch) -> None:
