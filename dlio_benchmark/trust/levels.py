@@ -32,9 +32,11 @@ def _evidence(phase: Phase, fsync: bool) -> str:
             words.append(cached)
     if phase.trust and "other_host" in (phase.trust.proofs or ()):
         words.append("seen by another host" if phase.verified is None else "on another host")
-    if witness := phase.witness:
+    if (witness := phase.witness) and (witness.bytes or not phase.trust or phase.trust.level == "refuted"):
         where = f" on {', '.join(witness.devices[:_SHOWN_DEVICES])}" if witness.devices else ""
         words.append(f"{witness.fraction:.0%} seen{where}")
+    elif witness:
+        words.append("no count")
     return ", ".join(words)
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from mounts import LAB, require
-from test_file_systems import CLUSTER, MOOSEFS, NFS, within
+from test_file_systems import CEPHFS, CLUSTER, MOOSEFS, NFS, within
 
 pytestmark = pytest.mark.cluster
 
@@ -67,7 +67,8 @@ def test_an_object_store_is_proved_by_the_network(runner, bucket):
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_in_a_pod_only_another_host_can_prove(hosts):
     launcher = f"{LAB / 'in-pod'} mpirun -n {hosts} {LAB / 'as-host'}"
-    _, *phases = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0003, launcher=launcher)
+    output, *phases = job_in(MOOSEFS, "$LAB_SHARED/ck", 0.0003, launcher=launcher)
+    assert output.count(", no count\n") == 2
     trust = [("unproved", ["unwitnessed"], []), ("proved", [], ["other_host"])][hosts - 1]
     assert [(tuple(phase["trust"].values()), phase["limit"] == "storage") for phase in phases] == [(trust, False)] * 2
 
@@ -89,6 +90,24 @@ def test_on_the_cluster_the_suite_passes_and_only_a_first_read_is_proved_by_its_
     output = within(CLUSTER, "bash", "-c", script)
     lines = [line for line in output.splitlines() if re.match("(write|read) +proved", line)]
     assert ["another host" in line for line in lines] == [True, True, False] and output.endswith("\n0\n")
+
+
+def test_on_two_hosts_with_caches_of_their_own_each_read_of_the_suite_is_a_first(tmp_path):
+    script = f"""cd {tmp_path}; mpirun -n 2 --bind-to none {LAB / "as-host"} dlio_benchmark workload=acceptance \
+        workload.run.folder=$LAB_SHARED/p workload.run.scale=0.001"""
+    reads = re.findall(
+        r"(?m)^read +((?:un)?proved|refuted) .*?(on another host|$)", within(CEPHFS, "bash", "-c", script)
+    )
+    assert reads == [("proved", "on another host")] * 3
+
+
+@pytest.mark.parametrize("tool", ["true", "dlio dedup $ck", "dlio diff $ck $ck"])
+def test_a_read_after_one_of_our_tools_is_not_taken_for_the_first(tmp_path, tool):
+    script = f"""cd {tmp_path}; ck=$LAB_SHARED/ck/global_epoch1_step1
+    job() {{ mpirun -n 2 {LAB / "as-host"} dlio_benchmark workload=llama3_8b workload.run.scale=0.0001 \
+        workload.run.folder=$LAB_SHARED/ck workload.checkpoint.num_checkpoints_{{write=$1,read=$2}}; }}
+    job 1 0; {LAB / "as-host"} {tool}; job 0 1"""
+    assert ("cached, on another host" in within(MOOSEFS, "bash", "-ec", script)) == (tool == "true")
 
 
 def test_a_link_of_known_speed_is_the_limit():

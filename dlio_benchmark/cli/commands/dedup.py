@@ -21,6 +21,7 @@ from dlio_benchmark.tools.folders import in_order, sources_under
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import digests_of_each
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History
+from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
 
 _METHODS = ("basic", "list", "tree", "zstd")
 _MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space
@@ -87,6 +88,7 @@ def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
 def _tensors_of(path: Path) -> tuple[list[Tensor], int]:
     """One version's, and the size of its files. They go by name, so that their place in a file does not matter."""
     sources = sources_under(path) if path.is_dir() else {"": Source((path,))}
+    mark_files_as_read(source.paths[0] for source in sources.values())
     tensors = []
     for name in sorted(sources, key=in_order):
         first = sources[name].paths[0]

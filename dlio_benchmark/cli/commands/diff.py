@@ -19,6 +19,7 @@ from dlio_benchmark.tools.difference import Difference, compare_files
 from dlio_benchmark.tools.fingerprint import Method
 from dlio_benchmark.tools.folders import in_order, sources_under
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
+from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b\x08")  # zip, which torch.save writes, and gzip
@@ -101,6 +102,7 @@ def _is_text_or_archive(path: Path) -> bool:
 def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
     rows, bytes_read = [], 0
     pairs = _pairs(arguments.first, arguments.second, arguments.trees)
+    mark_files_as_read(source.paths[0] for pair in pairs.values() for source in pair if source)
     for name, (first, second) in pairs.items():
         differences = [Difference("", mismatch=f"only in {arguments.first if first else arguments.second}")]
         if first and second:

@@ -1,16 +1,20 @@
 """The mark on a checkpoint that has been read, so that a later job does not take its own read for the first."""
 
 import contextlib
+import socket
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from dlio_benchmark.errors import StorageError
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.errors import BenchmarkError, StorageError
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.ownership.proof import KnownBytes, ListedFile
 from dlio_benchmark.workloads.checkpoint.encoding.base import key_in
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest, load
 
 _NAME = ".dlio-read"
 _CONTENT = b'{"format":"dlio_benchmark read mark","version":1}\n'
@@ -30,6 +34,15 @@ def mark_as_read(storage: Storage, found: Iterable[Manifest], is_inside: bool = 
                 storage.add(key, _CONTENT)
                 unread.add(name)
     return unread
+
+
+def mark_files_as_read(paths: Iterable[Path]) -> None:
+    """For a tool that reads any files on this host. Only a checkpoint that this host helped to write gets a mark."""
+    for folder in {path.parent for path in paths}:
+        storage = PosixStorage(str(folder), Activity())
+        with contextlib.suppress(BenchmarkError):
+            if (found := load(storage, "")) and socket.gethostname() in found.hosts:
+                mark_as_read(storage, [found], is_inside=True)
 
 
 def read_mark_in(folder: str) -> ListedFile:
