@@ -15,7 +15,7 @@ from dlio_benchmark.results.schema.training import TrainingSection
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.units import GIB, format_size
 
-_LOOK_UPS = ("_stat", "_list", "_read")
+_STRIDES = {"stat": 1, "list": 1, "read": 2}  # how many of them mdtest moves on from an item's maker, to look it up
 _UNSYNCED = Notice("fsync_off", "The writes were not synced, so they may be only in memory.")
 _READ_BY_WRITER = Notice(
     "cached_reads",
@@ -39,7 +39,7 @@ def imported_trust(summary: Summary, series: Series, codes: Collection[str]) -> 
         "fsync_off": is_unsynced and not is_metadata,
     }
     doubts = {
-        "cached_metadata": "cached_metadata" in codes and series.operation.endswith(_LOOK_UPS),
+        "cached_metadata": "cached_metadata" in codes and _may_be_makers_lookup(summary, series),
         "cached_reads": series.operation == "read"
         and summary.tool.name != "dlio_benchmark"
         and "cached_reads" in codes,
@@ -56,8 +56,7 @@ def imported_notices(summary: Summary, every: list[Series]) -> list[Notice]:
     notices = [notice for series in every for notice in symptoms.rate_step(series.name, series.phase, _spans(series))]
     if any(_is_unsynced(summary, series) for series in every):
         notices.append(_UNSYNCED)
-    looks_up = any(series.operation.endswith(_LOOK_UPS) for series in every)
-    if looks_up and not _changes_host(summary, "metadata.stride"):
+    if any(_may_be_makers_lookup(summary, series) for series in every):
         notices.append(symptoms.CACHED_METADATA)
     if section := summary.checkpointing:
         if section.subset:
@@ -99,6 +98,15 @@ def _probably_cached(summary: Summary) -> list[Notice]:
 
 def _changes_host(summary: Summary, shift_key: str) -> bool:
     return summary.num_hosts > 1 and bool(summary.settings.get(shift_key))
+
+
+def _may_be_makers_lookup(summary: Summary, series: Series) -> bool:
+    """Whether items may have been looked up on the host that made them. A stride can come full circle."""
+    strides = _STRIDES.get(series.operation.partition("_")[2])
+    if not strides or summary.tool.name != "mdtest" or summary.num_hosts == 1:
+        return bool(strides)
+    circle = summary.num_hosts if summary.tool.version >= "3.3" else summary.num_accelerators  # before, it was in ranks
+    return bool(strides * summary.settings.get("metadata.stride", 0) % circle == 0)
 
 
 def _was_found_in_cache(series: Series) -> bool:

@@ -12,6 +12,7 @@ from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.analysis.doubts import Policy
 
 UNSHIFTED = IOR_TEXT.replace("constant task offset", "no tasks offsets")
+WITH_READS = MDTEST_TEXT.replace("0.000        0.000        0.000", "9.000 9.000 9.000")
 
 
 def doubts_of(path):
@@ -38,7 +39,13 @@ def edit(folder, change):
         pytest.param(UNSHIFTED.replace("-C", "-f script"), {}, id="flags in a script"),
         pytest.param(UNSHIFTED.replace("Options:", "Options:\napi : DFS"), {}, id="no page cache"),
         pytest.param(UNSHIFTED.replace("\nwrite", "\n#"), {}, id="written by another job"),
+        pytest.param(IOR_TEXT.replace("nodes ", "task offset : 2\nnodes "), {"read": "cached_reads"}, id="full circle"),
+        pytest.param(IOR_TEXT.replace("nodes ", "task offset : 3\nnodes "), {}, id="past the full circle"),
         pytest.param(MDTEST_TEXT, {}, id="stride"),
+        pytest.param(MDTEST_TEXT.replace("'1'", "'2'"), {"file_stat": "cached_metadata"}, id="a stride of all hosts"),
+        pytest.param(MDTEST_TEXT.replace("'1'", "'4'").replace("4.0.0", "1.9.3"), {}, id="a stride in ranks"),
+        pytest.param(WITH_READS, {"file_read": "cached_metadata"}, id="a read goes two strides"),
+        pytest.param(WITH_READS.replace("on 2 node", "on 4 node"), {}, id="two strides of four"),
         pytest.param(MDTEST_TEXT.replace("'-N' '1'", ""), {"file_stat": "cached_metadata"}, id="no stride"),
         pytest.param(MDTEST_TEXT.replace("on 2 node", "on 1 node"), {"file_stat": "cached_metadata"}, id="one node"),
         pytest.param(MDTEST_TEXT.replace("'-N'", "-w 1 -N"), {"file_create": "fsync_off"}, id="unsynced data"),

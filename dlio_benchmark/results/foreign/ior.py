@@ -124,14 +124,18 @@ def _summary(version: str, command: str, began: datetime, options: Json, rows: l
     )
     if not is_direct and "-f" in flags:
         is_direct = None
+    ranks, hosts = _ranks_and_hosts(options)
     shift = str(options.get("ordering inter file", ""))
+    comes_full_circle = "constant" in shift and hosts > 1 and int(options.get("task offset", 1)) % hosts == 0
     settings: dict[str, object] = {
         "bandwidth.fsync": is_synced,
         "bandwidth.direct": is_direct,
-        "bandwidth.rank_shift": "offset" in shift and "no " not in shift,
+        "bandwidth.rank_shift": "offset" in shift and "no " not in shift and not comes_full_circle,
         **settings_of_api("DUMMY" if "--dryRun" in flags else api),
     }
-    summary = peer_summary(Tool("IOR", version), command, began, *_ranks_and_hosts(options), settings)
+    if deadline := int(options.get("stonewallingTime", 0)):
+        settings["bandwidth.deadline"] = deadline
+    summary = peer_summary(Tool("IOR", version), command, began, ranks, hosts, settings)
     summary.bandwidth = _section(
         rows,
         segments=int(options.get("segments") or directives.get("segmentcount") or flags.get("-s") or 1),
