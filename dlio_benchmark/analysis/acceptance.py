@@ -57,10 +57,9 @@ class Acceptance:
             text += f", but {counted(len(self.failed_runs), 'run')} did not finish"
         text = with_waiver(text, self.doubts)
         if standing := self.doubts.standing:
-            text += (
-                ". Some figures meet the spec, but are not proved, or are not of what the line asks. "
-                f"To pass them anyway, add {allow_flags(standing)}"
-            )
+            text += ". Some figures meet the spec, but are not proved, or are not of what the line asks"
+            if not self.failed_runs:
+                text += f". To pass them anyway, add {allow_flags(standing)}"
         return text
 
     def as_text(self) -> str:

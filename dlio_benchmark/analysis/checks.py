@@ -1,13 +1,13 @@
 """Holds measured series against a spec's requirements."""
 
+import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from dlio_benchmark.analysis.doubts import Doubts, Policy, combined
+from dlio_benchmark.analysis.doubts import Doubts, Policy, combined, partial_time
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.spec import PERCENTILES, Requirement
 from dlio_benchmark.analysis.text import number
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.results.schema.section import Series
@@ -101,18 +101,10 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
 
 def _with_doubts(check: Check, run: Run, series: Series, policy: Policy) -> Check:
     """Even a proved figure does not answer a line that asks about something else."""
-    requirement, section = check.requirement, series.section
-    reasons, caveats = [], []
-    # A rate may hold for the whole job, but the time of a part of it cannot.
+    requirement, reasons, caveats = check.requirement, list[str](), list[str]()
     if requirement.measure == "seconds" and requirement.statistic not in PERCENTILES:
-        is_checkpoint = isinstance(section, CheckpointSection)
-        scale = section.scale if isinstance(section, CheckpointSection) else run.settings.get("run.scale", 1)
-        if isinstance(scale, int | float) and scale != 1:
-            reasons.append("scaled")
-            caveats.append(f"but it was scaled to {scale:.6g} of its size")
-        if is_checkpoint and "subset" in run.warning_codes:
-            reasons.append("subset")
-            caveats.append("but only some of the job's ranks ran")
+        partial = partial_time(run, series)
+        reasons, caveats = list(partial), [f"but {why}" for why in partial.values()]
     elif requirement.statistic == "sustained" and requirement.measure != "percent" and check.measured and series.soak:
         with_pauses = replace(check, measured=check.measured * series.soak.busy_share)
         if with_pauses.shown != check.shown:
@@ -199,8 +191,13 @@ def _rate(requirement: Requirement, run: Run, series: Series) -> float | None:
         return {"aggregate": series.aggregate, "mean": series.mean, "slowest": series.slowest}[requirement.statistic]
     if not (soak := series.soak):
         return None
-    longest_seconds = soak.duration_seconds * (1 + 1 / soak.count + _PERIOD_MARGIN)  # and the lap's untimed part
-    return soak.sustained if longest_seconds >= requirement.period_seconds else None
+    asked_seconds, period_seconds = run.settings.get("run.duration") or math.inf, requirement.period_seconds
+    if series.name == "checkpoint.read" and "checkpoint.write" in run.series:  # only the writes were soaked
+        period_seconds = period_seconds or asked_seconds
+    # The soak's time may have run out in the untimed part of its last lap.
+    with_last_lap = min(soak.duration_seconds * (1 + 1 / soak.count + _PERIOD_MARGIN), asked_seconds)
+    longest_seconds = max(soak.duration_seconds * (1 + _PERIOD_MARGIN), with_last_lap)
+    return soak.sustained if longest_seconds >= period_seconds else None
 
 
 def _unit_factor(measure: str, series: Series) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from dlio_benchmark.analysis.changes import Change, changes_between
-from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined
+from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, partial_time
 from dlio_benchmark.analysis.drift import SITTING_SECONDS, drifting_estimate
 from dlio_benchmark.analysis.metrics import Question, metrics_of
 from dlio_benchmark.analysis.run import Run
@@ -198,8 +198,16 @@ def _metric(
         estimate = unpaired_estimate(before, after, metrics)
     goal = Goal(threshold_percent, first.higher_is_better)
     base_trust, new_trust = (worst(series.trust for _, series in side) for side in (before, after))
-    doubts = policy.doubts([*before, *after])
+    doubts = policy.doubts([*before, *after], _unlike_times(before, after) if first.operation == "time" else ())
     return Metric(first.name, first.unit, goal, judge(estimate, goal), base_trust, new_trust, pairs, doubts)
+
+
+def _unlike_times(before: Measured, after: Measured) -> set[str]:
+    """Times of a part of the work can be compared if it is the same part. A deadline's never is."""
+    old, new = (
+        {each for run, series in side for each in partial_time(run, series).items()} for side in (before, after)
+    )
+    return {code for code, why in old | new if code == "deadline" or (code, why) not in old & new}
 
 
 def _doubt_warnings(metrics: list[Metric], base: list[Run]) -> list[str]:
@@ -210,7 +218,7 @@ def _doubt_warnings(metrics: list[Metric], base: list[Run]) -> list[str]:
     in_base = {notice.code: notice.message for run in base for notice in run.warnings if notice.code in standing}
     names = ", ".join(metric.name for metric in metrics if metric.doubts.standing)
     return [
-        f"Not proved, so it cannot pass: {names}. To judge it anyway, add {allow_flags(standing)}.",
+        f"In doubt, so it cannot pass: {names}. To judge it anyway, add {allow_flags(standing)}.",
         *(f"The base has the warning {code}: {message}" for code, message in in_base.items()),
     ]
 

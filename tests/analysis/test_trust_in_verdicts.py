@@ -81,6 +81,62 @@ def test_the_time_of_a_part_does_not_answer_for_the_whole(accept, tmp_path, code
     assert accept(spec, run, "--allow", code).status == 0
 
 
+@pytest.mark.parametrize(("deadline", "doubts"), [("0.001", ["deadline"]), ("100", [])])
+def test_a_time_that_a_deadline_cut_short_does_not_pass(runner, accept, dlio, deadline, doubts):
+    runner.data.mkdir()
+    flags = ["-o", runner.data / "f", "-w", "-e", "-b", "8m", "-t", "1k", "-D", deadline]
+    results = runner.dlio("ior", *flags).results
+    time, rate = accept("write time: under 1 h\nwrite: 1 KB/s", results).json["checks"]
+    assert [[code for code in check["doubts"] if code == "deadline"] for check in (time, rate)] == [doubts, []]
+
+
+def test_nor_does_that_of_a_stonewalled_ior(accept, tmp_path):
+    text = IOR_TEXT.replace("Results:", "stonewallingTime : 1\nResults:").replace("0.0104", "1.0104")
+    (tmp_path / "job.out").write_text(text)
+    assert accept("read time: under 1 h", "job.out").json["checks"][0]["doubts"] == ["deadline"]
+
+
+@pytest.mark.parametrize(("scale", "doubts"), [(0.5, []), (0.1, ["scaled"]), (1, ["scaled"])])
+def test_times_are_compared_only_at_one_scale(dlio, tmp_path, scale, doubts):
+    for number in range(1, 4):
+        for at, (side, own) in enumerate([("a", 0.5), ("b", scale)]):
+            pair = {"id": "job", "number": number, "side": side}
+            folder = run_with(
+                tmp_path / f"{side}/{number}", PROVED, PROVED, at=400 * number + 200 * at, section={"scale": own}
+            )
+            (path := folder / "summary.json").write_text(json.dumps(json.loads(path.read_text()) | {"pair": pair}))
+    done = dlio("compare", "a", "b", "--metric", "checkpoint_time", "--metric", "write", "--json")
+    assert [metric["doubts"] for metric in done.json["metrics"]] == [doubts, []]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_measured"),
+    [
+        ("write: 1 MB/s sustained for 4 s", True),
+        ("write: 1 MB/s sustained for 5 s", False),
+        ("write: 1 MB/s sustained", True),
+        ("read: 1 MB/s sustained", False),
+    ],
+)
+def test_a_soak_answers_for_no_longer_than_it_lasted(accept, tmp_path, line, is_measured):
+    writes, reads = Course("GiB/s"), Course("GiB/s")
+    for number in (1, 2):
+        writes.add(10, 1.9, now=1.9 * number)
+        reads.add(10, 0.1, now=4 + 0.1 * number)
+    path = run_with(tmp_path / "run", PROVED, PROVED, settings={"run.duration": 4}) / "summary.json"
+    soaks = {"checkpoint.write": to_json(writes.as_soak()), "checkpoint.read": to_json(reads.as_soak())}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"soak": soaks}))
+    assert (accept(line, "run").json["checks"][0]["measured"] is not None) == is_measured
+
+
+def test_no_waiver_is_offered_beside_a_run_that_failed(accept, dlio, tmp_path):
+    cached = IOR_TEXT.replace("constant task offset", "no tasks offsets")
+    (tmp_path / "job.out").write_text(cached + cached.partition("Results:")[0].replace("Jan  5", "Jan  6"))
+    assert accept("read: 1 GB/s", "job.out").json["checks"][0]["doubts"] == ["cached_reads"]
+    done = dlio("accept", "job.out", "--spec", "spec.yaml")
+    assert done.status == 1 and "did not finish" in done.out and "--allow" not in done.out
+
+
 def test_the_time_of_a_scaled_probe_does_not_pass(accept):
     (check,) = accept("large_reads time: under 1 h", TESTS / "golden/results/acceptance").json["checks"]
     assert (check["met"], check["doubts"]) == (True, ["scaled"])
