@@ -25,6 +25,7 @@ BLOCK_BYTES = 4096
 SECTOR_BYTES = 512  # the least that a disk can lose
 
 _WORD = np.dtype("<u8")
+_HALF_WORD_BITS = np.array(32, _WORD)  # numpy would convert a scalar in every call
 _ROW_WORDS = 8192  # numpy copies shorter rows through a buffer of its own
 ROW_BYTES = _ROW_WORDS * 8
 _ROWS = 256
@@ -91,7 +92,7 @@ def _span_keys(key: bytes, spans: range) -> tuple[_Words, _Words]:
 def _scramble(words: _Words, mask: np.uint64 | _Words, multiplier: np.uint64 | _Words, out: _Words) -> _Words:
     np.bitwise_xor(words, mask, out)
     out *= multiplier
-    out ^= out >> np.uint64(32)
+    out ^= out >> _HALF_WORD_BITS
     return out
 
 
@@ -249,9 +250,9 @@ class Payload:
 
     def _fill_unique(self, out: _Words, position: int) -> None:
         if not position and len(out) <= _ROW_WORDS // 4:  # a look at the start of many streams builds no table
-            mask, multiplier = struct.unpack("<2Q", _span_key(self._key, 0))
-            words = _BASE[: len(out) + _LINE_WORDS]
-            table = _scramble(words, np.uint64(mask), np.uint64(multiplier | 1), np.empty_like(words))
+            pair, words = bytearray(_span_key(self._key, 0)), _BASE[: len(out) + _LINE_WORDS]
+            pair[8] |= 1  # the multiplier is odd
+            table = _scramble(words, np.ndarray((), _WORD, pair), np.ndarray((), _WORD, pair, 8), np.empty_like(words))
             np.add(table[:-_LINE_WORDS], table[_LINE_WORDS:], out)
             return
         while len(out):

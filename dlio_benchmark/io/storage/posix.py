@@ -276,8 +276,11 @@ class PosixStorage(Storage):
     def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
         if self._mount.is_fuse:
             namecache.forget_file(path)
-        with explained("stat", path), _unless_gone():
+        try:
             return self._status(path, follow_links)
+        except OSError:  # not around the call, as these take as long as it does
+            with explained("stat", path), _unless_gone():
+                raise
         return None
 
     def _open(self, path: str, flags: int) -> int:

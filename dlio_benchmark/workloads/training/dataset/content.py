@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +34,16 @@ class _Layout(NamedTuple):
     def size_bytes(self) -> int:
         return self.record_bytes * self.records
 
-    def noise_in(self, piece: range) -> Iterator[slice]:
-        """Counted from the piece's start."""
-        for record in range(piece.start - piece.start % self.record_bytes, piece.stop, self.record_bytes):
-            for run in self.runs:
-                if (start := max(record + run.start, piece.start)) < (stop := min(record + run.stop, piece.stop)):
-                    yield slice(start - piece.start, stop - piece.start)
+
+@lru_cache(maxsize=8)  # files of one size are looked at in the same places
+def _noise_in(layout: _Layout, piece: range) -> list[slice]:
+    """Counted from the piece's start."""
+    return [
+        slice(start - piece.start, stop - piece.start)
+        for record in range(piece.start - piece.start % layout.record_bytes, piece.stop, layout.record_bytes)
+        for run in layout.runs
+        if (start := max(record + run.start, piece.start)) < (stop := min(record + run.stop, piece.stop))
+    ]
 
 
 class Generator:
@@ -118,9 +121,8 @@ class _Content:
         pieces, payload, evidence = pieces_of(status.size_bytes, thorough), self._payload(), 0
         for piece, found in zip(pieces, storage.read_pieces(key, pieces), strict=True):
             payload.fill(wanted := np.empty(round_up(len(piece), BLOCK_BYTES), np.uint8), piece.start)
-            noise = wanted.tobytes()
-            for each in layout.noise_in(piece):
-                if found[each] != noise[each]:
+            for each in _noise_in(layout, piece):
+                if not found.startswith(wanted.data[each], each.start):
                     return False
                 evidence += each.stop - each.start
         # Comparing the frames too takes several times as long, and another version of a library may frame otherwise.
