@@ -174,6 +174,7 @@ def test_a_comparison_passes_only_proved_figures(dlio, tmp_path, base, new):
     assert dlio("compare", *sides, "--allow", code).out.count(f"waived: {code}") == 2
 
 
+@pytest.mark.slow
 def test_a_reports_comparison_is_judged_alike(dlio, tmp_path):
     sides = run_with(tmp_path / "a", PROVED, REFUTED), run_with(tmp_path / "b/1", PROVED, REFUTED, at=200).parent
 

@@ -91,6 +91,7 @@ def test_going_first_or_second_favours_neither_side():
             assert judge(paired_estimate(pairs), Goal(5)).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", [False, True], ids=["compare", "gate"])
 @pytest.mark.parametrize("runs", [1, 3, 5])
 def test_drift_is_not_taken_for_a_change(runs, gate):

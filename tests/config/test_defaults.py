@@ -101,6 +101,7 @@ def test_run_folder_breaks_no_rule_of_mlperfs(runner):
     assert [rule["ok"] for rule in plan["rules"] if rule["id"] == "4.6.3"] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "key"),
     [

@@ -41,6 +41,7 @@ def test_a_slower_side_is_found_and_the_results_say_the_same(runner, ab, dlio):
     assert f"after {done.json['pairs']} pairs: " in (runner.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_nothing_changed_and_side_a_is_left_in_force(ab, switches):
     flags, switched = switches
     done = ab(*flags, "--metric", "write", *ON_A_BUSY_DISK, faults=SLOW_B, clock="simulated").finish()
@@ -111,6 +112,7 @@ def test_sides_that_one_sample_cannot_tell_apart_are_refused(ab):
     ab("--b", "workload.checkpoint.time_between_checkpoints=9").finish().error(2, "time_between_checkpoints")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "status"), [([], 3), (["--allow", "in_memory"], 0)])
 def test_sides_that_never_reach_the_storage_pass_only_by_waiver(ab, tmpfs, flags, status):
     folders = [f"--{side}=workload.checkpoint.checkpoint_folder={tmpfs}" for side in "ab"]

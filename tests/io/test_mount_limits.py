@@ -186,6 +186,7 @@ def test_what_would_overflow_a_container_is_refused(runner, tmpfs):
     runner.checkpoints(settings=digests, **contained).error(2, "digests would take", "300 MiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [True, False], ids=["own files", "shared file"])
 def test_a_file_for_random_reads_is_prepared_in_large_writes(runner, disk, layout):
     launcher, trace = tracing(runner, "pwrite64")

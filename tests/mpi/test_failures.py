@@ -255,6 +255,7 @@ def test_an_unwritable_result_folder_is_refused_before_old_checkpoints_go(runner
     assert runner.dlio("verify", runner.data).status == 0
 
 
+@pytest.mark.slow
 def test_free_space_counts_what_is_kept_and_what_is_replaced(runner):
     runner.data.mkdir()
     if (
@@ -294,6 +295,7 @@ def test_a_signal_while_the_summary_is_written_leaves_none(runner):
     assert (done.status == 0) == (done.results / "summary.json").exists() != (done.results / "failure.json").exists()
 
 
+@pytest.mark.slow
 def test_only_result_files_are_moved_aside(runner):
     (runner.folder / "mine/configs").mkdir(parents=True)
     (runner.folder / "mine/configs/notes").touch()

@@ -164,6 +164,7 @@ def test_a_job_that_was_frozen_past_its_lease_touches_nothing_more(runner, ranks
     assert contents(runner.data) == before
 
 
+@pytest.mark.slow
 def test_a_reader_keeps_clean_and_writers_away_but_not_other_readers(runner, dlio):
     start = lambda **more: runner.start_training(generate=True, **more)  # noqa: E731
     reader, gate = held_at(runner, start, "preadv", "img")
@@ -211,6 +212,7 @@ def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
         assert runner.training(generate=True, **hosts.options()).summary["training"]["verified"]
 
 
+@pytest.mark.slow
 def test_clean_and_verify_refuse_while_a_job_writes_and_need_not_wait_once_it_is_killed(runner, dlio):
     job, _ = held_at(runner, lambda **more: runner.start_checkpoints(1, 0, SMALL, **more), "fsync", "optim")
     (runner.folder / "latest").symlink_to(runner.data / "global_epoch1_step1")
@@ -230,6 +232,7 @@ def test_clean_without_yes_leaves_a_silent_jobs_lease(tmp_path, short_leases, dl
     assert "Removed 1 file" in dlio("clean", "data", "--yes").out and list((tmp_path / "data").iterdir()) == [theirs]
 
 
+@pytest.mark.slow
 def test_reading_needs_no_right_to_write(runner):
     mounts.require("unshare")
     assert runner.checkpoints(1, 0, SMALL).status == 0

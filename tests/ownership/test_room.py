@@ -52,6 +52,7 @@ def test_checkpoints_that_took_every_inode(runner, small_disk, inodes):
     assert runner.checkpoints(10, 1, SMALL | {"run.keep_checkpoints": 1}).status == 0
 
 
+@pytest.mark.slow
 def test_whole_checkpoints_on_a_disk_with_no_free_block(runner, small_disk):
     small_disk("size=1m")
     assert runner.checkpoints(3, 0, SMALL).status == 0

@@ -143,6 +143,7 @@ def test_an_unfinished_increment_is_not_ours_for_its_start_alone(runner, edit):
     assert runner.dlio("clean", runner.data, "--yes").status == 0 and delta.read_bytes() == edited
 
 
+@pytest.mark.slow
 def test_real_checkpoints_are_refused_before_any_change_unless_the_user_says_so(runner):
     assert runner.checkpoints(2, 0, SMALL, ranks=2).status == 0
     real = plant(runner.data / WEIGHTS.replace("step1", "step2").replace("rank_0_mp", "rank_1_mp"), b"REAL WEIGHTS")
@@ -211,6 +212,7 @@ def test_a_refused_generation_leaves_no_claim_on_the_files(runner):
     assert contents(runner.data) == before
 
 
+@pytest.mark.slow
 def test_a_manifest_that_outlived_its_files_does_not_speak_for_another_layout(runner):
     assert runner.training(GENERATE, generate=True).status == 0
     shutil.rmtree(runner.data / "train")

@@ -38,6 +38,7 @@ def test_a_dataset_is_synced_before_its_manifest_says_that_it_is_complete(runner
     assert mark.exists() and f"<{runner.data}>" in trace()
 
 
+@pytest.mark.slow
 def test_files_past_the_first_few_are_evicted_as_they_are_opened(runner, disk):
     assert runner.training({"workflow.train": False}, generate=True).status == 0
     launcher, trace = tracing(runner, "fadvise64")

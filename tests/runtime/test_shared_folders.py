@@ -41,6 +41,7 @@ def test_one_host_sees_what_the_other_has_just_changed(hosts):
         shutil.rmtree(hosts.clients[0])
 
 
+@pytest.mark.slow
 def test_checkpoints_a_rerun_and_a_later_read(runner, hosts):
     assert_shifted_and_checked(runner.checkpoints(2, 2, SMALL, **hosts.options()))
     smaller = SMALL | {"run.scale": 0.03, "run.keep_checkpoints": 2}

@@ -67,6 +67,7 @@ def test_a_zeroed_sector_is_found(runner, ior, order):
     ior(f"-r -k -b 256k -t 8k {order}").error(1, "wrong data at offset 1039", "zeros")
 
 
+@pytest.mark.slow
 def test_the_calls_are_those_that_the_flags_ask_for(runner, ior):
     launcher, trace = tracing(runner, "pwrite64,preadv,preadv2,fsync")
     done = ior("-a POSIX -w -r -b 32m -t 16m -F -e -g -i 2", ranks=2, launcher=launcher)
@@ -128,6 +129,7 @@ def test_a_deadline_counts_stragglers_and_each_phase_its_own_bytes(ior):
     assert read["bytes"] == write["bytes"] == section["write"]["io_calls"] * 64 * KIB < 56 * 64 * KIB
 
 
+@pytest.mark.slow
 def test_barriers_hold_every_rank_for_the_slowest_open(ior):
     faults = [{"call": "open", "path": r"f\.\d+$", "rank": 1, "sleep": 1}]
     (span,) = ior("-w -F -g", ranks=2, faults=faults).summary["bandwidth"]["write"]["iterations"]

@@ -204,6 +204,7 @@ def test_ranks_with_nothing_to_write(runner):
     assert sum(files_in(runner.data).values()) == done.summary["checkpointing"]["size_bytes"]
 
 
+@pytest.mark.slow
 def test_no_block_repeats_across_ranks_checkpoints_and_runs(runner):
     blocks = []
     for _ in range(2):
@@ -218,6 +219,7 @@ def test_threads_follow_the_affinity_mask(runner):
     assert done.summary["checkpointing"]["save"]["buffers"]["count"] == 1
 
 
+@pytest.mark.slow
 def test_the_flush_command_runs_without_a_shell(runner):
     assert runner.checkpoints(settings={"run.flush_command": "touch 'a;b' $HOME"}, ranks=2).status == 0
     assert (runner.folder / "a;b").exists() and (runner.folder / "$HOME").exists()

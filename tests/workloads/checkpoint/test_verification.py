@@ -16,6 +16,7 @@ def written(runner):
     return lambda ranks=2, reads=1, **settings: runner.checkpoints(0, reads, {"run.scale": 0.2} | settings, ranks=ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -127,6 +128,7 @@ def test_a_later_read_warns_of_the_data_that_it_finds(runner):
     assert {"reducible_payload", "mixed_checkpoints"} <= runner.checkpoints(0, 2).warnings.keys()
 
 
+@pytest.mark.slow
 def test_a_link_in_place_of_a_file_is_not_written_through(runner):
     (runner.folder / "precious").write_text("mine")
     (runner.data / "global_epoch1_step1").mkdir(parents=True)

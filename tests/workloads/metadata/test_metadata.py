@@ -14,6 +14,7 @@ def mdtest(runner):
     return run
 
 
+@pytest.mark.slow
 def test_the_calls_are_those_that_the_flags_ask_for(runner, mdtest):
     launcher, trace = tracing(runner, "%file,%stat")
     done = mdtest("-n 50 -i 3 -C -T -r", ranks=2, launcher=launcher)
@@ -75,6 +76,7 @@ def test_nothing_grows_with_the_number_of_files(runner, tmpfs):
     assert peak_bytes(200_000) < peak_bytes(20_000) + 3 * 2**20
 
 
+@pytest.mark.slow
 def test_items_are_looked_up_from_another_host(runner, network):
     arguments = ["workload=small_files", "workload.run.scale=0.002", "workload.metadata.iterations=1"]
     done = runner.benchmark(*arguments, launcher=network.launcher(alpha=2, beta=2))
