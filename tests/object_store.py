@@ -145,7 +145,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         effect = self.server.effect_for(f"{self.command} {self.path}")
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(body) < length:  # the client died, and the server must not take this for a whole request
+            return self.reset()
         if effect == "503":
             return self.answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
         if effect == "500":

@@ -35,10 +35,11 @@ def test_it_finds_the_best_setting_and_drops_the_losers_early(runner, tune, dlio
 @pytest.mark.slow
 def test_it_names_the_saturation_point_with_the_same_bytes_for_each_rank(runner, tune, dlio):
     keys = {"streaming.threads": 1, "streaming.chunk_size": "256KiB", "run.scale": 0.3}
-    done = tune("--over", "streaming.threads=1", "--budget", "10s", keys=keys, ceiling_mib=13, ranks=5)
+    done = tune("--over", "streaming.threads=1", "--budget", "10s", keys=keys, ceiling_mib=5, ranks=5)
     assert [point["ranks"] for point in done.json["scaling"]] == [1, 2, 4, 5] and done.json["best"] == []
-    assert max(point["gib_per_second"] for point in done.json["scaling"]) <= 13 / 1024
-    assert done.json["saturates_at_ranks"] in (1, 2)
+    rates = {point["ranks"]: point["gib_per_second"] for point in done.json["scaling"]}
+    assert (best := max(rates.values())) <= 5 / 1024
+    assert done.json["saturates_at_ranks"] == min(ranks for ranks, rate in rates.items() if rate >= 0.9 * best) < 5
     summaries = [json.loads(path.read_text()) for path in done.results.glob("scaling/*/summary.json")]
     assert len({each["checkpointing"]["size_bytes"] / each["num_accelerators"] for each in summaries}) == 1
     assert dlio("report", done.results).status == 0 and "ideal" in (runner.folder / "report.html").read_text()
