@@ -32,6 +32,7 @@ def stored(name):
 
 
 @pytest.mark.parametrize("name", sorted(workload_files()))
+@pytest.mark.slow
 def test_every_packaged_workload_syncs_its_writes(name):
     request = request_for(name)
     assert request.settings.checkpoint.fsync and all(probe.fsync for probe in request.probes)

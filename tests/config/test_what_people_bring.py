@@ -33,6 +33,7 @@ ALWAYS_IN_EFFECT = {"model.name", "framework", "reader.data_loader", "run.label"
 
 
 @pytest.mark.parametrize("arguments", WORKLOADS.values(), ids=WORKLOADS)
+@pytest.mark.slow
 def test_every_key_is_read_by_the_run_or_named_in_a_warning(tmp_path, arguments):
     subprocess.run([sys.executable, Path(__file__).with_name("note_reads.py"), *arguments], cwd=tmp_path, check=True)
     request, read = read_request("", arguments, None), set((tmp_path / "keys-read").read_text().split())

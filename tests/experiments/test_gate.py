@@ -55,6 +55,7 @@ def as_recorded(settings):
 
 
 @pytest.mark.parametrize("name", sorted(workload_files(None)))
+@pytest.mark.slow
 def test_recorded_settings_give_the_same_run(name):
     settings, _ = settings_of(name, {"evaluation.eval_time": "{type:gamma,shape:2,scale:0.1}"})
     recorded = as_recorded(settings)

@@ -38,6 +38,7 @@ def test_a_lost_or_changed_field_is_noticed():
 
 
 @pytest.mark.parametrize("name", scenarios.RUNS)
+@pytest.mark.slow
 def test_a_run_still_writes_every_field(tmp_path, name):
     old = {path.name: json.loads(path.read_text()) for path in (GOLDEN / "results" / name).iterdir()}
     new = scenarios.run(name, tmp_path)
@@ -47,6 +48,7 @@ def test_a_run_still_writes_every_field(tmp_path, name):
 
 
 @pytest.mark.parametrize("command", scenarios.COMMANDS)
+@pytest.mark.slow
 def test_a_command_still_opens_old_results_and_prints_every_field(tmp_path, dlio, command):
     scenarios.lay_out_inputs(tmp_path)
     done = dlio(*command.split())

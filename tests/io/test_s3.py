@@ -188,6 +188,7 @@ def test_listings_are_paged_and_an_error_is_never_an_empty_list(bucket, s3_serve
     ],
     ids=["bucket", "key", "secret", "endpoint", "scheme", "line end"],
 )
+@pytest.mark.slow
 def test_a_wrong_setting_is_named_at_once_and_no_secret_with_it(runner, bucket, settings, env, words):
     started = time.monotonic()
     done = runner.checkpoints(settings=on_s3(bucket, **settings), env=env)

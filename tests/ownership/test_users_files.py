@@ -91,6 +91,7 @@ def written(tmp_path_factory):
 )
 @settings(max_examples=int(os.environ.get("DLIO_TEST_EXAMPLES", 8)), phases=[Phase.generate])  # shrinking is slow
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_users_files_under_our_own_names_survive_every_workload(tmp_path, written, workload, data):
     runner = Runner(Path(tempfile.mkdtemp(dir=tmp_path)))
     shutil.copytree(written(workload), runner.data)

@@ -108,6 +108,7 @@ def test_time_in_the_step_barrier_is_not_a_stall(runner):
 
 
 @pytest.mark.parametrize("kind", ["npz", "npy", "jpeg", "tfrecord", "hdf5"])
+@pytest.mark.slow
 def test_a_file_that_holds_another_files_bytes_is_not_verified(runner, kind):
     settings = {"dataset.format": kind}
     assert runner.training(settings, generate=True).summary["training"]["verified"]

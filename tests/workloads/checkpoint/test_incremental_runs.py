@@ -22,6 +22,7 @@ def steps_in(folder):
 
 
 @pytest.mark.parametrize(("method", "pattern"), [("basic", "moved"), ("list", "scattered"), ("tree", "moved")])
+@pytest.mark.slow
 def test_the_figures_are_of_what_is_really_stored(runner, method, pattern):
     done = runner.checkpoints(4, 4, incremental(method, pattern=pattern, change_fraction=0.25, full_every=3), ranks=2)
     section, metric = done.summary["checkpointing"], done.summary["metric"]

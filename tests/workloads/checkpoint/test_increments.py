@@ -174,6 +174,7 @@ def test_the_states_bytes_are_pinned():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("pattern", "fraction"), [("scattered", 0.1), ("scattered", 0.6), ("all", 1), ("moved", 1)])
+@pytest.mark.slow
 def test_memory_and_space_stay_within_what_is_stated(tmp_path, method, pattern, fraction):
     settings, size_bytes = IncrementalSettings(method, 32, pattern, fraction), 32 * 30_000
     tracemalloc.start()
