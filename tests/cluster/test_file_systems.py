@@ -58,9 +58,9 @@ def test_every_workload(lab):
     assert re.search(r"^\d+ passed in", within(lab, *inner, LAB_SECONDS=1200), re.MULTILINE)
 
 
-def test_glusterfs_shows_a_file_that_another_host_has_replaced():
+def test_glusterfs_shows_a_file_that_another_host_has_changed():
     inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "runtime/test_shared_folders.py"]
-    assert re.search(r"^3 passed", within(GLUSTERFS, *inner, "-k", "just_changed or bandwidth"), re.MULTILINE)
+    assert re.search(r"^5 passed", within(GLUSTERFS, *inner, "-k", "just_changed or bandwidth"), re.MULTILINE)
 
 
 @pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])

@@ -3,6 +3,7 @@
 Here they are two bindfs mounts. `make test-cluster` runs the same tests on NFS and on MooseFS.
 """
 
+import json
 import os
 import shutil
 
@@ -81,6 +82,22 @@ def test_the_bandwidth_probe(runner, hosts, layout):
         words = f"{flags} {layout} -C -e -t 64k".split()
         section = runner.dlio("ior", "-o", hosts.folder / "f", *words, **hosts.options()).summary["bandwidth"]
     assert section["read"]["rank_shifted"] and section["read"]["verified"] and not os.listdir(hosts.stored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [True, False], ids=["timed", "prepared"])
+def test_the_bandwidth_probe_sees_the_end_of_a_shared_file_that_another_host_wrote_last(runner, hosts, write):
+    settings = {"run.folder": hosts.folder, "bandwidth.file_name": "f", "bandwidth.file_per_process": False}
+    settings |= {"bandwidth.block_size": "1MiB", "bandwidth.transfer_size": "1MiB", "bandwidth.iterations": 1}
+    settings |= {"bandwidth.write": write, "bandwidth.prepare": not write, "bandwidth.direct": False}
+    settings["bandwidth.keep_files"] = True
+    faults = [{"call": "pwrite", "rank": 1, "path": "/f$", "sleep": 0.1}]
+    done = runner.benchmark("workload=large_reads", *overrides(settings), faults=faults, **hosts.options())
+    section = done.summary["bandwidth"]
+    assert section["read"]["verified"]
+    assert json.loads((hosts.stored / ".f.manifest.json").read_text())["file_bytes"] == [2 * 2**20]
+    if write and "LAB_MOUNTS" in os.environ:  # two bindfs mounts share the cache of the folder under them
+        assert "other_host" in section["write"]["trust"]["proofs"]
 
 
 @pytest.mark.slow

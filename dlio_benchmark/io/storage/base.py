@@ -184,6 +184,9 @@ class OptionalOperations:
     def refresh(self, key: str = "") -> None:
         """Forget what this host has cached about a path, and about the names in it."""
 
+    def refresh_length(self, key: str) -> None:
+        """Of a file that this host has written, and that others went on writing after it."""
+
     def read_ahead(self, key: str, size_bytes: int) -> None:
         """Start to fetch the first bytes of a file that may be there, and do not wait for them."""
 

@@ -76,6 +76,13 @@ class PosixStorage(Storage):
         if not self._mount.is_local:
             namecache.refresh(self.locate(key))
 
+    def refresh_length(self, key: str) -> None:
+        """GlusterFS's client gives the length from the server's last reply, even to statx. A sync gets a new reply."""
+        if self._mount.is_fuse and not self._mount.is_bucket:
+            path = self.locate(key)
+            with contextlib.suppress(OSError), open(path, "rb", 0) as file:  # the read tells of any real fault
+                pagecache.watch_flush(partial(os.fsync, file.fileno()), self._activity.advance)
+
     def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         return self._growing_writer(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), path)

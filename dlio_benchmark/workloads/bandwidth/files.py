@@ -152,6 +152,14 @@ class BandwidthFiles:
         self._context.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, self._context.rank)))
         return fresh
 
+    def refresh_length(self) -> None:
+        """Once every rank has closed a shared file. A host that finished early may remember it as shorter."""
+        context = self._context
+        if not self._pattern.file_per_process and len(context.cluster.hosts) > 1:
+            if context.leads_host:
+                context.run(lambda: self._storage.refresh_length(self._name))
+            context.group.barrier()
+
     def commit(self, transfers: int, durable: bool) -> None:
         group, written = self._context.group, self.written
         assert written

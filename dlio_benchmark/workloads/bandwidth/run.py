@@ -226,6 +226,7 @@ class BandwidthProbe:
         label = f"{self._options.name} preparation"
         _, tally = time_span(context, label, pattern.rank_bytes * pattern.ranks, tuning.threads, step)
         streamer.close()
+        self._files.refresh_length()
         self._files.commit(pattern.transfers, durable=True)
         self._preparation_seconds = tally.seconds
         context.say(f"{label}: {format_rate(tally.size_bytes / tally.seconds)} in {format_seconds(tally.seconds)}")
@@ -289,6 +290,7 @@ class BandwidthProbe:
         stonewall = Stonewall(context.group, [own], transfer, self._options.deadline)
         watch, tally = self._timed(label, open_file, stonewall, [sync, close], writes=True)
         count = watch.settled_bytes() // pattern.transfer_bytes
+        self._files.refresh_length()
         self._confirm_on_other_hosts(count)
         self._files.commit(count, durable)
         self._status.store(count)
