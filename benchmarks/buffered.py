@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import IOR, checkpointing, in_folder, ior_rates, rates_of
 from benchmarks.harness import LAB, OURS, RANKS, Bench, Contender, Figures, overrides, summary_of
-from dlio_benchmark.io.storage import pagecache
+from dlio_benchmark.io.storage import caches
 from dlio_benchmark.units import GIB, MIB
 
 _FULL_RANK_BYTES = 1536 * MIB
@@ -28,7 +28,7 @@ def _cold_ior(folder: Path, scale: float, ranks: int = RANKS) -> Figures:
     rates = ior_rates(folder, [*flags, "-w", "-k"], ranks)
     for path in folder.glob("ior.0*"):
         with path.open("rb") as file:
-            pagecache.evict(file.fileno(), path.stat().st_size, lambda: None)
+            caches.evict(file.fileno(), path.stat().st_size, lambda: None)
     return rates | ior_rates(folder, [*flags, "-r"], ranks)
 
 

@@ -24,7 +24,7 @@ from benchmarks.harness import (
     scratch,
     summary_of,
 )
-from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.units import GIB, MIB
 
 RANK_BYTES = 1536 * MIB

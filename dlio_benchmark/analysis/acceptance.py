@@ -1,21 +1,295 @@
-"""The verdict on a spec, as `dlio accept` prints it and as the sign-off page shows it."""
+"""The verdict on a spec: each requirement held against the measured series, and what is slow where one is missed."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
-from dlio_benchmark.analysis.checks import Check, hold
-from dlio_benchmark.analysis.diagnosis import Finding, diagnose
 from dlio_benchmark.analysis.discover import Found
-from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, with_waiver
-from dlio_benchmark.analysis.junit import TestCase, junit
-from dlio_benchmark.analysis.spec import Spec, read_spec
-from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.notices import Notice
+from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, partial_time, with_waiver
+from dlio_benchmark.analysis.run import Run
+from dlio_benchmark.analysis.spec import PERCENTILES, Requirement, Spec, read_spec
+from dlio_benchmark.analysis.text import TestCase, junit, number, printable
+from dlio_benchmark.notices import REMEDIES, Notice
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.schema.phases import Trust
+from dlio_benchmark.results.schema.phases import Series, Trust
+from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import worst
-from dlio_benchmark.units import counted, format_table
+from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
+
+_ONLY_BY_NAME = ("random_writes", "reads_during_writes")
+_METADATA_OPERATIONS = ("create", "stat", "remove")
+_PERIOD_MARGIN = 0.02  # a soak is timed from its first span to its last
+
+
+@dataclass(frozen=True)
+class Check:
+    requirement: Requirement
+    series: Series | None  # None if nothing measured it
+    measured: float | None
+    trust: Trust | None = None  # the worst among all the runs that measured it
+    doubts: Doubts = field(default_factory=Doubts)  # of all those runs
+    caveats: tuple[str, ...] = ()  # how what they measured differs from what the line asks
+
+    @property
+    def margin_percent(self) -> float | None:
+        """How far the measurement lies on the good side of the limit."""
+        if self.measured is None:
+            return None
+        excess = 100 * (self.measured / self.requirement.limit - 1)
+        return -excess if self.requirement.is_upper_bound else excess
+
+    @property
+    def is_met(self) -> bool:
+        return self.margin_percent is not None and self.margin_percent >= 0
+
+    @property
+    def outcome(self) -> str:
+        return ("DOUBT" if self.doubts.standing else "pass") if self.is_met else "FAIL"
+
+    @property
+    def shown(self) -> str:
+        name, worth = self.requirement.unit
+        is_rate = self.requirement.measure in ("bytes", "calls")
+        per = f" per {self.requirement.words['per']}" if is_rate and "per" in self.requirement.words else ""
+        return "not measured" if self.measured is None else f"{number(self.measured / worth)} {name}{per}"
+
+    @property
+    def read_as(self) -> str:
+        requirement = self.requirement
+        is_of_checkpoint = (
+            self.series.name.startswith("checkpoint.")
+            if self.series
+            else requirement.words.get("probe") == "checkpoint"
+        )
+        text = requirement.read_as(
+            self.series.sample_name if self.series else "checkpoint" if is_of_checkpoint else "iteration"
+        )
+        if self.caveats:
+            return "; ".join([text, *self.caveats])
+        if requirement.statistic == "max" and is_of_checkpoint:
+            return f"{text}; for a whole checkpoint, write `checkpoint time`"
+        if requirement.statistic == "sustained" and self.measured is None:
+            return f"{text}; it needs a run with a long enough run.duration"
+        return text
+
+
+def is_large_transfer(series: Series) -> bool:
+    """Checkpoints and training data count as large."""
+    section = series.section
+    return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
+
+
+def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> list[Check]:
+    """A check for each series that a requirement speaks of. Where several runs have it, the worst counts."""
+    checks = []
+    for requirement in requirements:
+        if requirement.measure in ("hosts", "ranks"):
+            counts = [run.hosts if requirement.measure == "hosts" else run.ranks for run in runs]
+            checks.append(Check(requirement, None, min(counts, default=None)))
+            continue
+        found = [
+            _with_doubts(Check(requirement, series, value), run, series, policy)
+            for run in runs
+            for series in run.series.values()
+            if series.is_plain and _speaks_of(requirement, series)
+            if (value := _measured(requirement, run, series)) is not None or _is_too_brief(requirement, series)
+        ]
+        by_name: dict[str, list[Check]] = {}
+        for check in _most_fitting(requirement, found):
+            by_name.setdefault(check.series.name if check.series else "", []).append(check)
+        checks += [_worst_of(by_name[name]) for name in sorted(by_name)] or [Check(requirement, None, None)]
+    return checks
+
+
+def _with_doubts(check: Check, run: Run, series: Series, policy: Policy) -> Check:
+    """Even a proved figure does not answer a line that asks about something else."""
+    requirement, reasons, caveats = check.requirement, list[str](), list[str]()
+    if requirement.measure == "seconds" and requirement.statistic not in PERCENTILES:
+        partial = partial_time(run, series)
+        reasons, caveats = list(partial), [f"but {why}" for why in partial.values()]
+    elif requirement.statistic == "sustained" and requirement.measure != "percent" and check.measured and series.soak:
+        with_pauses = replace(check, measured=check.measured * series.soak.busy_share)
+        if with_pauses.shown != check.shown:
+            caveats.append(f"counting the pauses, it was {with_pauses.shown}")
+        if check.is_met and not with_pauses.is_met:
+            reasons.append("idle")
+    return replace(check, doubts=policy.doubts([(run, series)], reasons), caveats=tuple(caveats))
+
+
+def _is_too_brief(requirement: Requirement, series: Series) -> bool:
+    """A soak that the line speaks of gets a row, even if it was too short to count."""
+    is_of_rate = _unit_factor(requirement.measure, series) is not None
+    return requirement.statistic == "sustained" and bool(series.soak) and is_of_rate
+
+
+def _worst_of(checks: list[Check]) -> Check:
+    checks = [check for check in checks if check.measured is not None] or checks
+    trust = worst(check.series.trust for check in checks if check.series)
+    lowest = min(checks, key=lambda check: check.margin_percent or 0)
+    caveats = next((check.caveats for check in [lowest, *checks] if check.caveats), ())
+    return replace(lowest, trust=trust, doubts=combined([check.doubts for check in checks]), caveats=caveats)
+
+
+def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
+    """Unless the line says otherwise, a bandwidth is about large transfers, and IOPS about small ones."""
+    if requirement.measure not in ("bytes", "calls") or {"probe", "order"} & requirement.words.keys():
+        return checks
+    wants_large = requirement.measure == "bytes"
+    return [check for check in checks if check.series and is_large_transfer(check.series) == wants_large] or checks
+
+
+def _speaks_of(requirement: Requirement, series: Series) -> bool:
+    """A series' name has the form PROBE.OPERATION, or for metadata PROBE.KIND_OPERATION."""
+    words = requirement.words
+    probe, _, name = series.name.rpartition(".")
+    kind, _, operation = name.rpartition("_")
+    is_random = isinstance(series.section, BandwidthSection) and series.section.random
+    facts = {"probe": probe, "operation": operation, "order": "random" if is_random else "sequential"}
+    if any(words.get(role, fact) != fact for role, fact in facts.items()):
+        return False
+    if (
+        probe in _ONLY_BY_NAME
+        and "probe" not in words
+        and (words.get("order"), words.get("operation")) != ("random", "write")
+    ):
+        return False
+    if "metadata" in words and "operation" not in words and requirement.measure == "calls":
+        return kind == words.get("kind", "file") and operation in _METADATA_OPERATIONS
+    if "kind" in words:
+        return words["kind"] == kind
+    means_data_calls = operation in ("read", "write") and "calls" in words  # "read IOPS" are not file reads
+    return not kind or (kind == "file" and not means_data_calls)
+
+
+def _measured(requirement: Requirement, run: Run, series: Series) -> float | None:
+    statistic = requirement.statistic
+    if statistic in PERCENTILES:
+        return series.phase.latency_seconds.at(statistic) if series.phase.latency_seconds else None
+    if requirement.measure == "seconds":
+        return _span_seconds(series, statistic)
+    if statistic == "variation":
+        return series.variation_percent
+    rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
+    has_hosts = "hosts_unknown" not in run.warning_codes
+    if rate is None or factor is None or (requirement.words.get("per") == "host" and not has_hosts):
+        return None
+    shares = {"host": run.hosts, "rank": run.ranks} if requirement.measure != "percent" else {}
+    return rate * factor / shares.get(requirement.words.get("per", ""), 1)
+
+
+def _span_seconds(series: Series, statistic: str) -> float | None:
+    if not series.durations_seconds:
+        return None
+    if soak := series.soak:
+        return (
+            soak.slowest_seconds if statistic == "slowest" else sum(each.seconds for each in soak.windows) / soak.count
+        )
+    return max(series.durations_seconds) if statistic == "slowest" else fmean(series.durations_seconds)
+
+
+def _rate(requirement: Requirement, run: Run, series: Series) -> float | None:
+    """In the series' own unit."""
+    if requirement.statistic != "sustained":
+        return {"aggregate": series.aggregate, "mean": series.mean, "slowest": series.slowest}[requirement.statistic]
+    if not (soak := series.soak):
+        return None
+    asked_seconds, period_seconds = run.settings.get("run.duration") or math.inf, requirement.period_seconds
+    if series.name == "checkpoint.read" and "checkpoint.write" in run.series:  # only the writes were soaked
+        period_seconds = period_seconds or asked_seconds
+    # The soak's time may have run out in the untimed part of its last lap.
+    with_last_lap = min(soak.duration_seconds * (1 + 1 / soak.count + _PERIOD_MARGIN), asked_seconds)
+    longest_seconds = max(soak.duration_seconds * (1 + _PERIOD_MARGIN), with_last_lap)
+    return soak.sustained if longest_seconds >= period_seconds else None
+
+
+def _unit_factor(measure: str, series: Series) -> float | None:
+    """What one of the series' units is worth in the requirement's measure. None if it has no such figure."""
+    if measure == "percent":
+        return 1 if series.unit == "%" else None
+    if measure == "bytes":
+        return GIB if series.unit == "GiB/s" else None
+    if series.unit in ("ops/s", "samples/s"):
+        return 1
+    phase = series.phase
+    return phase.iops / series.aggregate if isinstance(phase, BandwidthPhase) and phase.iops else None
+
+
+_MOST_CPU_FINDINGS = 3
+_SHARED_RATIO = 3
+_TAIL_RATIO = 20
+_TAIL_LEAST_SECONDS = 0.02
+_TAIL_LEAST_CALLS = 100
+
+_ADVICE = {
+    "slow_large_reads": "Try more ranks or threads, wider striping and more read-ahead; test the network on its own.",
+    "slow_large_writes": "Try more ranks or threads and wider striping; the report shows if sync took the time.",
+    "slow_small_transfers": "Latency binds these: try more ranks or threads; p50 is the cost of one call.",
+    "slow_metadata": "Try a directory for each rank, or more metadata servers; or pack small files into larger ones.",
+    "shared_directory": "Give each rank its own directory, or stripe the directory over metadata servers.",
+    "long_tail": "Look for write-back throttling, other load or retransmits; the figures do not show which.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    evidence: str
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE.get(self.code) or REMEDIES[self.code]
+
+
+def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
+    findings = [finding for check in checks for finding in _under_spec(check)]
+    findings += [finding for run in runs for series in run.series.values() for finding in _in_figures(series)]
+    findings += _shared_directory([series for run in runs for series in run.series.values()])
+    busy = [finding for finding in findings if finding.code == "client_cpu"]
+    return list(dict.fromkeys(finding for finding in findings if finding not in busy[_MOST_CPU_FINDINGS:]))
+
+
+def _under_spec(check: Check) -> Iterator[Finding]:
+    series = check.series
+    if check.is_met or not series or check.requirement.measure not in ("bytes", "calls"):
+        return
+    evidence = f"{series.name} reached {check.shown}, {-(check.margin_percent or 0):.0f}% under the spec."
+    if series.unit == "ops/s":
+        yield Finding("slow_metadata", evidence)
+    elif series.unit == "GiB/s":
+        yield Finding(
+            f"slow_large_{series.operation}s" if is_large_transfer(series) else "slow_small_transfers", evidence
+        )
+
+
+def _in_figures(series: Series) -> Iterator[Finding]:
+    phase, latency = series.phase, series.phase.latency_seconds
+    for symptom in (symptoms.rate_step, symptoms.slow_host, symptoms.client_cpu):
+        yield from (Finding(notice.code, notice.finding) for notice in symptom(series.name, phase))
+    if not latency or (phase.io_calls or 0) < _TAIL_LEAST_CALLS:
+        return
+    if latency.p99 >= max(_TAIL_RATIO * latency.p50, _TAIL_LEAST_SECONDS):
+        times = f"{format_seconds(latency.p99)} or more, against a median of {format_seconds(latency.p50)}"
+        yield Finding("long_tail", f"One call in a hundred in {series.name} took {times}.")
+
+
+def _shared_directory(every: list[Series]) -> Iterator[Finding]:
+    """Only between series that differ in nothing else."""
+    metadata = [series for series in every if isinstance(series.section, MetadataSection)]
+
+    def likeness(series: Series) -> str:
+        return repr([series.operation, sorted((series.workload | {"directory_per_rank": None}).items())])
+
+    apart = {likeness(series): series for series in metadata if series.workload["directory_per_rank"]}
+    for shared in metadata:
+        own = apart.get(likeness(shared))
+        is_contended = shared.operation.endswith(("create", "remove")) and shared.workload["ranks"] != 1
+        if own and is_contended and own.aggregate >= _SHARED_RATIO * shared.aggregate:
+            rates = f"{number(shared.aggregate)} a second in a shared directory, and {number(own.aggregate)}"
+            yield Finding("shared_directory", f"{shared.operation} ran at {rates} with one for each rank.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
-from dlio_benchmark.results.schema.base import Record
+from dlio_benchmark.results.schema.phases import Record
 
 FORMAT = "dlio_benchmark baseline"
 VERSION = 1

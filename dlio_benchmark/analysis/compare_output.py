@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 from dlio_benchmark.analysis.compare import Comparison, Metric
 from dlio_benchmark.analysis.doubts import with_waiver
-from dlio_benchmark.analysis.junit import TestCase, junit
-from dlio_benchmark.analysis.text import markdown, markdown_table, number, printable
+from dlio_benchmark.analysis.text import TestCase, junit, markdown, markdown_table, number, printable
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.trust.levels import worst

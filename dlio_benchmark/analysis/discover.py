@@ -1,24 +1,87 @@
 """Finds the runs in any tree. One that cannot be used is named, and never stops the rest."""
 
+import codecs
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
-from dlio_benchmark.analysis import peer_logs
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio
-from dlio_benchmark.results.foreign.peer import parsing
+from dlio_benchmark.results.foreign import dlio, ior, mdtest
+from dlio_benchmark.results.foreign.peer import parsing, split_at, without_tags
 from dlio_benchmark.results.jsonfile import parse_as, read_json
 from dlio_benchmark.results.partial import partial_summary
-from dlio_benchmark.results.schema.base import Record
+from dlio_benchmark.results.schema.phases import Record
 from dlio_benchmark.results.schema.summary import to_json
+
+_HEAD_BYTES = 4096
+_SIGNS = ("IOR-", '"Began"', "access,bw", "mdtest-")  # far quicker to look for than the patterns
+_LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # those of str.splitlines
+_TEST_MARKS = (": MPI Coordinated", "Options:", "Summary:", '"Options"', "access,bw", " was launched with ", " tasks, ")
+_IOR_ROWS = (re.compile(r"write[ ,]+\d"), re.compile(r"read[ ,]+\d"))  # apart, as a plain start is quick to find
+_MDTEST_TABLE = re.compile(r"\(of (\d{1,18}) iterations\)")
+
+
+def readers_of(path: Path) -> list[Callable[[], list[Run]]]:
+    """One for each run that was started, so that a failed one does not hide the others."""
+    text, size_bytes = _text_of(path)
+    if not any(sign in text for sign in _SIGNS):
+        return []
+    try:
+        _check_limits(text, size_bytes, path)
+    except InputError as refusal:
+        return [partial(_refuse, refusal)]
+    runs = split_at(without_tags(text), *ior.RUN_STARTS, *mdtest.RUN_STARTS)
+    return [partial(_read, path, run) for run in runs]
+
+
+def _check_limits(text: str, size_bytes: int, path: Path) -> None:
+    """By counting marks, which builds nothing. One table of mdtest's can stand for thousands of samples."""
+    limits.LOG_BYTES.check(size_bytes, path)
+    limits.LOG_LINES.check(sum(map(text.count, _LINE_ENDS)) - text.count("\r\n"), path)
+    limits.LOG_TESTS.check(max(map(text.count, _TEST_MARKS)), path)
+    most = limits.LOG_ITERATIONS.most + 1
+    for row in _IOR_ROWS:
+        limits.LOG_ITERATIONS.check(len(list(itertools.islice(row.finditer(text), most))), path)
+    tables = itertools.islice(_MDTEST_TABLE.finditer(text), most)
+    limits.LOG_ITERATIONS.check(sum(min(int(table[1]), mdtest.MOST_SAMPLES) for table in tables), path)
+
+
+def _text_of(path: Path) -> tuple[str, int]:
+    """Empty for a file of data. It also gives the bytes read, which stop just past the limit."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        start = head.decode(encoding, errors="replace")
+        if start.count("\0") + start.count("\N{REPLACEMENT CHARACTER}") <= len(start) // 10:
+            content = head + file.read(limits.LOG_BYTES.most + 1 - len(head))
+            return content.decode(encoding, errors="replace"), len(content)
+    return "", 0
+
+
+def _read(path: Path, run: str) -> list[Run]:
+    translate = ior.translate if any(start.match(run) for start in ior.RUN_STARTS) else mdtest.translate
+    with parsing(path, _unusable):
+        documents = list(map(to_json, translate(run, datetime.fromtimestamp(path.stat().st_mtime))))
+    return [Run(path, document, path) for document in documents]
+
+
+def _unusable(path: Path, detail: object) -> InputError:
+    return InputError(f"a run in it cannot be used ({detail!s:.200}). Give the output of a whole run.", str(path))
+
+
+def _refuse(refusal: InputError) -> list[Run]:
+    raise refusal
+
 
 _LOG_SUFFIX = re.compile(r"(?i)|\.(txt|out|log|json|csv|stdout|o\d+)")
 _OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$|^\._")  # or a Mac's twin of a file
@@ -72,7 +135,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
             found.attempt(_read_folder, Path(folder), set(names))
             found.partial += _read_partial(Path(folder), set(names))
             for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
-                for read in peer_logs.readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
+                for read in readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
                     found.attempt(read)
         found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
     found.runs.sort(key=lambda run: run.started)
@@ -80,7 +143,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
 
 
 def _read_named_file(path: Path, found: Found) -> None:
-    if not (readers := peer_logs.readers_of(path)):
+    if not (readers := readers_of(path)):
         if path.suffix.lower() != ".json" and not read_bytes(path, limits.RESULT_BYTES).lstrip().startswith(b"{"):
             raise InputError("is neither a summary.json nor IOR's or mdtest's output. Check the path.", str(path))
         found.runs += _read_summary(path)

@@ -7,8 +7,8 @@ from itertools import chain
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.results.schema.phases import Section, Series
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
-from dlio_benchmark.results.schema.section import Section, Series
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.schema.phases import Trust
-from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.imported import imported_notices, imported_trust

@@ -1,12 +1,13 @@
-"""The points of a sweep, from its runs."""
+"""The points of a sweep, and where a rate stops growing with the number of ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
+from dlio_benchmark.analysis.compare import Measured
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.schema.phases import Trust
-from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import format_table
 
@@ -70,3 +71,40 @@ def sweeps_in(runs: list[Run]) -> list[SweepResult]:
             points = sweeps.setdefault((sweep.id, *values), {})
             points.setdefault(tuple(values.values()), Point(values, [])).runs.append(run)
     return [SweepResult(list(points.values())) for points in sweeps.values()]
+
+
+_LEVEL = 0.9
+
+
+@dataclass(frozen=True)
+class ScalingPoint:
+    ranks: int
+    hosts: int
+    rates: list[float]  # one for each run
+    limit: str
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates)
+
+
+def scaling_of(measured: Measured) -> list[ScalingPoint]:
+    points = []
+    for ranks in sorted({run.ranks for run, _ in measured}):
+        own = sorted((entry for entry in measured if entry[0].ranks == ranks), key=lambda entry: entry[1].aggregate)
+        run, middle = own[len(own) // 2]
+        passes = run.summary.training.train if run.summary.training else None
+        limit = middle.phase.limit or (passes and passes.limit) or "unknown"
+        points.append(ScalingPoint(ranks, run.hosts, [series.aggregate for _, series in own], str(limit)))
+    return points
+
+
+def levelling_point(rates: Sequence[float]) -> int | None:
+    """The first point within 10% of the best. None if that is the last one, as the rate may still be rising."""
+    first = next(index for index, rate in enumerate(rates) if rate >= _LEVEL * max(rates))
+    return first if first < len(rates) - 1 else None
+
+
+def saturation(points: Sequence[ScalingPoint]) -> ScalingPoint | None:
+    index = levelling_point([point.rate for point in points]) if points else None
+    return None if index is None else points[index]

@@ -4,6 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -38,3 +40,22 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+class TestCase(NamedTuple):
+    name: str
+    problem: str | None  # "failure" or "error"
+    message: str
+
+
+def junit(name: str, cases: Sequence[TestCase], output: str) -> str:
+    suite = ElementTree.Element("testsuite", name=name, tests=str(len(cases)), skipped="0")
+    for case in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname="storage", name=printable(case.name))
+        if case.problem:
+            ElementTree.SubElement(element, case.problem, message=printable(case.message))
+    for problem in ("failure", "error"):
+        suite.set(f"{problem}s", str(sum(case.problem == problem for case in cases)))
+    ElementTree.SubElement(suite, "system-out").text = output
+    ElementTree.indent(suite)
+    return str(ElementTree.tostring(suite, encoding="us-ascii", xml_declaration=True), "ascii")

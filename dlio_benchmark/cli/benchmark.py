@@ -79,7 +79,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _describe(arguments: argparse.Namespace) -> str:
     if arguments.help:
-        from dlio_benchmark.cli.workload_files import workload_files
+        from dlio_benchmark.cli.compose import workload_files
 
         names = ", ".join(sorted(workload_files(arguments.config_dir)))
         return _HELP.format(workloads=textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "))

@@ -4,9 +4,10 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize
@@ -14,16 +15,137 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
-from dlio_benchmark.cli.references import check_syntax_size, limited_references, texts_with_references
-from dlio_benchmark.cli.workload_files import packaged_values, read_workloads, workload_files
 from dlio_benchmark.config import limits
-from dlio_benchmark.config.legacy import modern_key
-from dlio_benchmark.config.load import flatten, is_text_key, known_keys
+from dlio_benchmark.config.legacy import modern_key, modernised, with_modern_keys
+from dlio_benchmark.config.load import closest, flatten, is_text_key, known_keys
 from dlio_benchmark.config.secrets import is_public, redact_arguments, redact_settings
+from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
+
+
+def check_syntax_size(texts: list[str], size: limits.Limit, source: str) -> None:
+    """Before Hydra or OmegaConf parses them. Their parsers are slow, and far slower on nested brackets."""
+    size.check(sum(map(len, texts)), source)
+    for text in texts:
+        steps = (1 if bracket in "[{(" else -1 for bracket in re.findall(r"[][{}()]", text))
+        levels = itertools.accumulate(steps, lambda level, step: max(0, level + step), initial=0)
+        limits.OVERRIDE_LEVELS.check(max(levels), source)
+
+
+def texts_with_references(node: object) -> list[str]:
+    if isinstance(node, dict | list):
+        children = node.values() if isinstance(node, dict) else node
+        return [text for child in children for text in texts_with_references(child)]
+    return [node] if isinstance(node, str) and "${" in node else []
+
+
+@contextmanager
+def limited_references(source: str) -> Iterator[None]:
+    """Count each reference as it is resolved, since no reading of the text can tell what nested ones will come to."""
+    resolve, count, text_bytes = GrammarVisitor.visitInterpolation, 0, 0
+    refusals: list[InputError] = []
+
+    def resolve_counted(visitor: GrammarVisitor, reference: Any) -> Any:
+        nonlocal count, text_bytes
+        try:
+            count += 1
+            if reference.start.start == reference.start.getInputStream().strdata.find("${"):
+                text_bytes += reference.start.getInputStream().size  # it is parsed anew each time
+            limits.REFERENCES.check(count, source)
+            value = resolve(visitor, reference)
+            if isinstance(value, Container):
+                text_bytes += limits.check_settings_size(OmegaConf.to_container(value), source)
+            else:
+                text_bytes += len(str(value))
+            limits.REFERENCE_TEXT.check(text_bytes, source)
+        except InputError as refusal:
+            refusals.append(refusal)
+            raise
+        return value
+
+    # It reads YAML past our reader, and so past its limits.
+    OmegaConf.clear_resolver("oc.create")
+    GrammarVisitor.visitInterpolation = resolve_counted  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        GrammarVisitor.visitInterpolation = resolve  # type: ignore[method-assign]
+        if refusals:  # OmegaConf wraps what is raised within it, or takes a default instead
+            raise refusals[0]
+
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def workload_files(config_dir: str | None = None) -> dict[str, Path]:
+    """By name. A file in the user's folder beats a packaged one."""
+    packaged = _PACKAGE / "configs/workload"  # inside the package when installed, and beside it in a checkout
+    folders = [packaged if packaged.is_dir() else _PACKAGE.parent / "configs/workload"]
+    if config_dir is not None:
+        folders.append(Path(config_dir).expanduser() / "workload")
+        if not folders[-1].is_dir():
+            raise InputError(
+                f"--config-dir must name a folder that holds workload/NAME.yaml; {folders[-1]} is not there."
+            )
+    patterns = ("*.[yY][mM][lL]", "*.[yY][aA][mM][lL]")
+    return {path.stem: path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))}
+
+
+def read_workloads(name: str, files: dict[str, Path]) -> dict[str, dict[str, Any]]:
+    """The named workload, and those that its `defaults` list builds on. Together they have one file's limits."""
+    included = []
+    for entry in _included(name, files, ()):
+        included.append(entry)
+        limits.INCLUDED_WORKLOADS.check(len(included), files[name])
+        limits.check_settings_size([content for _, content in included], files[name])
+    return dict(included)
+
+
+def _included(name: str, files: dict[str, Path], within: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if name not in files:
+        meant = closest(name.lower().replace("-", "_"), files)
+        hint = f"Did you mean {meant}?" if meant else "See --help for the list, or add your own with --config-dir."
+        raise InputError(f"there is no workload named {name!r}. {hint}")
+    if name in within:
+        raise InputError("its defaults list leads back to itself. Rename the file.", str(files[name]))
+    content = _without_blanks(read_yaml(files[name]))
+    if isinstance(content, dict) and list(content) == ["workload"]:  # a run's saved config.yaml
+        content = content["workload"]
+    if not isinstance(content, dict):
+        raise InputError("must hold keys and values, such as `model:` and `checkpoint:`.", str(files[name]))
+    content = _in_modern_keys(content)
+    yield name, content
+    bases = content.get("defaults", [])
+    if not isinstance(bases, list) or not all(isinstance(base, str) for base in bases):
+        raise InputError("`defaults` must be a list of workload names.", str(files[name]))
+    for base in bases:
+        if base != "_self_":
+            yield from _included(base.removesuffix(".yaml"), files, (*within, name))
+
+
+def packaged_values(names: Iterable[str]) -> list[tuple[str, Any]]:
+    """The dotted keys and the values of the packaged workloads among those names, and of those that they build on."""
+    files = workload_files()
+    contents = [content for name in names if name in files for content in read_workloads(name, files).values()]
+    return [entry for content in contents for entry in flatten(content).items()]
+
+
+def _in_modern_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """So that Hydra lets an override beat a file's value, whichever name each uses. References need their names."""
+    modern, conflicts = modernised(content)
+    return content if conflicts or "${workload" in repr(content) else with_modern_keys(modern)
+
+
+def _without_blanks(node: Any) -> Any:
+    """A key with no value is left out, so that it cannot blank what a base file gave it."""
+    if not isinstance(node, dict):
+        return node
+    return {key: _without_blanks(value) for key, value in node.items() if value is not None}
+
 
 _ROOT = "dlio_benchmark"  # not `config`: mlpstorage ships a file of that name
 _EMPTY = "no_workload"

@@ -11,7 +11,7 @@ from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import SUMMARY
 from dlio_benchmark.results.schema.summary import Sweep
-from dlio_benchmark.runtime.new_summary import recorded_settings
+from dlio_benchmark.runtime.recorder import recorded_settings
 from dlio_benchmark.runtime.request import Request
 
 

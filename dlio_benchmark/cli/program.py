@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from dlio_benchmark.config import fields
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.secrets import start_redacting
 from dlio_benchmark.errors import BenchmarkError, InputError, host_trouble
@@ -104,3 +106,7 @@ def reading_files() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.strerror or error}. Check the path.", str(error.filename or "")) from None
+
+
+output_text = flag_type(fields.output_path)
+output_path = flag_type(lambda text: Path(fields.output_path(text)))

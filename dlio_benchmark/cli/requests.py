@@ -3,6 +3,7 @@
 import os
 import secrets
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,18 +11,66 @@ import yaml
 
 from dlio_benchmark.cli.compose import Composed, compose_overrides, compose_workload, expand_sweeps, split_override
 from dlio_benchmark.config import fields, limits
-from dlio_benchmark.config.folders import check_empty_folders, with_run_folder
-from dlio_benchmark.config.load import load_settings, nested
-from dlio_benchmark.config.recorded import workload_again
-from dlio_benchmark.config.redact import redact
+from dlio_benchmark.config.legacy import modern_key
+from dlio_benchmark.config.load import flatten, load_settings, nested
+from dlio_benchmark.config.redact import HIDDEN, redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
-from dlio_benchmark.config.usage import storage_option_notices, unused_key_notices
+from dlio_benchmark.config.training import DISTRIBUTIONS
+from dlio_benchmark.config.usage import check_empty_folders, storage_option_notices, unused_key_notices, with_run_folder
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import Summary, Sweep
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.checkpoint.models.loading import with_model_loaded
+
+# These belong to the one run, and not to its workload. A model's shape is recorded in model.tensors.
+_NOT_REPEATED = ("output.folder", "output.log_file", "run.repeat", "run.label", "run.metrics_file", "run.model_from")
+_ACTING_KEYS = {
+    "run.flush_command": "a command",
+    "run.replace_unmarked": "consent to replacing files",
+    "storage.endpoint_uris": "an endpoint",
+}
+
+
+def workload_again(recorded: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A result may come from anywhere, so whatever would run a program or reach a server must be given again."""
+    given = {modern_key(key): value for key, value in flatten(overrides).items()}
+    kept = {
+        key: value
+        for key, value in _with_plain_durations(recorded).items()
+        if key not in _NOT_REPEATED and not any(f"{key}.".startswith(f"{other}.") for other in given)
+    }
+    if risks := {key: risk for key, value in kept.items() if (risk := _risk(key, value))}:
+        held = " and ".join(f"{key} ({risk})" for key, risk in risks.items())
+        remedy = " ".join(f"workload.{key}=VALUE" for key in risks)
+        raise InputError(
+            f"the baseline sets {held}, and such a value is never taken from a file. Give it again: {remedy}"
+        )
+    return nested(kept | given)
+
+
+def _risk(key: str, value: object) -> str | None:
+    if key in _ACTING_KEYS and value:
+        return _ACTING_KEYS[key]
+    if HIDDEN in str(value):
+        return "a redacted value"
+    if key.startswith("storage.storage_options.") and ("endpoint" in key.lower() or "://" in str(value)):
+        return "an endpoint"
+    return None
+
+
+def _with_plain_durations(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A time that is drawn is recorded by its distribution and parameters, but given by their names."""
+    settings = dict(recorded)
+    for key in [key.removesuffix(".distribution") for key in recorded if key.endswith(".distribution")]:
+        kind, parameters = settings.pop(f"{key}.distribution"), settings.pop(f"{key}.parameters", None)
+        names = DISTRIBUTIONS.get(str(kind), ())
+        settings[f"{key}.type"] = kind
+        if isinstance(parameters, list | tuple):
+            settings |= {f"{key}.{name}": value for name, value in zip(names, parameters, strict=False)}
+    return settings
+
 
 _PROBE_KINDS = ("bandwidth", "metadata")
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from dlio_benchmark import units
 
@@ -140,3 +140,10 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("expected keys and values")
     return value
+
+
+Flag = Annotated[bool, flag]
+Text = Annotated[str, text]
+OutputPath = Annotated[str, output_path]
+FileName = Annotated[str, file_name]
+Positive = Annotated[int, whole(1, 2**31)]

@@ -1,9 +1,15 @@
 """Every key, with its type, range and default. The nesting here is the nesting in a workload file."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from dlio_benchmark.config.fields import (
+    FileName,
+    Flag,
+    OutputPath,
+    Positive,
+    Text,
     choice,
     command,
     flag,
@@ -17,9 +23,6 @@ from dlio_benchmark.config.fields import (
     whole,
     word,
 )
-from dlio_benchmark.config.kinds import FileName, Flag, OutputPath, Positive, Text
-from dlio_benchmark.config.strategy import IncrementalSettings, TieringSettings
-from dlio_benchmark.config.tensors import MAX_EXPERTS, MAX_LAYERS, TensorGroup, tensor_group
 from dlio_benchmark.config.training import (
     DatasetSettings,
     EvaluationSettings,
@@ -29,6 +32,91 @@ from dlio_benchmark.config.training import (
     TrainSettings,
 )
 from dlio_benchmark.units import GIB, KIB, MIB
+
+MOST_CHAIN_LENGTH = 500  # a restart holds every file of the chain open
+
+_pattern = choice(
+    "scattered",
+    "contiguous",
+    "frozen_prefix",
+    "moved",
+    "all",
+    range="contiguous",
+    frozen="frozen_prefix",
+    everything="all",
+)
+
+
+def _chunk_size(value: Any) -> int:
+    if (size_bytes := size(32, GIB)(value)) % 8:
+        raise ValueError("expected a multiple of 8 bytes")
+    return size_bytes
+
+
+@dataclass(frozen=True)
+class IncrementalSettings:
+    method: Annotated[str, choice("full", "basic", "list", "tree")] = "full"
+    chunk_size: Annotated[int, _chunk_size] = 64 * KIB
+    pattern: Annotated[str, _pattern] = "scattered"
+    change_fraction: Annotated[float, real(0, 1)] = 0.1
+    full_every: Annotated[int, whole(1, MOST_CHAIN_LENGTH)] = 10
+
+    @property
+    def is_on(self) -> bool:
+        return self.method != "full"
+
+    @property
+    def changed_share(self) -> float:
+        return 1.0 if self.pattern == "all" else self.change_fraction
+
+    @property
+    def stored_share(self) -> float:
+        """What an increment should come to. It sizes space and memory; no figure comes from it."""
+        return 0.0 if self.pattern == "moved" and self.method != "basic" else self.changed_share
+
+
+@dataclass(frozen=True)
+class TieringSettings:
+    scratch_folder: Annotated[str, text] = ""
+    mode: Annotated[str, choice("sync", "async")] = "async"
+    scratch_versions: Annotated[int, whole(1, 1000)] = 2
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.scratch_folder)
+
+
+MAX_LAYERS = 10_000
+MAX_EXPERTS = 100_000
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    name: str  # in which {layer} and {expert} stand for numbers
+    shape: tuple[int, ...]
+    layers: tuple[int, ...] = ()
+    experts: int = 0  # in each of those layers
+
+    @property
+    def tensor_count(self) -> int:
+        return max(1, len(self.layers)) * max(1, self.experts)
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape) * self.tensor_count
+
+
+def tensor_group(value: Any) -> TensorGroup:
+    if not isinstance(value, dict) or not {"name", "shape"} <= value.keys() <= {"name", "shape", "layers", "experts"}:
+        raise ValueError("each entry has a name and a shape, and may have layers and experts")
+    shape, layers = list_of(whole(1, 2**40))(value["shape"]), list_of(whole(0, MAX_LAYERS))(value.get("layers", []))
+    group = TensorGroup(text(value["name"]), shape or (1,), layers, whole(0, MAX_EXPERTS)(value.get("experts", 0)))
+    if ("{layer}" in group.name, "{expert}" in group.name) != (bool(layers), bool(group.experts)):
+        raise ValueError("a name has {layer} if and only if its entry has layers, and likewise {expert}")
+    if group.parameters > 2**56:
+        raise ValueError("an entry is absurdly large")
+    return group
+
 
 MAX_CHECKPOINTS = 100_000
 MAX_RANKS = 1_000_000

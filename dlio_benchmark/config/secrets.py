@@ -14,7 +14,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dlio_benchmark.config.legacy import IGNORED_KEYS, SILENT_KEYS, modern_key
+from dlio_benchmark.config.legacy import IGNORED_KEYS, PUBLIC_OPTIONS, SECTION, SILENT_KEYS, modern_key
 from dlio_benchmark.config.load import known_keys
 from dlio_benchmark.config.redact import (
     HIDDEN,
@@ -25,7 +25,6 @@ from dlio_benchmark.config.redact import (
     redact_text,
     remember,
 )
-from dlio_benchmark.config.storage_options import PUBLIC_OPTIONS, SECTION
 
 _COMMAND_KEY = "run.flush_command"
 _COMMAND_FLAGS = ("--switch-a", "--switch-b")

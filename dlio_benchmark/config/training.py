@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.fields import choice, list_of, real, seconds, unless, whole
-from dlio_benchmark.config.kinds import FileName, Flag, Positive, Text
+from dlio_benchmark.config.fields import FileName, Flag, Positive, Text, choice, list_of, real, seconds, unless, whole
 from dlio_benchmark.units import GIB, KIB, size_unit, split_quantity
 
 INDEXED_FORMATS = ("indexed_binary", "mmap_indexed_binary")

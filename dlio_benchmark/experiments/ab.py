@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import Comparison, compare
+from dlio_benchmark.analysis.compare import Comparison, Question, compare
 from dlio_benchmark.analysis.compare_output import progress_line
-from dlio_benchmark.analysis.metrics import Question
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.verdict import Goal, Judgement
 from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number

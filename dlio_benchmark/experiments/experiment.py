@@ -6,26 +6,70 @@ makes every call that needs the other ranks.
 
 import itertools
 import os
+import queue
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.analysis.metrics import Question
+from dlio_benchmark.analysis.compare import Question
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.experiments.switch import Switch, SwitchCommands
 from dlio_benchmark.io.storage.oserrors import explained
-from dlio_benchmark.mpi.main_thread import MainThread
+from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.results.folder import SUMMARY, make_numbered
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.workloads.registry import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
+
+T = TypeVar("T")
+
+
+class MainThread:
+    """The two threads take turns, so they never touch the group at the same time."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._wanted = threading.Semaphore(0)
+        self._call: Callable[[], Any] | None = None
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def serve(self, body: Callable[[], T]) -> T:
+        """On the main thread. It keeps watch while `body` runs, and gives that function's result or its error."""
+        outcome: Future[T] = Future()
+
+        def run_body() -> None:
+            try:
+                outcome.set_result(body())
+            except BaseException as error:
+                outcome.set_exception(error)
+            self._hand_over(None)  # never answered: the watchdog reads this thread's clock, so it must not end
+
+        thread = threading.Thread(target=run_body, daemon=True)
+        thread.start()
+        while True:
+            self._group.wait_for_own(lambda seconds: self._wanted.acquire(timeout=seconds), computing=thread)
+            if not self._call:
+                return outcome.result()
+            self._answers.put(self._call())
+
+    def call(self, function: Callable[[], T]) -> T:
+        """From within `body`. An error ends the job, and then this does not return."""
+        answer: T = self._hand_over(function)
+        return answer
+
+    def _hand_over(self, function: Callable[[], Any] | None) -> Any:
+        self._call = function
+        self._wanted.release()
+        return self._answers.get()
 
 
 def conduct(lead: Callable[["Experiment"], int]) -> int:

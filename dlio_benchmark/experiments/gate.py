@@ -3,9 +3,8 @@
 import itertools
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import Comparison, compare
+from dlio_benchmark.analysis.compare import Comparison, Question, compare
 from dlio_benchmark.analysis.compare_output import progress_line
-from dlio_benchmark.analysis.metrics import Question
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number
 from dlio_benchmark.runtime.request import Request

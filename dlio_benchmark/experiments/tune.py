@@ -1,27 +1,146 @@
 """The best settings for a storage system, and the number of ranks at which it saturates."""
 
 import itertools
+import math
 import random
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import geometric_mean
 
-from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.compare import COSTS, Choice, Comparison, Question, matching, metrics_of
+from dlio_benchmark.analysis.compare_output import amount
 from dlio_benchmark.analysis.doubts import Policy
-from dlio_benchmark.analysis.metrics import COSTS, Choice, Question, matching
-from dlio_benchmark.analysis.scaling import ScalingPoint, scaling_of
-from dlio_benchmark.analysis.sweeps import RANKS
-from dlio_benchmark.errors import InputError
+from dlio_benchmark.analysis.run import Run
+from dlio_benchmark.analysis.sweeps import RANKS, ScalingPoint, scaling_of
+from dlio_benchmark.config.schema import BandwidthSettings
+from dlio_benchmark.config.secrets import redact_arguments, redact_settings
+from dlio_benchmark.errors import BenchmarkError, InputError
 from dlio_benchmark.experiments.ab import take_turns
 from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, first_free_number
-from dlio_benchmark.experiments.grids import default_grid, fits_in_memory, thread_keys
-from dlio_benchmark.experiments.search import Candidate, is_refuted, race
+from dlio_benchmark.io.storage.abilities import try_mount
+from dlio_benchmark.machine import nearest_existing
 from dlio_benchmark.mpi.launcher import cpu_binding
 from dlio_benchmark.notices import REMEDIES, Notice
+from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.summary import Sweep
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.registry import workloads_for
+
+_THREADS = ["1", "2", "4", "8"]
+_CALL_SIZES = ["256KiB", "1MiB", "4MiB", "16MiB"]
+_PART_SIZES = ["8MiB", "16MiB", "32MiB"]
+
+
+def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
+    """The values of each key. A probe keeps its transfer size, since that is what it is about."""
+    settings, is_s3 = request.settings, request.settings.storage.storage_type == "s3"
+    can_be_direct = settings.storage.is_buffered and _takes_direct_io(
+        str(first_run.environment.get("storage.location"))
+    )
+    if request.probes:
+        if not any(isinstance(probe, BandwidthSettings) for probe in request.probes):
+            return {}
+        return {"streaming.threads": _THREADS} | ({"bandwidth.direct": ["false", "true"]} if can_be_direct else {})
+    if request.workflow.train:
+        grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
+        return grid | ({"reader.odirect": ["false", "true"]} if can_be_direct else {})
+    if settings.run.engine != "stream":  # a library chooses its own calls
+        return {}
+    grid = {"streaming.threads": _THREADS, "streaming.chunk_size": _PART_SIZES if is_s3 else _CALL_SIZES}
+    return grid | ({"storage.storage_type": [settings.storage.storage_type, "direct_fs"]} if can_be_direct else {})
+
+
+def thread_keys(grid: dict[str, list[str]]) -> list[str]:
+    """The keys in which it compares counts of threads."""
+    return [key for key, values in grid.items() if key.endswith("threads") and len(values) > 1]
+
+
+def fits_in_memory(request: Request) -> bool:
+    streaming = request.settings.streaming
+    sizes = [probe.transfer_size for probe in request.probes if isinstance(probe, BandwidthSettings)]
+    threads = streaming.threads or 1
+    return threads == 1 or threads * max(sizes or [streaming.chunk_size or 0]) <= streaming.memory_limit
+
+
+def _takes_direct_io(folder: str) -> bool:
+    try:
+        return try_mount(nearest_existing(folder), direct=True).random_writes
+    except (BenchmarkError, OSError):
+        return False
+
+
+_MOST_ROUNDS = 5
+_CLEAR_LOSS = 0.7  # of the best, in the first round; the gap that counts as clear shrinks as the samples add up
+_KEPT_SHARE = 1 / 3
+_FINALISTS = 3
+
+
+@dataclass
+class Candidate:
+    values: dict[str, str]  # by key, with no `workload.`
+    request: Request
+    allowed: Collection[str] = ()  # the reasons that --allow waives
+    measured: list[Series] = field(default_factory=list)
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"workload.{key}={value}" for key, value in self.values.items()]
+
+    @property
+    def level(self) -> float:
+        return geometric_mean(geometric_mean(series.samples) for series in self.measured)
+
+    @property
+    def score(self) -> float:
+        return self.level if self.measured[0].higher_is_better else 1 / self.level
+
+    @property
+    def is_refuted(self) -> bool:
+        return any(is_refuted(series.trust, self.allowed) for series in self.measured)
+
+
+def is_refuted(trust: Trust, allowed: Collection[str]) -> bool:
+    return trust.level == "refuted" and not set(trust.reasons) <= set(allowed)
+
+
+def race(
+    experiment: Experiment, candidates: list[Candidate], metric: str, budget: Budget, folder: Path
+) -> Candidate | None:
+    """None if every figure is refuted. The order is random in each round, so that drift favours none."""
+    sweep_id, runners = secrets.token_hex(8), list(candidates)
+    for round_number in range(1, _MOST_ROUNDS + 1):
+        for candidate in random.sample(runners, len(runners)):
+            sweep = Sweep(sweep_id, candidates.index(candidate), redact_settings(candidate.values))
+            run = experiment.run(replace(candidate.request, sweep=sweep), folder / str(first_free_number(folder)))
+            if series := metrics_of(run).get(metric):
+                candidate.measured.append(series)
+                figure = amount(geometric_mean(series.samples), series.unit)
+                experiment.say(
+                    f"round {round_number}: {figure}, {series.trust.level}: "
+                    + " ".join(redact_arguments(candidate.overrides))
+                )
+            if not budget.allows_another():
+                return next(iter(_ranked(runners)), None)
+        runners = _survivors(_ranked(runners), round_number)
+        if len(runners) <= 1:
+            break
+    return next(iter(runners), None)
+
+
+def _ranked(runners: list[Candidate]) -> list[Candidate]:
+    sound = [candidate for candidate in runners if candidate.measured and not candidate.is_refuted]
+    return sorted(sound, key=lambda candidate: -candidate.score)
+
+
+def _survivors(ranked: list[Candidate], rounds: int) -> list[Candidate]:
+    if not ranked:
+        return []
+    least_score = ranked[0].score * _CLEAR_LOSS ** (1 / rounds)
+    most = max(_FINALISTS, math.ceil(_KEPT_SHARE * len(ranked)))
+    return [candidate for candidate in ranked[:most] if candidate.score >= least_score]
+
 
 _MOST_CANDIDATES = 1000
 _SEARCH_SHARE, _CONFIRMATION_SHARE = 0.55, 0.5  # each of the time that is left

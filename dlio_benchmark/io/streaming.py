@@ -5,6 +5,7 @@ bytes are still in the core's cache when the kernel copies them.
 """
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -16,12 +17,37 @@ from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Fill
-from dlio_benchmark.io.regions import Regions
 from dlio_benchmark.io.storage.base import Storage, Traits, Writer
 from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.units import GIB, MIB, counted, format_size
+
+
+class Regions:
+    """Each thread starts with an equal stretch. One that runs out takes the far half of the longest that is left."""
+
+    def __init__(self, offsets: range, threads: int) -> None:
+        self.count = max(1, min(threads, len(offsets)))  # of the threads that have something to do
+        bounds = [len(offsets) * number // self.count for number in range(self.count)] + [len(offsets)]
+        self._left = [offsets[bounds[number] : bounds[number + 1]] for number in range(self.count)]
+        self._lock = threading.Lock()
+
+    def offsets(self, thread: int) -> Iterator[int]:
+        return iter(self._left[0]) if self.count == 1 else iter(lambda: self._next(thread), -1)
+
+    def _next(self, thread: int) -> int:
+        left = self._left
+        with self._lock:
+            if not left[thread]:
+                longest = max(range(self.count), key=lambda other: len(left[other]))
+                half = len(left[longest]) // 2
+                left[thread], left[longest] = left[longest][half:], left[longest][:half]
+                if not left[thread]:
+                    return -1
+            offset, left[thread] = left[thread][0], left[thread][1:]
+            return offset
+
 
 _MOST_PART_BYTES = 5 * GIB
 

@@ -23,8 +23,7 @@ from dlio_benchmark.mpi.background import BackgroundBarrier
 from dlio_benchmark.mpi.failure import Ending, Fault, Stop, fault_from, lost
 from dlio_benchmark.mpi.launcher import SRUN, find_launch
 from dlio_benchmark.mpi.messenger import Messenger
-from dlio_benchmark.mpi.neighbour import find_neighbour
-from dlio_benchmark.mpi.tree import Tree, children_of
+from dlio_benchmark.mpi.tree import Tree, children_of, find_neighbour
 from dlio_benchmark.units import format_seconds
 
 T = TypeVar("T")

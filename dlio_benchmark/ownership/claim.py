@@ -28,12 +28,12 @@ from dlio_benchmark.ownership.proof import (
     NotOurs,
     OwnershipChecker,
     Usage,
+    abort_own_uploads,
     foreign_manifests,
     ignore,
     remove_manifest,
 )
 from dlio_benchmark.ownership.room import Room, is_full, make_room
-from dlio_benchmark.ownership.uploads import abort_own_uploads
 
 T = TypeVar("T")
 

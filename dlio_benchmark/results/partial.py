@@ -6,9 +6,8 @@ from statistics import fmean
 
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json, parse_as
-from dlio_benchmark.results.schema.base import Record
 from dlio_benchmark.results.schema.checkpointing import CheckpointSpan
-from dlio_benchmark.results.schema.phases import TransferSpan
+from dlio_benchmark.results.schema.phases import Record, TransferSpan
 from dlio_benchmark.results.schema.probes import OperationSpan
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.schema.training import Epoch

@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage import is_in_object_store, open_storage
-from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.s3_endpoints import Endpoints, find_endpoints
-from dlio_benchmark.io.storage.worker_only import worker_only
+from dlio_benchmark.io.storage.base import Storage, worker_only
+from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints
+from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
@@ -20,6 +21,7 @@ from dlio_benchmark.runtime.laps import Laps
 from dlio_benchmark.runtime.recorder import Recorder
 from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.trust.symptoms import DISCARDED
+from dlio_benchmark.units import counted, format_size
 
 T = TypeVar("T")
 
@@ -98,3 +100,21 @@ class RunContext:
         own = self.run(lambda: find_endpoints(self.settings.storage))
         self.warn_of(own.notices)
         return own.or_stronger(self.group.broadcast(own))
+
+
+def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:
+    host = context.cluster.host_of(context.rank)
+    needed_bytes = len(host.ranks) * tuning.threads * tuning.thread_bytes
+    if needed_bytes > host.memory_limit_bytes // 2:
+        raise InputError(
+            f"the buffers of {counted(len(host.ranks), 'rank')} would take {format_size(needed_bytes)}, over half "
+            f"of the {format_size(host.memory_limit_bytes)} that this host or container allows. "
+            "Use fewer ranks or threads, or smaller chunks."
+        )
+
+
+def warn_if_reducible(context: RunContext, recipe: Recipe) -> None:
+    """For the data that is written or read, which an earlier job may have made."""
+    if recipe.is_reducible:
+        ratios = f"{recipe.compress_ratio:g}:1 by compression and {recipe.dedup_ratio:g}:1 by deduplication"
+        context.warn("reducible_payload", f"The data can be reduced {ratios}.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from dlio_benchmark.measure.spanlog import Moments
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.soak import Soak, Window, sustained_windows
+from dlio_benchmark.results.schema.phases import Soak, Window, sustained_windows
 from dlio_benchmark.trust.symptoms import find_step
 from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
 

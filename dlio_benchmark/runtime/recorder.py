@@ -2,19 +2,25 @@
 
 import contextlib
 import dataclasses
+import math
+import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from dlio_benchmark import machine
+from dlio_benchmark import __version__, machine
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.redact import redact, redact_text
+from dlio_benchmark.config.schema import Settings
+from dlio_benchmark.config.secrets import redact_settings
 from dlio_benchmark.errors import EXIT_BAD_INPUT, BenchmarkError, Cancelled, InputError
 from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.spanlog import SOAK_SPANS, Reservoir
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
@@ -22,17 +28,142 @@ from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
 from dlio_benchmark.ownership.lease import RESULTS, SoleLeases
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.outcome import Outcome, utc_stamp
-from dlio_benchmark.results.schema.base import Record
-from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, ResultWarning, to_json
-from dlio_benchmark.runtime.course import collapses, soak_table
+from dlio_benchmark.results.outcome import Outcome, local_stamp, utc_stamp
+from dlio_benchmark.results.schema.phases import Record, Soak
+from dlio_benchmark.results.schema.summary import (
+    SCHEMA_VERSION,
+    Environment,
+    HostFacts,
+    ResultWarning,
+    Summary,
+    Tool,
+    to_json,
+)
+from dlio_benchmark.runtime.course import Course, collapses, soak_table
 from dlio_benchmark.runtime.job_status import JobStatus
-from dlio_benchmark.runtime.new_summary import HOST_KEYS, TOOL, new_summary
-from dlio_benchmark.runtime.notes import Notes
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.trust.levels import worst
+from dlio_benchmark.units import GIB
+
+TOOL = Tool("dlio_benchmark", __version__)
+
+# DLIO repeats these keys of the summary in 0_output.json.
+HOST_KEYS = (
+    "num_accelerators",
+    "num_hosts",
+    "hostname",
+    "host_cpu_count",
+    "host_memory_GB",
+    "host_processor_name",
+    "host_cpuinfo",
+    "host_meminfo",
+)
+
+
+def new_summary(
+    request: Request, cluster: Cluster, mpi_library: str, storage_facts: Mapping[str, object], started: float
+) -> Summary:
+    """Of a run that ends now."""
+    ended = time.time()
+    return Summary(
+        start=local_stamp(started),
+        end=local_stamp(ended),
+        num_accelerators=len(cluster.host_index),
+        num_hosts=len(cluster.hosts),
+        hostname=cluster.hosts[0].name,
+        host_cpu_count=[host.cpu_count for host in cluster.hosts],
+        host_memory_GB=[host.memory_bytes / GIB for host in cluster.hosts],
+        host_processor_name=platform.machine(),
+        host_cpuinfo=machine.proc_table("/proc/cpuinfo"),
+        host_meminfo=machine.proc_table("/proc/meminfo"),
+        schema_version=SCHEMA_VERSION,
+        tool=TOOL,
+        command=request.command,
+        started_utc=utc_stamp(started),
+        ended_utc=utc_stamp(ended),
+        warnings=[],
+        environment=_environment(cluster, mpi_library, storage_facts),
+        settings=recorded_settings(request.settings),
+        suite_settings=_suite_settings(request),
+        sweep=request.sweep,
+        pair=request.pair,
+    )
+
+
+def recorded_settings(settings: Settings) -> dict[str, object]:
+    """As summary.json will hold them."""
+    return flatten(redact(redact_settings(dataclasses.asdict(settings))))
+
+
+def _suite_settings(request: Request) -> dict[str, dict[str, object]] | None:
+    own = request.settings.bandwidth, request.settings.metadata
+    return {probe.name: dataclasses.asdict(probe) for probe in request.probes if probe not in own} or None
+
+
+def _environment(cluster: Cluster, mpi_library: str, storage_facts: Mapping[str, object]) -> Environment:
+    hosts = [
+        HostFacts(
+            name=host.name,
+            ranks=len(host.ranks),
+            usable_cpus=host.cpus,
+            memory_bytes=host.memory_bytes,
+            memory_limit_bytes=host.memory_limit_bytes,
+        )
+        for host in cluster.hosts
+    ]
+    return Environment(
+        python=platform.python_version(),
+        mpi=mpi_library,
+        kernel=", ".join(sorted({host.kernel for host in cluster.hosts})),
+        cpu_model=machine.proc_table("/proc/cpuinfo").get("model name", platform.machine()),
+        hosts=hosts,
+        storage=dict(storage_facts),
+    )
+
+
+_SOAK_WRITE_SECONDS = 2.0
+
+
+class Notes:
+    def __init__(self, is_soak: bool) -> None:
+        self.courses: dict[str, Course] = {}  # by the name of the series
+        self.head: Json = {}  # the summary, with no section
+        self.outlines: dict[str, Json] = {}  # each section, with no phase
+        self._is_soak = is_soak
+        self._spans: dict[str, dict[str, Reservoir[Json]]] = {}
+        self._unwritten_spans, self._written_at = 0, -math.inf
+
+    def add_span(self, section: str, phase: str, span: Record) -> bool:
+        """Returns whether the notes are due to be written.
+
+        They are written whole, so a long list is written only when it has grown by a hundredth.
+        """
+        spans = self._spans.setdefault(section, {}).setdefault(phase, Reservoir(SOAK_SPANS if self._is_soak else None))
+        spans.add(to_json(span))
+        self._unwritten_spans += 1
+        is_overdue = self._is_soak and time.monotonic() > self._written_at + _SOAK_WRITE_SECONDS
+        if is_due := is_overdue or 100 * self._unwritten_spans >= spans.count:
+            self._unwritten_spans, self._written_at = 0, time.monotonic()
+        return is_due
+
+    def add_rate(self, series: str, unit: str, rate: float, seconds: float) -> None:
+        if rate > 0:
+            course = self.courses.get(series) or Course(unit)
+            course.add(rate, seconds, clock())
+            self.courses[series] = course  # only now, as another thread reads them
+
+    @property
+    def soaks(self) -> dict[str, Soak] | None:
+        return {name: course.as_soak() for name, course in self.courses.items()} if self._is_soak else None
+
+    def as_json(self) -> Json:
+        spans = {name: {phase: kept.items for phase, kept in phases.items()} for name, phases in self._spans.items()}
+        soaks = {"soak": {name: to_json(soak) for name, soak in soaks.items()}} if (soaks := self.soaks) else {}
+        # A probe's name is a word, so it cannot be this key.
+        return spans | {"so-far": {"summary": self.head | soaks, "outlines": self.outlines}} if self.head else spans
+
 
 _SOAK_LINES = 100
 _SOAK_LINE_SECONDS = 10

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dlio_benchmark.measure.counter_sample import CounterSample
-from dlio_benchmark.measure.statscounter import HostSpan, Tally
+from dlio_benchmark.measure.statscounter import CounterSample, HostSpan, Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results.schema.phases import Witness
 from dlio_benchmark.units import KIB, MIB

@@ -7,9 +7,8 @@ from collections.abc import Collection
 
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
-from dlio_benchmark.results.schema.phases import TransferSpan, Trust
+from dlio_benchmark.results.schema.phases import Series, TransferSpan, Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
-from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.results.schema.summary import Summary
 from dlio_benchmark.results.schema.training import TrainingSection
 from dlio_benchmark.trust import symptoms

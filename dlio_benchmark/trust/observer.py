@@ -2,17 +2,37 @@
 
 import hashlib
 import math
+import os
 import time
 from collections.abc import Set
 from typing import NamedTuple
 
 from dlio_benchmark.measure.clock import clock
-from dlio_benchmark.measure.counter_sample import CounterSample, LinkLoad
 from dlio_benchmark.measure.histogram import Timeline
-from dlio_benchmark.measure.statscounter import Stopwatch
-from dlio_benchmark.trust.counters.cpu import cpu_times
+from dlio_benchmark.measure.statscounter import CounterSample, LinkLoad, Stopwatch
+from dlio_benchmark.trust.counters import proc_path, text_of
 from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.trust.counters.trial import IDLE_SECONDS, LEAST_DEVICE_SHARE, Readings, moved
+
+
+class CpuTimes(NamedTuple):
+    program_seconds: float  # in programs' own code, of this job or any other
+    busy_seconds: float  # also in the kernel, and taken by a hypervisor
+    all_seconds: float
+
+
+def cpu_times(cpus: Set[int]) -> CpuTimes:
+    program = idle = total = 0
+    for line in text_of(proc_path("stat")).splitlines():
+        name, _, rest = line.partition(" ")
+        if not name.startswith("cpu"):
+            break
+        if name[3:].isdigit() and int(name[3:]) in cpus:
+            ticks = list(map(int, rest.split()[:8]))  # the guests' time that follows is counted in the first two
+            program, idle, total = program + ticks[0] + ticks[1], idle + ticks[3] + ticks[4], total + sum(ticks)
+    ticks_per_second = os.sysconf("SC_CLK_TCK")
+    return CpuTimes(program / ticks_per_second, (total - idle) / ticks_per_second, total / ticks_per_second)
+
 
 _LEAST_INTERVAL_SECONDS = 0.04
 _COST_SHARE = 0.003  # of the time, that reading the counters within a span may take

@@ -15,9 +15,8 @@ from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.runtime.checks import warn_if_reducible
-from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.flush import require_flush_command
+from dlio_benchmark.runtime.cold import require_flush_command
+from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
 from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.recorder import Recorder, require_free_result_folder
 from dlio_benchmark.runtime.request import Request

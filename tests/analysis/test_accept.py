@@ -5,7 +5,7 @@ from fixtures import IOR_TEXT, MDTEST_TEXT, our_run
 from support import PUBLISHED, overrides
 
 from dlio_benchmark.analysis.discover import discover
-from dlio_benchmark.analysis.scaling import levelling_point
+from dlio_benchmark.analysis.sweeps import levelling_point
 
 GIB = 2**30
 SMALL = {"run.scale": 0.002, "bandwidth.iterations": 1, "metadata.iterations": 1, "bandwidth.direct": False}

@@ -6,7 +6,7 @@ import pytest
 from fixtures import dlio_run, our_run
 from support import SAMPLES
 
-from dlio_benchmark.analysis.metrics import matching
+from dlio_benchmark.analysis.compare import matching
 from dlio_benchmark.config import limits
 
 STEADY = [10.0, 10.1, 9.9, 10.05, 9.95] * 2

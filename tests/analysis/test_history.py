@@ -5,7 +5,7 @@ from fixtures import our_run
 
 from dlio_benchmark.analysis.compare import by_name
 from dlio_benchmark.analysis.discover import discover
-from dlio_benchmark.analysis.history import steps_in
+from dlio_benchmark.analysis.report.trends import steps_in
 
 DAY = 86400
 

@@ -11,9 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES
 
-from dlio_benchmark.analysis.drift import drifting_estimate
-from dlio_benchmark.analysis.sequential import paired_estimate
-from dlio_benchmark.analysis.verdict import Goal, judge
+from dlio_benchmark.analysis.verdict import Goal, drifting_estimate, judge, paired_estimate
 from dlio_benchmark.experiments.ab import is_decided, orders
 
 RECORDED = json.loads((SAMPLES / "noisy-disk.json").read_text())

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import settings_of
 
-from dlio_benchmark.cli.compose import compose_workload, expand_sweeps
-from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.cli.compose import compose_workload, expand_sweeps, workload_files
 from dlio_benchmark.config.load import known_keys, load_settings
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.secrets import redact_arguments

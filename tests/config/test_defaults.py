@@ -5,8 +5,8 @@ import yaml
 from support import SMALL_DATASET, TESTS, TINY, files_in, overrides
 
 from dlio_benchmark.analysis.discover import discover
+from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.cli.requests import read_request, request_again
-from dlio_benchmark.cli.workload_files import workload_files
 from dlio_benchmark.errors import InputError
 
 CHECKPOINTS, DATASET = "checkpoint.checkpoint_folder", "dataset.data_folder"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from support import SMALL_DATASET, TINY, files_in, flip_bit, overrides
 
+from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.cli.requests import read_request
-from dlio_benchmark.cli.workload_files import workload_files
 from dlio_benchmark.config.load import known_keys
 from dlio_benchmark.config.usage import unused_key_notices
 from dlio_benchmark.errors import InputError

@@ -6,10 +6,9 @@ from fixtures import ON_A_BUSY_DISK, dlio_run
 from support import TESTS, settings_of
 
 from dlio_benchmark.analysis.discover import discover
-from dlio_benchmark.cli.requests import read_request, request_again
-from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.cli.compose import workload_files
+from dlio_benchmark.cli.requests import read_request, request_again, workload_again
 from dlio_benchmark.config.load import flatten, load_settings
-from dlio_benchmark.config.recorded import workload_again
 from dlio_benchmark.errors import InputError
 
 

@@ -13,9 +13,8 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
 from dlio_benchmark.errors import CorruptError, InputError, MissingError, StorageError
 from dlio_benchmark.io.payload import Payload, Recipe
-from dlio_benchmark.io.regions import Regions
 from dlio_benchmark.io.storage import open_storage
-from dlio_benchmark.io.streaming import Streamer, Tuning, tune
+from dlio_benchmark.io.streaming import Regions, Streamer, Tuning, tune
 from dlio_benchmark.measure.statscounter import Stopwatch
 
 MIB = 2**20

@@ -9,12 +9,10 @@ import jsonschema
 import pytest
 from support import TESTS
 
-from dlio_benchmark.analysis.checks import hold
-from dlio_benchmark.analysis.diagnosis import diagnose
+from dlio_benchmark.analysis.acceptance import diagnose, hold
 from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.analysis.score import score
-from dlio_benchmark.analysis.score_output import score_csv, score_table
+from dlio_benchmark.analysis.score import score, score_csv, score_table
 from dlio_benchmark.analysis.spec import read_spec
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.summary import json_schema, summary_from_json, to_json

@@ -10,7 +10,7 @@ from support import strict_json
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import time_span
-from dlio_benchmark.workloads.training import pacer
+from dlio_benchmark.workloads.training import epoch as pacer
 
 ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100, "reader.read_threads": 0}
 

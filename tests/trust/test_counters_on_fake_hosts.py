@@ -13,8 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.results.schema.phases import Phase
-from dlio_benchmark.trust import observer
-from dlio_benchmark.trust.counters import base as counters
+from dlio_benchmark.trust import counters, observer
 from dlio_benchmark.trust.counters import links, trial
 from dlio_benchmark.trust.counters.route import route_to
 from dlio_benchmark.trust.counters.trial import Trial

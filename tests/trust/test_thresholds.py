@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from simulated_mpi import cluster_of, tally_of
 from support import TESTS
 
-from dlio_benchmark.measure.counter_sample import CounterSample, LinkLoad
+from dlio_benchmark.measure.statscounter import CounterSample, LinkLoad
 from dlio_benchmark.results.schema.phases import HostTransfers, Phase, Timeline, TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase
-from dlio_benchmark.runtime.eviction import small_data
+from dlio_benchmark.runtime.cold import small_data
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.trust.rules import RULES, Evidence, judge

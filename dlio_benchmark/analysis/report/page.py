@@ -6,25 +6,20 @@ from pathlib import Path
 import jinja2
 
 from dlio_benchmark import __version__
-from dlio_benchmark.analysis.acceptance import Acceptance
-from dlio_benchmark.analysis.checks import is_large_transfer
+from dlio_benchmark.analysis.acceptance import Acceptance, Finding, diagnose, is_large_transfer
 from dlio_benchmark.analysis.compare import Comparison
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
-from dlio_benchmark.analysis.diagnosis import Finding, diagnose
-from dlio_benchmark.analysis.history import Step
 from dlio_benchmark.analysis.report import charts
-from dlio_benchmark.analysis.report.canvas import Chart
-from dlio_benchmark.analysis.report.engines import engines_side_by_side
-from dlio_benchmark.analysis.report.strategies import side_by_side
+from dlio_benchmark.analysis.report.charts import Chart
+from dlio_benchmark.analysis.report.strategies import engines_side_by_side, side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
-from dlio_benchmark.analysis.report.trends import likeness, pair_charts, trends
+from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, trends
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
-from dlio_benchmark.results.schema.phases import Trust
+from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
-from dlio_benchmark.results.schema.section import Series
 from dlio_benchmark.trust.levels import cache_text, worst
 from dlio_benchmark.units import counted, format_seconds, format_size
 

@@ -7,12 +7,13 @@ from statistics import fmean
 import numpy as np
 from matplotlib.axes import Axes
 
-from dlio_benchmark.analysis.report.canvas import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
+from dlio_benchmark.analysis.report.charts import BLUE, COLOURS, GREEN, ORANGE, Chart, draw
 from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results import break_even
-from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
+from dlio_benchmark.analysis.text import number, printable
+from dlio_benchmark.results import strategies
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.results.schema.phases import Series
+from dlio_benchmark.results.strategies import CheckpointCost, cost_table
 from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_CHARTED = 8
@@ -69,7 +70,7 @@ def _compare(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
         by_tiering.setdefault(mark, []).append(section)
     charts, verdicts = [_times(dict(list(costs.items())[-_MOST_CHARTED:]))], []
     for mark, sections in by_tiering.items():
-        if curves := break_even.curves_of(sections):
+        if curves := strategies.curves_of(sections):
             charts.append(_payoff(f"Where increments stop paying{mark}", curves))
             verdicts += [_verdict(f"{curve.name}{mark}", curve) for curve in curves]
     return SideBySide(_title(*runs[0]), cost_table(costs), charts, verdicts)
@@ -82,7 +83,7 @@ def _title(run: Run, section: CheckpointSection) -> str:
     return f"{title}, on {where}{synced}"
 
 
-def _verdict(name: str, curve: break_even.Curve) -> str:
+def _verdict(name: str, curve: strategies.Curve) -> str:
     if curve.break_even is None:
         return f"{name}: no break-even point can be told. It needs increments that store less, and take less time."
     basis = "measured" if curve.full_is_measured else "estimated; add a run with incremental.method=full"
@@ -112,7 +113,7 @@ def _times(costs: dict[str, CheckpointCost]) -> Chart:
     return draw("Time for one checkpoint", "mean seconds", "", plot)
 
 
-def _payoff(title: str, curves: list[break_even.Curve]) -> Chart:
+def _payoff(title: str, curves: list[strategies.Curve]) -> Chart:
     shown = curves[-len(COLOURS) :]
 
     def plot(axes: Axes) -> None:
@@ -127,3 +128,60 @@ def _payoff(title: str, curves: list[break_even.Curve]) -> Chart:
         axes.set_ylim(bottom=0)
 
     return draw(title, "% of the chunks with new content", "seconds of work for a save", plot)
+
+
+_STREAM = "stream"
+_PHASES = ("write", "read")
+_NEAR = 0.9
+
+ByEngine = dict[str, dict[str, Series]]  # and then by phase
+
+
+def engines_side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
+    """The newest run of each engine counts."""
+    groups: dict[str, ByEngine] = {}
+    for run in runs:
+        if (section := run.summary.checkpointing) and section.is_plain and not run.summary.training:
+            where = run.environment.get("storage.mount_point") or run.environment.get("storage.endpoint")
+            title = f"{section.model} at a scale of {section.scale:g}, {counted(run.ranks, 'rank')}, on {where}"
+            phases = groups.setdefault(title, {}).setdefault(section.engine or _STREAM, {})
+            phases |= {series.operation: series for series in run.series.values()}
+    for title, engines in groups.items():
+        if set(engines) != {_STREAM}:
+            ordered = dict(sorted(engines.items(), key=lambda entry: (entry[0] != _STREAM, entry[0])))
+            yield SideBySide(title, _rows(ordered), [_chart(ordered)], list(_gaps(ordered)))
+
+
+def _rows(engines: ByEngine) -> list[list[str]]:
+    rows = [["engine", "write GiB/s", "training is blocked", "read GiB/s", "trust"]]
+    for engine, phases in engines.items():
+        rates = [number(phases[name].aggregate if name in phases else None) for name in _PHASES]
+        saves = phases["write"].phase.spans if "write" in phases else ()
+        blocked = [getattr(save, "blocked_seconds", None) or save.duration_seconds for save in saves]
+        trust = " and ".join(dict.fromkeys(str(series.trust) for series in phases.values()))
+        rows.append([printable(engine), rates[0], format_seconds(fmean(blocked)) if blocked else "-", rates[1], trust])
+    return rows
+
+
+def _gaps(engines: ByEngine) -> Iterator[str]:
+    if not (stream := engines.get(_STREAM)):
+        yield "To see whose the limit is, add the same run with run.engine=stream."
+        return
+    for engine, phases in list(engines.items())[1:]:
+        for name in (name for name in _PHASES if name in phases and name in stream):
+            share = phases[name].aggregate / stream[name].aggregate
+            whose = f"it is not held back by the library; the limit is {stream[name].phase.limit or 'unknown'}"
+            whose = whose if share >= _NEAR else "the gap is the library's, since the storage can do more"
+            yield f"{engine} {name}s at {share:.0%} of the streaming rate: {whose}."
+
+
+def _chart(engines: ByEngine) -> Chart:
+    def plot(axes: Axes) -> None:
+        rows = np.arange(len(engines))
+        for shift, name, colour in zip((-0.2, 0.2), _PHASES, (BLUE, GREEN), strict=True):
+            rates = [phases[name].aggregate if name in phases else 0 for phases in engines.values()]
+            axes.barh(rows + shift, rates, 0.4, color=colour, label=name)
+        axes.set_yticks(rows, [printable(engine)[:20] for engine in engines])
+        axes.invert_yaxis()
+
+    return draw("Rate by engine", "GiB/s", "", plot)

@@ -8,12 +8,20 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 
 from dlio_benchmark.analysis.compare_output import amount
-from dlio_benchmark.analysis.report.canvas import BLUE, GREEN, GREY, ORANGE, Chart, draw
+from dlio_benchmark.analysis.report.charts import BLUE, GREEN, GREY, ORANGE, Chart, draw
 from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.analysis.scaling import ScalingPoint, levelling_point, saturation, scaling_of
-from dlio_benchmark.analysis.sweeps import RANKS, Point, SweepResult, sweeps_in
+from dlio_benchmark.analysis.sweeps import (
+    RANKS,
+    Point,
+    ScalingPoint,
+    SweepResult,
+    levelling_point,
+    saturation,
+    scaling_of,
+    sweeps_in,
+)
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.results.schema.section import Series
+from dlio_benchmark.results.schema.phases import Series
 from dlio_benchmark.units import counted, size_unit, split_quantity
 
 _MOST_CHARTS = 8

@@ -5,8 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from dlio_benchmark.cli.commands._output_flags import output_text
-from dlio_benchmark.cli.program import flag_type
+from dlio_benchmark.cli.program import flag_type, output_text
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.secrets import redact_arguments
 from dlio_benchmark.errors import InputError

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dlio_benchmark.cli.commands._output_flags import output_text
-from dlio_benchmark.cli.program import flag_type
+from dlio_benchmark.cli.program import flag_type, output_text
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.peer_flags import flags_in, peer_size
 from dlio_benchmark.config.secrets import redact_arguments

@@ -8,7 +8,7 @@ from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.cli.commands._output_flags import output_path
+from dlio_benchmark.cli.program import output_path
 from dlio_benchmark.errors import InputError
 
 

@@ -3,10 +3,9 @@
 import argparse
 import sys
 
-from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.compare import Choice, Comparison, Question
 from dlio_benchmark.analysis.compare_output import as_json, as_junit, as_markdown, as_table
 from dlio_benchmark.analysis.doubts import Policy
-from dlio_benchmark.analysis.metrics import Choice, Question
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import closest

@@ -11,7 +11,7 @@ from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.ownership.proof import Usage
-from dlio_benchmark.tools.cleaning import Leftover, clean_folder, clean_uploads
+from dlio_benchmark.tools.clean import Leftover, clean_folder, clean_uploads
 from dlio_benchmark.units import counted, format_size
 
 

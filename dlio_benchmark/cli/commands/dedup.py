@@ -15,12 +15,10 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
-from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, raw_tensor
+from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, in_order, raw_tensor, sources_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
-from dlio_benchmark.tools.folders import in_order, sources_under
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import digests_of_each
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History, digests_of_each
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
 
 _METHODS = ("basic", "list", "tree", "zstd")

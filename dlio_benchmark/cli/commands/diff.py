@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from dlio_benchmark.analysis.text import printable
-from dlio_benchmark.cli.commands._output_flags import output_path
-from dlio_benchmark.cli.program import flag_type, print_json, reading_files
+from dlio_benchmark.cli.program import flag_type, output_path, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
-from dlio_benchmark.io.tensorfiles.source import Source
+from dlio_benchmark.io.tensorfiles.source import Source, in_order, sources_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
-from dlio_benchmark.tools.difference import Difference, compare_files
-from dlio_benchmark.tools.fingerprint import Method
-from dlio_benchmark.tools.folders import in_order, sources_under
+from dlio_benchmark.tools.diff import Difference, Method, compare_files
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
 

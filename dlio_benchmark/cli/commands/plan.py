@@ -15,12 +15,17 @@ from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_size, format_table
-from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
+from dlio_benchmark.workloads.checkpoint.footprint import Versions
+from dlio_benchmark.workloads.checkpoint.plan import Plan, make_plan, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
-from dlio_benchmark.workloads.checkpoint.versions import Versions
+from dlio_benchmark.workloads.sizing import Part, parts_of, space_needed_bytes
+from dlio_benchmark.workloads.training.schedule import schedules_of
+from dlio_benchmark.workloads.training.workload import checkpoint_names
 
 _USUAL_LOSS_PERCENT = 2
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
@@ -122,7 +127,6 @@ def _cost_rows(answer: dict[str, Any]) -> list[list[str]]:
 
 
 def _plan_other(request: Request, arguments: argparse.Namespace) -> int:
-    from dlio_benchmark.cli.commands._plan_others import as_text, plan_of  # it brings in numpy
 
     if arguments.measured or arguments.bandwidth or arguments.mtbf or arguments.lose:
         raise InputError("--measured, --bandwidth, --mtbf and --lose are for a checkpoint workload. Leave them out.")
@@ -217,3 +221,51 @@ def _as_text(plan: Plan, answer: dict[str, Any]) -> str:
         lead = f"{rule['id']}  { {True: 'ok', False: 'no', None: '?'}[rule['ok']]:2}  "
         lines.append(textwrap.fill(rule["message"], 110, initial_indent=lead, subsequent_indent=" " * len(lead)))
     return "\n".join(_warning_lines(answer) + lines)
+
+
+def plan_of(request: Request, ranks: int, hosts: int, memory_bytes: int | None) -> Json:
+    parts = parts_of(request, ranks) + _checkpoints(request, ranks)
+    largest_bytes = max(part.size_bytes for part in parts)
+    return {
+        "model": request.settings.model.name,
+        "ranks": ranks,
+        "hosts": hosts,
+        "size_bytes": sum(part.size_bytes for part in parts),
+        "files": sum(part.files for part in parts),
+        "space_needed_bytes": space_needed_bytes(parts),
+        "cache_flush_required": memory_bytes and largest_bytes / hosts < CACHE_MARGIN * memory_bytes,
+        "parts": [
+            {"name": each.name, "size_bytes": each.size_bytes, "files": each.files, "note": each.note} for each in parts
+        ],
+        "rules": [],
+    }
+
+
+def as_text(answer: Json) -> str:
+    rows = [
+        [part["name"], format_size(part["size_bytes"]), f"{part['files']:,}", part["note"]] for part in answer["parts"]
+    ]
+    lines = [
+        f"{answer['model']} on {counted(answer['ranks'], 'rank')}",
+        format_table([["", "size", "files", ""], *rows]),
+        f"space needed: {format_size(answer['space_needed_bytes'])}",
+    ]
+    if answer["cache_flush_required"]:
+        lines.append(
+            f"A host's data is under {CACHE_MARGIN} times its RAM, so caches may hold it. Use more, or flush them."
+        )
+    return "\n".join(lines)
+
+
+def _checkpoints(request: Request, ranks: int) -> list[Part]:
+    settings = request.settings
+    if not request.workflow.train or not (
+        count := len(checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps))
+    ):
+        return []
+    (plan, _), versions = make_plan(settings, ranks), Versions(settings, count)
+    space_bytes, note = (
+        sum(map(versions.space_bytes, plan.bytes_by_rank)),
+        f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each",
+    )
+    return [Part("checkpoints", space_bytes, versions.keep * plan.file_count, note, True)]

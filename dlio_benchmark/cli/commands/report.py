@@ -7,14 +7,13 @@ import argparse
 import os
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import compare
+from dlio_benchmark.analysis.compare import Question, compare
 from dlio_benchmark.analysis.discover import Found
-from dlio_benchmark.analysis.metrics import Question
 from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.cli.commands._output_flags import output_path
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_threshold_flag, exit_status, policy_of
 from dlio_benchmark.cli.commands.accept import acceptance_of, add_spec_flags
+from dlio_benchmark.cli.program import output_path
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require

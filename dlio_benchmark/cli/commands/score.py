@@ -3,8 +3,7 @@
 import argparse
 
 from dlio_benchmark.analysis.discover import discover
-from dlio_benchmark.analysis.score import score
-from dlio_benchmark.analysis.score_output import score_csv, score_table
+from dlio_benchmark.analysis.score import score, score_csv, score_table
 from dlio_benchmark.cli.commands._runs import name_skipped
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError

@@ -9,7 +9,7 @@ from functools import partial
 
 from dlio_benchmark.analysis.compare_output import amount, progress_line
 from dlio_benchmark.analysis.doubts import allow_flags, with_waiver
-from dlio_benchmark.analysis.scaling import saturation
+from dlio_benchmark.analysis.sweeps import saturation
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._verdicts import add_policy_flags, policy_of
@@ -17,8 +17,7 @@ from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK
 from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
-from dlio_benchmark.experiments.search import Candidate
-from dlio_benchmark.experiments.tune import Tuned, tune
+from dlio_benchmark.experiments.tune import Candidate, Tuned, tune
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.trust.levels import worst

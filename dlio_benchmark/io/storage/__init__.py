@@ -10,7 +10,7 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.direct import DirectStorage
 from dlio_benchmark.io.storage.discard import DiscardStorage
 from dlio_benchmark.io.storage.posix import PosixStorage
-from dlio_benchmark.io.storage.s3_endpoints import Endpoints
+from dlio_benchmark.io.storage.s3_address import Endpoints
 
 
 def is_in_object_store(settings: StorageSettings, folder: str) -> bool:

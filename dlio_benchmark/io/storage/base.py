@@ -2,11 +2,12 @@
 
 import copy
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -302,3 +303,38 @@ def true_location(storage: Storage) -> str:
     """The same however the folder was spelt. It is UTF-8, as a manifest's text must be."""
     where = os.path.realpath(where) if os.path.isabs(where := storage.locate()) else where
     return os.fsencode(where).decode(errors="backslashreplace")
+
+
+# A storage handle that refuses the main thread.
+#
+# The main thread must stay free to notice a stall or a signal, and any call to storage may hang.
+
+_WITHOUT_IO = ("traits", "locate", "adapt", "reporting_to")
+
+
+def worker_only(storage: Storage) -> Storage:
+    return cast(Storage, _WorkerOnly(storage))
+
+
+class _WorkerOnly:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._storage, name)
+        if name not in _WITHOUT_IO:
+            found = _refusing_main_thread(name, found)
+        if callable(found):
+            setattr(self, name, found)  # so that later calls skip this look-up
+        return found
+
+
+def _refusing_main_thread(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    main_thread = threading.main_thread().ident
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() == main_thread:
+            raise RuntimeError(f"Storage.{name} was called on the main thread. Call it within RunContext.run.")
+        return method(*arguments, **options)
+
+    return checked

@@ -9,7 +9,7 @@ import numpy as np
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.buffers import Buffer, round_up
-from dlio_benchmark.io.storage import pagecache
+from dlio_benchmark.io.storage import caches
 from dlio_benchmark.io.storage.abilities import LEAST_ALIGNMENT, find_alignment, refusal_of_direct_io, try_mount
 from dlio_benchmark.io.storage.base import Eviction, MountAbilities, Reader, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_length
@@ -100,7 +100,7 @@ class DirectStorage(PosixStorage):
         writer = self._growing_writer(fd, path)
         try:
             if not self.traits.writes_in_order:  # writes that extend a file take its lock one at a time
-                pagecache.preallocate(fd, round_up(size_bytes, self.traits.alignment))
+                caches.preallocate(fd, round_up(size_bytes, self.traits.alignment))
         except OSError as error:
             writer.abort()
             raise translate(error, "fallocate", path) from error

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 
-from dlio_benchmark.io.storage import namecache
+from dlio_benchmark.io.storage import caches
 from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_length
 from dlio_benchmark.measure.clock import clock
 
@@ -14,7 +14,7 @@ class Directory:
     def __init__(self, path: str) -> None:
         self._path = path
         with explained("open", path):
-            self._fd = namecache.retrying(path, lambda: os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            self._fd = caches.retrying(path, lambda: os.open(path, os.O_RDONLY | os.O_DIRECTORY))
 
     def __enter__(self) -> "Directory":
         return self
@@ -83,9 +83,9 @@ class Directory:
 
     def _look_again(self, error: OSError, name: bytes) -> None:
         """Another host made the item, and this one may remember the name as missing."""
-        if error.errno not in namecache.STALE_ERRORS:
+        if error.errno not in caches.STALE_ERRORS:
             raise error
-        namecache.refresh(self.locate(name))
+        caches.refresh(self.locate(name))
 
     def _each(self, verb: str, call: Callable[..., object], names: list[bytes]) -> list[float]:
         ends: list[float] = []

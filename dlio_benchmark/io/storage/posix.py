@@ -10,7 +10,7 @@ from functools import partial
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.io.storage import namecache, pagecache, small_files
+from dlio_benchmark.io.storage import caches, small_files
 from dlio_benchmark.io.storage.abilities import try_mount
 from dlio_benchmark.io.storage.base import Eviction, FileStatus, MountAbilities, Reader, Space, Storage, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, wrong_length
@@ -74,14 +74,14 @@ class PosixStorage(Storage):
 
     def refresh(self, key: str = "") -> None:
         if not self._mount.is_local:
-            namecache.refresh(self.locate(key))
+            caches.refresh(self.locate(key))
 
     def refresh_length(self, key: str) -> None:
         """GlusterFS's client gives the length from the server's last reply, even to statx. A sync gets a new reply."""
         if self._mount.is_fuse and not self._mount.is_bucket:
             path = self.locate(key)
             with contextlib.suppress(OSError), open(path, "rb", 0) as file:  # the read tells of any real fault
-                pagecache.watch_flush(partial(os.fsync, file.fileno()), self._activity.advance)
+                caches.watch_flush(partial(os.fsync, file.fileno()), self._activity.advance)
 
     def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
@@ -96,12 +96,12 @@ class PosixStorage(Storage):
     def sync_all(self) -> None:
         if not self._mount.is_memory:
             with explained("syncfs", self._folder):
-                pagecache.sync_file_system(self._folder, self._activity.advance)
+                caches.sync_file_system(self._folder, self._activity.advance)
 
     def update(self, key: str, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         if self._mount.is_fuse:  # GlusterFS opens a file that another host has replaced, and fails only the write
-            namecache.forget_file(path)
+            caches.forget_file(path)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         return PiecewiseFlushWriter(fd, path, self._activity) if self._write_behind else self._growing_writer(fd, path)
 
@@ -123,7 +123,7 @@ class PosixStorage(Storage):
     def read_pieces(self, key: str, pieces: Iterable[range]) -> Sequence[bytes]:
         path = self.locate(key)
         with explained("read", path):
-            fd = namecache.retrying(path, partial(os.open, path, os.O_RDONLY))
+            fd = caches.retrying(path, partial(os.open, path, os.O_RDONLY))
             try:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
                 return [os.pread(fd, len(piece), piece.start) for piece in pieces]
@@ -188,7 +188,7 @@ class PosixStorage(Storage):
             except OSError as error:
                 if error.errno != errno.ESTALE:
                     raise
-                namecache.refresh(path)
+                caches.refresh(path)
                 with _unless_gone():
                     os.unlink(path)
 
@@ -197,7 +197,7 @@ class PosixStorage(Storage):
         path = self.locate(folder)
         with explained("making the folder", path):
             try:
-                namecache.retrying(path, partial(os.makedirs, path))
+                caches.retrying(path, partial(os.makedirs, path))
             except FileExistsError:
                 self.refresh(folder)
                 if not os.path.isdir(path):
@@ -238,15 +238,15 @@ class PosixStorage(Storage):
     def evict(self, key: str) -> Eviction:
         path = self.locate(key)
         if self._mount.is_fuse:
-            namecache.forget_file(path)
-        with explained("cache eviction", path), namecache.retrying(path, lambda: open(path, "rb", 0)) as file:
+            caches.forget_file(path)
+        with explained("cache eviction", path), caches.retrying(path, lambda: open(path, "rb", 0)) as file:
             size_bytes = self._status(path, follow_links=True).size_bytes
-            pagecache.evict(file.fileno(), size_bytes, self._activity.advance)
+            caches.evict(file.fileno(), size_bytes, self._activity.advance)
             # For a file that the caller could not write, mincore claims that every page is resident.
             is_writable = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(path, os.W_OK)
             if self._mount.type in _OWN_CACHE or not is_writable:
                 return Eviction(size_bytes, None)
-            return Eviction(size_bytes, pagecache.resident_bytes(file.fileno(), size_bytes, self._activity.advance))
+            return Eviction(size_bytes, caches.resident_bytes(file.fileno(), size_bytes, self._activity.advance))
 
     def free_space(self) -> Space:
         with explained("statvfs", self._folder):
@@ -278,11 +278,11 @@ class PosixStorage(Storage):
         }
 
     def _status(self, path: str, follow_links: bool) -> FileStatus:
-        return (namecache.local_status if self._mount.is_local else namecache.server_status)(path, follow_links)
+        return (caches.local_status if self._mount.is_local else caches.server_status)(path, follow_links)
 
     def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
         if self._mount.is_fuse:
-            namecache.forget_file(path)
+            caches.forget_file(path)
         try:
             return self._status(path, follow_links)
         except OSError:  # not around the call, as these take as long as it does
@@ -295,7 +295,7 @@ class PosixStorage(Storage):
             if flags & os.O_CREAT:
                 self._activity.before_change()
                 return small_files.open_new(path, flags)
-            return namecache.retrying(path, partial(os.open, path, flags))
+            return caches.retrying(path, partial(os.open, path, flags))
 
     def _growing_writer(self, fd: int, path: str) -> Writer:
         if self._write_behind:
@@ -318,5 +318,5 @@ def _unless_gone() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in namecache.STALE_ERRORS:
+        if error.errno not in caches.STALE_ERRORS:
             raise

@@ -11,7 +11,7 @@ from itertools import chain, repeat, starmap
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import BenchmarkError, StorageError
 from dlio_benchmark.io.buffers import Buffer, Slots
-from dlio_benchmark.io.storage import pagecache
+from dlio_benchmark.io.storage import caches
 from dlio_benchmark.io.storage.base import Reader, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_length
 from dlio_benchmark.measure.clock import clock, ends_of
@@ -107,7 +107,7 @@ class WatchedFlushWriter(FileWriter):
 
     def _flush(self, call: Callable[[], None]) -> None:
         if self._is_long:
-            pagecache.watch_flush(call, self._activity.advance)
+            caches.watch_flush(call, self._activity.advance)
         else:
             call()
 
@@ -125,9 +125,9 @@ class PiecewiseFlushWriter(FileWriter):
             stride = max(_STRIDE_BYTES, size_bytes // 4096)  # a shared file is swept by every rank
             ahead = _STRIDES_IN_FLIGHT * stride
             for offset in range(0, size_bytes + ahead if size_bytes > stride else 0, stride):
-                pagecache.write_back(self._fd, offset, stride, wait=False)
+                caches.write_back(self._fd, offset, stride, wait=False)
                 if offset >= ahead:
-                    pagecache.write_back(self._fd, offset - ahead, stride, wait=True)
+                    caches.write_back(self._fd, offset - ahead, stride, wait=True)
                 self._activity.advance()
         super().commit(durable)
 
@@ -153,7 +153,7 @@ class WriteBehindWriter(FileWriter):
         if offset + len(data) >= self._pushed_bytes + 2 * _STRIDE_BYTES:
             with self._lock, explained("write-back", self._path):
                 while offset + len(data) >= self._pushed_bytes + 2 * _STRIDE_BYTES:
-                    pagecache.write_back(self._fd, self._pushed_bytes, _STRIDE_BYTES, wait=False)
+                    caches.write_back(self._fd, self._pushed_bytes, _STRIDE_BYTES, wait=False)
                     self._in_flight.append(self._pushed_bytes)
                     self._pushed_bytes += _STRIDE_BYTES
                     self._wait_for_strides(self._strides_in_flight - 2)
@@ -161,14 +161,14 @@ class WriteBehindWriter(FileWriter):
     def commit(self, durable: bool) -> None:
         if durable and self._in_flight:
             with explained("write-back", self._path):
-                pagecache.write_back(self._fd, self._pushed_bytes, 2 * _STRIDE_BYTES, wait=False)
+                caches.write_back(self._fd, self._pushed_bytes, 2 * _STRIDE_BYTES, wait=False)
                 self._in_flight += (self._pushed_bytes, self._pushed_bytes + _STRIDE_BYTES)
                 self._wait_for_strides(0)
         super().commit(durable)
 
     def _wait_for_strides(self, keep: int) -> None:
         while len(self._in_flight) > keep:
-            pagecache.write_back(self._fd, self._in_flight.popleft(), _STRIDE_BYTES, wait=True)
+            caches.write_back(self._fd, self._in_flight.popleft(), _STRIDE_BYTES, wait=True)
             self._activity.advance()
 
 

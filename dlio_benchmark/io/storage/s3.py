@@ -2,31 +2,227 @@
 
 import contextlib
 import copy
+import http.client
+import io
 import secrets
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
-from dlio_benchmark.errors import InputError, MissingError, StorageError
+from dlio_benchmark.errors import CorruptError, InputError, MissingError, StorageError
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import FileStatus, Part, Reader, Storage, Traits, Upload, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.io.storage.s3_client import Client
-from dlio_benchmark.io.storage.s3_endpoints import Endpoints, find_endpoints
-from dlio_benchmark.io.storage.s3_location import resolve
-from dlio_benchmark.io.storage.s3_objects import (
-    MOST_PARTS,
-    ObjectReader,
-    ObjectWriter,
-    abort_upload,
-    open_uploads,
-    parts_of,
-)
+from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints, resolve
+from dlio_benchmark.io.storage.s3_client import Client, ShortBody, asks_to_slow_down
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import MIB
+
+MOST_PARTS = 10_000
+_SLICE_BYTES = MIB  # between two signs of life
+
+
+class _Body(io.RawIOBase):
+    """A buffer as a request's body, sent without a copy. A part that is moving counts as progress."""
+
+    def __init__(self, data: Buffer, activity: Activity) -> None:
+        self._view, self._position, self._activity = data.data, 0, activity
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, len(self._view))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        self._activity.advance()
+        piece = self._view[self._position :][: size if size >= 0 else None]
+        self._position += len(piece)
+        return piece
+
+
+class ObjectWriter(Writer):
+    """Each write is one part, and all but the last are `part_bytes` long. A lone short one is a plain PUT."""
+
+    def __init__(self, client: Client, place: dict[str, str], url: str, part_bytes: int, activity: Activity) -> None:
+        self._client, self._place, self._url, self._part_bytes, self._activity = (
+            client,
+            place,
+            url,
+            part_bytes,
+            activity,
+        )
+        self._lock = threading.Lock()
+        self._upload_id: str | None = None
+        self._parts: dict[int, str] = {}
+        self._written_bytes = 0
+        self._may_have_orphans = False
+        self._created_at = time.monotonic()
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        api, call, number = self._client.api, self._client.call, offset // self._part_bytes + 1
+        if number > MOST_PARTS:
+            raise StorageError(f"an object has at most {MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
+        if offset == 0 and len(data) < self._part_bytes:
+            self._activity.before_change()
+            call("PUT", self._url, lambda: api.put_object(**self._place, Body=_Body(data, self._activity)))
+        else:
+            part = {**self._place, "UploadId": self._start(), "PartNumber": number}
+            verb = f"upload of the part at offset {offset}"
+            self._parts[number] = call(
+                verb, self._url, lambda: api.upload_part(**part, Body=_Body(data, self._activity))
+            )["ETag"]
+        with self._lock:
+            self._written_bytes += len(data)
+
+    def commit(self, durable: bool) -> None:
+        """An object counts once the store has completed it and shows its right length. That is always durable."""
+        api, call = self._client.api, self._client.call
+        self._activity.before_change()
+        own_tag = None
+        if self._upload_id:
+            parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._parts.items())]
+            upload = {**self._place, "UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
+            with contextlib.suppress(MissingError):  # an earlier try completed it, and its answer was lost
+                answer = call("completing the upload", self._url, lambda: api.complete_multipart_upload(**upload))
+                own_tag = answer.get("ETag")
+        elif not self._written_bytes:
+            call("PUT", self._url, lambda: api.put_object(**self._place, Body=b""))
+        head = call("HEAD", self._url, lambda: api.head_object(**self._place))
+        if head["ContentLength"] != self._written_bytes:
+            if own_tag and own_tag == head.get("ETag"):  # or else another client may have put it there since
+                call("DELETE", self._url, lambda: api.delete_object(**self._place))
+            found = f"{head['ContentLength']} bytes"
+            raise CorruptError(
+                f"the store kept {found}, not the {self._written_bytes} that were sent. Check the store.", self._url
+            )
+        self._forget()
+
+    def close(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        """If it fails, the writer stays among the activity's clean-ups, and the job's error says so."""
+        with self._lock, contextlib.suppress(StorageError):
+            if self._upload_id:
+                abort_upload(self._client, self._place, self._upload_id, self._url)
+            elif self._may_have_orphans and self.abort in self._activity.on_cancel:
+                self._abort_orphans()
+            self._forget()
+
+    def _start(self) -> str:
+        with self._lock:
+            self._activity.advance()  # nothing may be started once the job is ending
+            if not self._upload_id:
+                self._activity.before_change()
+                self._activity.on_cancel.add(self.abort)
+                self._upload_id = self._create_upload()
+            return self._upload_id
+
+    def _create_upload(self) -> str:
+        def create() -> str:
+            if self._may_have_orphans:
+                with contextlib.suppress(StorageError):  # a job need not have the right to list uploads
+                    self._abort_orphans()
+            had_orphans, self._may_have_orphans = self._may_have_orphans, True
+            try:
+                upload_id: str = self._client.api.create_multipart_upload(**self._place)["UploadId"]
+            except Exception as error:
+                self._may_have_orphans = had_orphans or not asks_to_slow_down(error)
+                raise
+            return upload_id
+
+        return self._client.call("starting the upload", self._url, create)
+
+    def _abort_orphans(self) -> None:
+        """A request whose answer was lost may still have opened an upload, which nothing else would close.
+
+        Such an upload has no parts, and by the store's clock it is no older than this writer.
+        """
+        client, place = self._client, self._place
+        page = client.call(
+            "listing the open uploads",
+            self._url,
+            lambda: client.api.list_multipart_uploads(Bucket=place["Bucket"], Prefix=place["Key"]),
+            cancellable=False,
+        )
+        date = page["ResponseMetadata"]["HTTPHeaders"].get("date")
+        now = parsedate_to_datetime(date).timestamp() if date else time.time()
+        earliest = now - (time.monotonic() - self._created_at) - 1  # some stores keep only whole seconds
+        for upload in page.get("Uploads", []):
+            is_new = "Initiated" in upload and upload["Initiated"].timestamp() >= earliest
+            if is_new and upload["Key"] == place["Key"] and not parts_of(client, place, upload["UploadId"], self._url):
+                abort_upload(client, place, upload["UploadId"], self._url)
+
+    def _forget(self) -> None:
+        self._upload_id = None
+        self._activity.on_cancel.discard(self.abort)
+
+
+def abort_upload(client: Client, place: dict[str, str], upload_id: str, url: str) -> None:
+    with contextlib.suppress(MissingError):
+        client.call(
+            "aborting the upload", url, lambda: client.api.abort_multipart_upload(**place, UploadId=upload_id), 5, False
+        )
+
+
+def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dict[str, Any]]:
+    def list_all() -> list[dict[str, Any]]:
+        pages = client.api.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
+        return [upload for page in pages for upload in page.get("Uploads", [])]
+
+    return client.call("listing the open uploads", url, list_all, cancellable=False)
+
+
+def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[Part]:
+    """The first thousand."""
+    with contextlib.suppress(MissingError):
+        page = client.call(
+            "listing the parts", url, lambda: client.api.list_parts(**place, UploadId=upload_id), cancellable=False
+        )
+        return [Part(part["PartNumber"], part["Size"], part["ETag"].strip('"')) for part in page.get("Parts", [])]
+    return []
+
+
+class ObjectReader(Reader):
+    def __init__(self, client: Client, place: dict[str, str], url: str, size_bytes: int, activity: Activity) -> None:
+        self._client, self._place, self._url, self.size_bytes, self._activity = client, place, url, size_bytes, activity
+
+    def read_into(self, offset: int, out: Buffer) -> None:
+        if offset + len(out) > self.size_bytes:
+            raise wrong_length(self._url, self.size_bytes, offset + len(out))
+        if len(out):
+            self._client.call(f"GET at offset {offset}", self._url, lambda: self._get(offset, out.data))
+
+    def close(self) -> None:
+        pass
+
+    def _get(self, offset: int, out: memoryview) -> None:
+        response = self._client.api.get_object(**self._place, Range=f"bytes={offset}-{offset + len(out) - 1}")
+        with contextlib.closing(response["Body"]) as body:
+            if response["ContentLength"] != len(out):
+                raise ShortBody
+            # urllib3's readinto copies every byte twice; the http.client response under it receives in place.
+            # These attributes are private, so the public way stands ready.
+            wrapper = getattr(body, "_raw_stream", None)
+            direct = getattr(wrapper, "_fp", None)
+            stream = direct if isinstance(direct, http.client.HTTPResponse) else body
+            while out:
+                if not (count := stream.readinto(out[:_SLICE_BYTES])):
+                    raise ShortBody
+                out = out[count:]
+                self._activity.advance()
+            if wrapper and stream is direct:
+                wrapper.release_conn()
+
 
 _FIRST_CONTACT_ATTEMPTS = 4
 _FIRST_CONTACT_SECONDS = 3

@@ -16,8 +16,8 @@ import botocore.session
 import urllib3.exceptions
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.legacy import OBEYED_OPTIONS
 from dlio_benchmark.config.schema import StorageSettings
-from dlio_benchmark.config.storage_options import OBEYED_OPTIONS
 from dlio_benchmark.errors import InputError, MissingError, StorageError
 
 T = TypeVar("T")

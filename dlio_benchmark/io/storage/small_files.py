@@ -5,7 +5,7 @@ import errno
 import os
 
 from dlio_benchmark.io.output_files import try_rename
-from dlio_benchmark.io.storage import namecache
+from dlio_benchmark.io.storage import caches
 from dlio_benchmark.io.storage.base import draft_of
 from dlio_benchmark.io.storage.oserrors import NO_ROOM
 
@@ -17,9 +17,9 @@ def open_new(path: str, flags: int) -> int:
     except OSError as error:
         # MooseFS says "exists" even without O_EXCL, if another host made the file between the look-up and the create.
         lost_a_race = error.errno == errno.EEXIST and not flags & os.O_EXCL
-        if error.errno not in namecache.STALE_ERRORS and not lost_a_race:
+        if error.errno not in caches.STALE_ERRORS and not lost_a_race:
             raise
-    namecache.refresh(path)
+    caches.refresh(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return os.open(path, flags | os.O_CREAT, 0o666)
 
@@ -70,7 +70,7 @@ def _remove(path: str) -> None:
     try:
         os.unlink(path)
     except OSError as error:
-        if error.errno not in namecache.STALE_ERRORS:
+        if error.errno not in caches.STALE_ERRORS:
             raise
 
 

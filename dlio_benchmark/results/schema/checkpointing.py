@@ -6,9 +6,17 @@ from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
-from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, PositiveCount, Record
-from dlio_benchmark.results.schema.phases import TransferPhase, TransferSpan
-from dlio_benchmark.results.schema.section import Section, Series
+from dlio_benchmark.results.schema.phases import (
+    Count,
+    NotNegative,
+    Positive,
+    PositiveCount,
+    Record,
+    Section,
+    Series,
+    TransferPhase,
+    TransferSpan,
+)
 from dlio_benchmark.units import GIB, format_size
 
 PLAIN = "full"  # the strategy that MLPerf times: whole checkpoints, written straight to their folder

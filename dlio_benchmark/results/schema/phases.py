@@ -1,12 +1,28 @@
 """The figures that all workloads share. A span is timed once, and a phase is all the spans of one kind."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, pstdev
+from typing import Annotated, Literal
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, PositiveCount, Record, Samples
 from dlio_benchmark.units import GIB, format_rate
+
+# The bounds keep every sum, ratio and logarithm of a stored figure finite, however the file was damaged.
+Positive = Annotated[float, Meta(gt=1e-30, lt=1e30)]
+NotNegative = Annotated[float, Meta(ge=0, lt=1e30)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+PositiveCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Samples = Annotated[list[Positive], Meta(min_length=1)]
+
+
+class Record(Struct, omit_defaults=True):
+    """A JSON object. A field that still has its default is left out.
+
+    So the only defaults are None, an empty list, and UNSET for a field that can also be null. A field has one if
+    only some runs have it, or if other tools do not record it.
+    """
 
 
 class Latency(Record):
@@ -182,3 +198,110 @@ class TransferPhase(Phase, kw_only=True):
     aggregate_gib_per_second: Positive
     duration_mean_seconds: Positive | None = None  # where the spans are not all listed
     buffers: Buffers | None = None
+
+
+_OPENING_SHARE = 0.5  # of the time, which the sustained rate leaves out
+
+
+class Window(Record, kw_only=True):
+    """Some spans in a row."""
+
+    end_seconds: NotNegative  # from the start of the first span, pauses included
+    count: PositiveCount
+    seconds: Positive  # that were timed
+    rate: Positive
+
+
+class Soak(Record, kw_only=True):
+    """It covers every span, also those that the phase does not list."""
+
+    unit: str
+    count: PositiveCount
+    duration_seconds: NotNegative
+    burst: Positive  # in the first tenth of the time, or before a collapse
+    sustained: Positive  # in the second half, or after a later collapse
+    slowest: Positive  # of any one span
+    slowest_seconds: Positive
+    variation_percent: NotNegative
+    collapse_at_seconds: NotNegative | None = None
+    windows: Annotated[list[Window], Meta(min_length=1)]
+
+    @property
+    def busy_share(self) -> float:
+        """How much of the time behind `sustained` was timed. The rest was pauses and other work."""
+        closing = sustained_windows(self.windows, self.collapse_at_seconds)
+        earlier = self.windows[: -len(closing)]
+        timed_seconds = sum(window.seconds for window in closing)
+        return timed_seconds / max(timed_seconds, closing[-1].end_seconds - (earlier[-1].end_seconds if earlier else 0))
+
+
+def sustained_windows(windows: Sequence[Window], collapse_at_seconds: float | None) -> Sequence[Window]:
+    """Those of the second half, or after a later collapse."""
+    start_seconds = max(_OPENING_SHARE * windows[-1].end_seconds, collapse_at_seconds or 0)
+    return [window for window in windows if window.end_seconds > start_seconds] or windows
+
+
+class Section(Record):
+    """Comparing, accepting and plotting know a workload only through its series."""
+
+    def series(self, settings: Mapping[str, object]) -> "Iterator[Series]":
+        """`settings` holds the run's keys, by their dotted names."""
+        return iter(())
+
+    def trusts(self, settings: Mapping[str, object]) -> list[Trust]:
+        """Of all its figures."""
+        return [series.trust for series in self.series(settings)]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str  # such as checkpoint.write
+    unit: str
+    samples: list[float]
+    section: Section
+    workload: dict[str, object]  # two series can be compared only if these facts agree
+    durations_seconds: list[float] = field(default_factory=list)  # one for each sample, where they are known
+    phase: Phase = field(default_factory=Phase)
+    sample_name: str = "iteration"
+    is_plain: bool = True  # if not, it is of increments or tiers, whose rates are not the storage's
+    higher_is_better: bool = True
+    soak: Soak | None = None  # then the samples are its windows
+    given_trust: Trust | None = None  # for a figure that has no phase, or whose phase does not say
+
+    @property
+    def trust(self) -> Trust:
+        return self.given_trust or self.phase.trust or Trust("unproved", ["unwitnessed"])
+
+    @property
+    def operation(self) -> str:
+        """Such as `read` or `file_create`."""
+        return self.name.rpartition(".")[2]
+
+    @property
+    def slowest(self) -> float:
+        return self.soak.slowest if self.soak else min(self.samples)
+
+    @property
+    def variation_percent(self) -> float | None:
+        """The deviation of the samples over their mean."""
+        if (self.soak.count if self.soak else len(self.samples)) < 2:
+            return None
+        return self.soak.variation_percent if self.soak else 100 * pstdev(self.samples) / self.mean
+
+    def over(self, soak: Soak) -> "Series":
+        durations = [window.seconds / window.count for window in soak.windows] if self.durations_seconds else []
+        return replace(self, samples=[window.rate for window in soak.windows], durations_seconds=durations, soak=soak)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.samples)
+
+    @property
+    def aggregate(self) -> float:
+        """All the work over all the time."""
+        if self.soak:
+            windows = self.soak.windows
+            return sum(each.rate * each.seconds for each in windows) / sum(each.seconds for each in windows)
+        durations = self.durations_seconds or [1 / sample for sample in self.samples]
+        work = sum(sample * seconds for sample, seconds in zip(self.samples, durations, strict=True))
+        return work / sum(durations)

@@ -4,9 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import UNSET, UnsetType
 
-from dlio_benchmark.results.schema.base import Count, Positive, Samples
-from dlio_benchmark.results.schema.phases import HostOperations, Phase, Span, TransferPhase, TransferSpan
-from dlio_benchmark.results.schema.section import Section, Series
+from dlio_benchmark.results.schema.phases import (
+    Count,
+    HostOperations,
+    Phase,
+    Positive,
+    Samples,
+    Section,
+    Series,
+    Span,
+    TransferPhase,
+    TransferSpan,
+)
 
 
 class BandwidthPhase(TransferPhase, kw_only=True):

@@ -12,12 +12,9 @@ import msgspec
 
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import Json, parse_as
-from dlio_benchmark.results.schema.base import Count, NotNegative, PositiveCount, Record
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
-from dlio_benchmark.results.schema.phases import Trust
+from dlio_benchmark.results.schema.phases import Count, NotNegative, PositiveCount, Record, Section, Soak, Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
-from dlio_benchmark.results.schema.section import Section
-from dlio_benchmark.results.schema.soak import Soak
 from dlio_benchmark.results.schema.training import TrainingSection
 
 SCHEMA_VERSION = 1

@@ -6,9 +6,19 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, UnsetType
 
-from dlio_benchmark.results.schema.base import Count, NotNegative, Positive, Record
-from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Phase, TransferSpan, Trust
-from dlio_benchmark.results.schema.section import Section, Series
+from dlio_benchmark.results.schema.phases import (
+    Count,
+    HostTransfers,
+    Latency,
+    NotNegative,
+    Phase,
+    Positive,
+    Record,
+    Section,
+    Series,
+    TransferSpan,
+    Trust,
+)
 from dlio_benchmark.waiting_cost import StallModel
 
 WALL_SAMPLES = "training.wall_samples"

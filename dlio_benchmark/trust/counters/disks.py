@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from dlio_benchmark.trust.counters.base import Counters, Reading, sys_path, text_of
+from dlio_benchmark.trust.counters import Counters, Reading, sys_path, text_of
 
 _SECTOR_BYTES = 512  # whatever the device's own block size
 _IN_MEMORY = ("zram", "ram")

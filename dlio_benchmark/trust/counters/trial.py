@@ -10,7 +10,7 @@ from dlio_benchmark.io import buffers
 from dlio_benchmark.io.storage.abilities import new_trial_name, trial_payload
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.trust.counters.base import Counters, Reading
+from dlio_benchmark.trust.counters import Counters, Reading
 from dlio_benchmark.trust.counters.links import REFRESH_SECONDS
 from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.units import MIB

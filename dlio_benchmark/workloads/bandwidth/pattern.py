@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.kinds import Flag, Positive
+from dlio_benchmark.config.fields import Flag, Positive
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import Ways
 from dlio_benchmark.io.payload import Payload, Recipe

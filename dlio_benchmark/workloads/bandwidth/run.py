@@ -17,11 +17,8 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.runtime.checks import require_buffer_memory, warn_if_reducible
-from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold, small_data
-from dlio_benchmark.runtime.flush import flush_caches
-from dlio_benchmark.runtime.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
+from dlio_benchmark.runtime.cold import flush_caches, is_warmed_by_lookup, make_cold, small_data
+from dlio_benchmark.runtime.context import RunContext, require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
@@ -31,11 +28,11 @@ from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, form
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
 from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning
 from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table
-from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles
+from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, preparation_step, preparation_tuning
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
-from dlio_benchmark.workloads.bandwidth.preparation import preparation_step, preparation_tuning
 from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
 from dlio_benchmark.workloads.bandwidth.wear_out import Stonewall
+from dlio_benchmark.workloads.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
 
 
 class BandwidthProbe:

@@ -11,7 +11,6 @@ import numpy as np
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.io import buffers
-from dlio_benchmark.io.batches import BatchSize
 from dlio_benchmark.io.buffers import Slots
 from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Payload, sector_words_in
 from dlio_benchmark.io.storage.base import Reader, Writer
@@ -22,6 +21,7 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.permutation import Indices
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.bandwidth.pattern import Pattern
+from dlio_benchmark.workloads.batches import BatchSize
 
 _BATCH_BYTES = 512 * KIB
 _MOST_SLOTS = 512

@@ -1,10 +1,28 @@
 """The figures that a run with increments or tiers adds. Logical, stored and metadata bytes are kept apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 
-from dlio_benchmark.measure.statscounter import Tally
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection, CheckpointSpan, Totals
+from dlio_benchmark.config.schema import TieringSettings
+from dlio_benchmark.io.streaming import Tuning
+from dlio_benchmark.measure.spanlog import Moments, SpanLog
+from dlio_benchmark.measure.statscounter import Stopwatch, Tally
+from dlio_benchmark.notices import Notice
+from dlio_benchmark.results import figures
+from dlio_benchmark.results.jsonfile import Json
+from dlio_benchmark.results.outcome import local_stamp
+from dlio_benchmark.results.schema.checkpointing import (
+    CheckpointPhase,
+    CheckpointSection,
+    CheckpointSpan,
+    TieringFigures,
+    Totals,
+)
+from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.trust.other_host import all_held
+from dlio_benchmark.trust.rules import Evidence, judge
+from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size
 
 
 def add_save_cost(span: CheckpointSpan, written: Tally, logical_bytes: int, is_full: bool) -> None:
@@ -44,3 +62,92 @@ def totals_of(section: CheckpointSection) -> Totals:
     if section.load:
         totals.restart_mean_seconds = section.load.mean_seconds
     return totals
+
+
+class PhaseRecord:
+    def __init__(self, context: RunContext, phase_name: str, tuning: Tuning) -> None:
+        self._most_listed = context.laps(0).most_listed
+        self._log: SpanLog[CheckpointSpan] = SpanLog(self._most_listed)
+        self.epoch_stats: Json = {}  # as DLIO keeps them: by rank 0's own clock
+        self._context, self._phase_name, self._tuning = context, phase_name, tuning
+        self._rank0_rates = Moments()
+        self._other_host: bool | None = None
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return self._log.tallies
+
+    def new_span(self, name: str, tally: Tally) -> CheckpointSpan:
+        span = figures.transfer_span(CheckpointSpan, tally, self._context.cluster)
+        span.name = name
+        return span
+
+    def add(self, label: str, span: CheckpointSpan, watch: Stopwatch, tally: Tally) -> None:
+        context = self._context
+        if not context.is_root:
+            return
+        self._log.add(tally, span)
+        self._rank0_rates.add(rank0_rate := tally.size_bytes / GIB / watch.seconds)
+        if self._log.count <= (self._most_listed or self._log.count):
+            self.epoch_stats[f"{self._phase_name}_ckpt{self._log.count}"] = {
+                "start": local_stamp(watch.started_epoch_seconds),
+                "end": local_stamp(watch.started_epoch_seconds + watch.seconds),
+                "duration": watch.seconds,
+                "throughput": rank0_rate,
+            }
+        series = "checkpoint.write" if self._phase_name == "save" else "checkpoint.read"
+        if not span.logical_bytes or span.bytes == span.logical_bytes:  # an increment's rate is no sign of a collapse
+            context.recorder.note_rate(series, "GiB/s", span.gib_per_second, span.duration_seconds)
+        if span.logical_bytes and span.blocked_seconds:
+            effective_rate = span.logical_bytes / GIB / span.blocked_seconds
+            context.recorder.note_rate("checkpoint.effective", "logical GiB/s", effective_rate, span.blocked_seconds)
+        context.recorder.keep("checkpointing", self._phase_name, span)
+        moved = f"{format_size(tally.size_bytes)} at " if span.logical_bytes else ""  # where it may vary
+        context.say(
+            f"{label}: {moved}{format_rate(tally.size_bytes / tally.seconds)} in "
+            f"{format_seconds(tally.seconds)} (slowest: rank {span.slowest_rank} on {span.slowest_host})"
+        )
+
+    def judge(self, phase: CheckpointPhase, evidence: Evidence) -> list[Notice]:
+        """Set the phase's trust, and return the warnings that go with it."""
+        return judge(phase, self.tallies, self._context.cluster, replace(evidence, other_host=self._other_host))
+
+    def note_other_host(self, held: bool | None) -> None:
+        self._other_host = all_held(self._other_host, held)
+
+    def phase(self) -> CheckpointPhase:
+        phase = figures.transfer_phase(CheckpointPhase, self._log, self._context.cluster, self._tuning)
+        figures.add_timelines(self._log.records, self._log.listed)
+        phase.checkpoints = self._log.records
+        phase.rank0_rate_mean_gib_per_second = self._rank0_rates.mean
+        return phase
+
+
+def tiering_figures(settings: TieringSettings, section: CheckpointSection) -> TieringFigures:
+    figures = TieringFigures(mode=settings.mode, scratch_versions=settings.scratch_versions)
+    if saves := section.saves:
+        drain_seconds = sum(save.drain_seconds or 0 for save in saves)
+        figures.drain_gib_per_second = sum(save.bytes for save in saves) / GIB / drain_seconds
+        figures.drain_wait_seconds = sum(save.drain_wait_seconds or 0.0 for save in saves)
+        figures.peak_backlog_checkpoints = max(save.backlog_checkpoints or 0 for save in saves)
+        figures.peak_backlog_bytes = max(save.backlog_bytes or 0 for save in saves)
+    if loads := section.loads:
+        figures.restart_mean_seconds = {
+            source: fmean(load.duration_seconds for load in loads if load.source == source)
+            for source in sorted({load.source for load in loads if load.source})
+        }
+    return figures
+
+
+def tiering_notices(section: CheckpointSection) -> Iterator[Notice]:
+    if section.saves:
+        yield Notice("tiered", "The write rate counts the time in scratch, and any wait, as well as the drain.")
+    if waits := [save.drain_wait_seconds for save in section.saves if save.drain_wait_seconds]:
+        waited = f"{counted(len(waits), 'checkpoint')} waited {format_seconds(sum(waits))} in all for room in scratch"
+        yield Notice("drain_behind", f"The drain could not keep up: {waited}.")
+
+
+def scratch_reads(loads: Sequence[CheckpointSpan]) -> Iterator[Notice]:
+    if from_scratch := sum(load.source in ("scratch", "mixed") for load in loads):
+        reads = counted(len(loads), "read")
+        yield Notice("scratch_reads", f"{from_scratch} of {reads} came from scratch, in whole or in part.")

@@ -1,10 +1,49 @@
 """What a run's checkpoints take in space, files and memory. `dlio plan` uses this, so it does not import numpy."""
 
-from dlio_benchmark.config.strategy import IncrementalSettings
+from itertools import accumulate
+
+from dlio_benchmark.config.schema import IncrementalSettings, Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import MIB, counted, format_size
-from dlio_benchmark.workloads.checkpoint.encoding.incremental import memory
 from dlio_benchmark.workloads.checkpoint.plan import Plan
+
+_MOST_CHUNKS = 2**31 - 1  # a stored entry has 32 bits
+
+# At the peak, working space included: for each chunk of the state, and for each that a later version adds.
+_BYTES_PER_CHUNK = {"basic": 160, "list": 240, "tree": 260}
+_BYTES_PER_NEW_CHUNK = {"basic": 0, "list": 48, "tree": 80}
+
+METHODS = tuple(_BYTES_PER_CHUNK)
+
+
+def bytes_per_chunk(settings: IncrementalSettings, versions: int) -> int:
+    """`versions` is how many the run writes."""
+    increments = max(0, min(versions, settings.full_every) - 1)
+    added = increments * settings.stored_share * _BYTES_PER_NEW_CHUNK[settings.method]
+    return _BYTES_PER_CHUNK[settings.method] + round(added)
+
+
+def digest_bytes(settings: IncrementalSettings, versions: int, state_bytes: int) -> int:
+    return -(-state_bytes // settings.chunk_size) * bytes_per_chunk(settings, versions)
+
+
+def describe(settings: IncrementalSettings, versions: int, state_bytes: int) -> str:
+    size = format_size(digest_bytes(settings, versions, state_bytes))
+    return f"up to {size} of digests ({bytes_per_chunk(settings, versions)} bytes a chunk)"
+
+
+def require_memory(settings: IncrementalSettings, versions: int, states: list[int], host_bytes: int) -> None:
+    """`states` holds the size of the state of each rank on one host. They may take half of its memory."""
+    needed_bytes = sum(digest_bytes(settings, versions, state_bytes) for state_bytes in states)
+    excess = max(2 * needed_bytes / host_bytes, max(states) / settings.chunk_size / _MOST_CHUNKS)
+    if excess > 1:
+        least_bytes = 1 << int(settings.chunk_size * excess).bit_length()
+        raise InputError(
+            f"the digests would take {format_size(needed_bytes)} on a host with {format_size(host_bytes)}, at "
+            f"{bytes_per_chunk(settings, versions)} bytes a chunk. Raise incremental.chunk_size to "
+            f"{format_size(least_bytes)} or more."
+        )
+
 
 _LIBRARY_BYTES = 400 * MIB
 _MOST_MEMORY_SHARE = 0.8  # the page cache needs room too
@@ -76,13 +115,13 @@ class IncrementalFootprint(Footprint):
         return self.stored_bytes(0, max(plan.bytes_by_rank))
 
     def memory_bytes(self, count: int, state_bytes: int) -> int:
-        return memory.digest_bytes(self._settings, count, state_bytes)
+        return digest_bytes(self._settings, count, state_bytes)
 
     def describe_memory(self, count: int, state_bytes: int) -> str:
-        return memory.describe(self._settings, count, state_bytes)
+        return describe(self._settings, count, state_bytes)
 
     def require_memory(self, count: int, states: list[int], host_bytes: int) -> None:
-        memory.require_memory(self._settings, count, states, host_bytes)
+        require_memory(self._settings, count, states, host_bytes)
 
 
 class EngineFootprint(Footprint):
@@ -109,4 +148,61 @@ class EngineFootprint(Footprint):
 def footprint_of(settings: IncrementalSettings, engine: str = "stream", is_asynchronous: bool = False) -> Footprint:
     if engine != "stream":
         return EngineFootprint(is_asynchronous)
-    return IncrementalFootprint(settings) if settings.method in memory.METHODS else Footprint()
+    return IncrementalFootprint(settings) if settings.method in METHODS else Footprint()
+
+
+_TRAINING_SOAK_KEEP = 10
+
+
+class Versions:
+    def __init__(self, settings: Settings, count: int) -> None:
+        self.count = count
+        # A soak holds as much as the same run would without a duration.
+        soak_keep = settings.run.duration and (settings.checkpoint.num_checkpoints_write or _TRAINING_SOAK_KEEP)
+        self.keep = min(settings.run.keep_checkpoints or int(soak_keep or count), count)
+        self.footprint = footprint_of(settings.incremental, settings.run.engine, settings.run.engine_async)
+        # A plain run removes the oldest before it writes the next, so that a big model runs on a small disk.
+        # Otherwise an old one goes only once a new one is whole, so that a crash always leaves one to restart from.
+        self.removes_before_writing = settings.checkpoints_are_plain
+        self._chain_length = settings.incremental.full_every if settings.incremental.is_on else 1
+        self._scratch_versions = settings.tiering.scratch_versions if settings.tiering.is_on else 0
+
+    def end_at(self, count: int) -> None:
+        """A soak learns its count only when its time is up."""
+        self.count, self.keep = count, min(self.keep, count)
+
+    def chain_start(self, number: int) -> int:
+        """To keep a checkpoint is to keep everything from here up to it."""
+        return self.footprint.chain_start(max(0, number))
+
+    @property
+    def most_held(self) -> int:
+        """The number of checkpoints in the checkpoint folder at one time."""
+        return min(self.count, self._held + self._chain_length - 1)
+
+    @property
+    def most_in_scratch(self) -> int:
+        return min(self.count, self._scratch_versions + self._chain_length - 1)
+
+    def space_bytes(self, state_bytes: int) -> int:
+        """The most that a rank holds in the checkpoint folder."""
+        return self._peak_bytes(state_bytes, self._held)
+
+    def scratch_bytes(self, state_bytes: int) -> int:
+        """The most that a rank holds in scratch."""
+        return self._peak_bytes(state_bytes, self._scratch_versions) if self._scratch_versions else 0
+
+    def kept_bytes(self, state_bytes: int) -> int:
+        """What is left when the run ends."""
+        kept = range(self.chain_start(self.count - self.keep), self.count)
+        return sum(self.footprint.stored_bytes(number, state_bytes) for number in kept)
+
+    @property
+    def _held(self) -> int:
+        return self.keep if self.removes_before_writing else self.keep + 1
+
+    def _peak_bytes(self, state_bytes: int, held: int) -> int:
+        count = min(self.count, held + 2 * self._chain_length)  # from there on, the pattern repeats
+        sizes = (self.footprint.stored_bytes(number, state_bytes) for number in range(count))
+        before = [0, *accumulate(sizes)]
+        return max((before[end] - before[self.chain_start(end - held)] for end in range(1, count + 1)), default=0)

@@ -6,6 +6,7 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 
 import dataclasses
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,15 +14,13 @@ from typing import Annotated, Any
 import msgspec
 
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import MAX_RANKS, Model, RunSettings
-from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.config.schema import MAX_RANKS, IncrementalSettings, Model, RunSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Count, Format, check_hosts, checked_recipe
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
-from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
-from dlio_benchmark.workloads.checkpoint.plan import Plan, check_limits, checkpoint_order
+from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
 
@@ -190,3 +189,19 @@ def _link(stored: _StoredLink) -> ChainLink:
 
 
 _FORMAT = Format("dlio_benchmark checkpoint", 3, _Stored, _convert)
+
+
+SCOPE = "checkpoints"  # of the lease on their folder
+
+_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
+
+
+def stored_names(storage: Storage) -> list[str]:
+    """The names that are those of checkpoints, oldest first."""
+    orders = {name: order for name in storage.list() if (order := checkpoint_order(name))}
+    return sorted(orders, key=orders.__getitem__)
+
+
+def holds_checkpoint(storage: Storage, name: str) -> bool:
+    """A folder may be left with nothing but someone else's files in it."""
+    return any(file == FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from statistics import fmean, pstdev
 
-from dlio_benchmark.results.checkpoint_cost import CheckpointCost, cost_table
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.results.strategies import CheckpointCost, cost_table
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
+from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding
-from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
 from dlio_benchmark.workloads.checkpoint.figures import totals_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement

@@ -1,9 +1,12 @@
 """Checks stored checkpoints, every byte, from their manifests alone."""
 
 import contextlib
+import math
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import CorruptError, InputError, StorageError
@@ -13,12 +16,54 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.ownership.lease import SoleLeases
 from dlio_benchmark.units import counted, format_size
 from dlio_benchmark.workloads.checkpoint import manifests
-from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
-from dlio_benchmark.workloads.checkpoint.gaps import find_gaps
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
+from dlio_benchmark.workloads.checkpoint.encoding.base import Tier
+from dlio_benchmark.workloads.checkpoint.manifests import SCOPE, Manifest, holds_checkpoint, stored_names
+from dlio_benchmark.workloads.checkpoint.plan import Names, checkpoint_order
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
-from dlio_benchmark.workloads.checkpoint.stored import SCOPE, holds_checkpoint, stored_names
-from dlio_benchmark.workloads.checkpoint.tier import Tier
+
+_MOST_NAMED = 1000  # for each run
+
+
+class Gap(NamedTuple):
+    name: str
+    is_lost: bool  # or else it may never have been written
+    detail: str
+
+
+def find_gaps(found: list[Manifest], present: set[str]) -> Iterator[Gap]:
+    """`found` is oldest first. A later run may have removed whatever has one of its names, or was built on that."""
+    runs: dict[tuple[str, str], list[Manifest]] = {}
+    for manifest in found:
+        runs.setdefault((manifest.run_started_utc, manifest.recipe.seed), []).append(manifest)
+    later: list[Names] = []
+    for _, run in sorted(runs.items(), reverse=True):
+        series, footprint = run[-1].series, encoding_of(run[-1]).footprint
+        names = series.names if series else _least_names(run)
+        numbers = [names.number_of(manifest.name) for manifest in run if manifest.name in names]
+        if not numbers:
+            continue
+        first, last = min(numbers), max(numbers)
+        if series and not later:
+            # Unless the run got to its end, it may have made room for one more.
+            first = min(first, footprint.chain_start(max(0, min(last + 2, len(names)) - series.keep)))
+        absent = (name for name in map(names.__getitem__, range(first, last)) if name not in present)
+        for name in islice((name for name in absent if not any(name in others for others in later)), _MOST_NAMED):
+            yield Gap(name, True, "its run wrote it, and it is gone. Write the checkpoints again.")
+        unwritten = len(names) - last - 1
+        may_have_gone_on = series and not later and run[-1].complete and unwritten and not names.is_endless
+        if may_have_gone_on and names[last + 1] not in present:
+            more = f", and {unwritten - 1:,} more" if unwritten > 1 else ""
+            yield Gap(names[last + 1], False, f"its run was to write it{more}. It is lost, or the run was stopped.")
+        later.append(names)
+
+
+def _least_names(run: list[Manifest]) -> Names:
+    """What a run whose manifests give no series must have written. It saved at every multiple of some step."""
+    orders = [order for manifest in run if (order := checkpoint_order(manifest.name))]
+    epoch = orders[-1][0]
+    steps = [order[1] for order in orders if order[0] == epoch]
+    return Names(range(min(steps), max(steps) + 1, math.gcd(*steps) or 1), range(epoch, epoch + 1))
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,17 @@ import time
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.extras import require_engine
 from dlio_benchmark.results.outcome import Outcome, local_stamp
+from dlio_benchmark.runtime.cold import flush_caches, report_data_size
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import report_data_size
-from dlio_benchmark.runtime.flush import flush_caches
 from dlio_benchmark.runtime.timing import pause
 from dlio_benchmark.units import counted, format_seconds
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
-from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
-from dlio_benchmark.workloads.checkpoint.plan import as_subset, plan_benchmark
+from dlio_benchmark.workloads.checkpoint.placement import placement_for
+from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, plan_benchmark
+from dlio_benchmark.workloads.checkpoint.reader import CheckpointReader
 from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
-from dlio_benchmark.workloads.checkpoint.restore.reader import CheckpointReader
-from dlio_benchmark.workloads.checkpoint.restore.search import find_restore_points
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules
+from dlio_benchmark.workloads.checkpoint.search import find_restore_points
 
 
 class Checkpointing(Workload):

@@ -11,7 +11,6 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import MetadataSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io import buffers
-from dlio_benchmark.io.batches import BatchSize
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.directory import Directory
 from dlio_benchmark.io.streaming import wrong_data
@@ -19,6 +18,7 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter
 from dlio_benchmark.permutation import Permutation
 from dlio_benchmark.units import KIB
+from dlio_benchmark.workloads.batches import BatchSize
 from dlio_benchmark.workloads.metadata.tree import TreeManifest, item_names
 
 _BATCH_BYTES = 512 * KIB

@@ -14,9 +14,8 @@ from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold
-from dlio_benchmark.runtime.side_files import METADATA_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
 from dlio_benchmark.trust.other_host import OtherHosts, all_held
 from dlio_benchmark.trust.rules import Evidence, judge
@@ -31,6 +30,7 @@ from dlio_benchmark.workloads.metadata.items import Items
 from dlio_benchmark.workloads.metadata.stored_tree import StoredTree
 from dlio_benchmark.workloads.metadata.tree import MAX_FOLDERS, Shape, TreeManifest
 from dlio_benchmark.workloads.metadata.wear_out import Stonewall
+from dlio_benchmark.workloads.side_files import METADATA_COLUMNS, RankTable, StatusFile
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}

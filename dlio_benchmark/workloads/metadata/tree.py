@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.kinds import Flag
+from dlio_benchmark.config.fields import Flag
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import Iterations, Ways
 from dlio_benchmark.io.payload import Payload, Recipe

@@ -12,8 +12,7 @@ from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.ownership.proof import Usage
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.runtime.checks import require_buffer_memory
-from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.base import Workload

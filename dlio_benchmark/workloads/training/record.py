@@ -1,26 +1,60 @@
 """Rank 0's record of a training run's passes, and its part of the result."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from operator import add
 from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import SpanLog
+from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.results.schema.training import WALL_SAMPLES, Epoch, Passes, TrainingSection
+from dlio_benchmark.runtime.cold import report_data_size
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import report_data_size
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
-from dlio_benchmark.trust.rules import Evidence
+from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import OwnSteps
 from dlio_benchmark.workloads.training.figures import PassTally, dlio_metrics, epoch_figures, passes_figures
-from dlio_benchmark.workloads.training.proof import judge_passes
 from dlio_benchmark.workloads.training.schedule import Schedule
+
+_COMPUTE_BOUND_PERCENT = 90
+_BARRIER_SHARE = 0.05
+_BARRIER_RATIO = 2
+
+
+def judge_passes(
+    passes: Passes, log: SpanLog[tuple[Epoch, PassTally]], samples: int, cluster: Cluster, evidence: Evidence
+) -> list[Notice]:
+    """Set the trust and the limit, and return the warnings that go with them. A pass has that many `samples`."""
+    reads, tallies = log.tallies, [tally for _, tally in log.records]
+    # Samples that were read in the first step, or during a checkpoint, cost the counted steps nothing.
+    epoch, tally = min(log.records, key=lambda pair: pair[0].counted_io_fraction or 0)
+    evidence.counted_share = epoch.counted_io_fraction or 0
+    evidence.reader_ratio = epoch.samples_per_second * tally.busiest_reader_seconds / samples
+    found = judge(passes, reads, cluster, evidence)
+    if passes.limit == "storage" and min(passes.au_percents, default=0) >= _COMPUTE_BOUND_PERCENT:
+        passes.limit = "unknown"
+        passes.limit_evidence = f"{passes.limit_evidence} The compute time set the pace."
+    notices = _slow_barrier(tallies, evidence.label)
+    if notices and passes.limit == "storage":
+        passes.limit = "unknown"
+    return found + notices
+
+
+def _slow_barrier(tallies: Sequence[PassTally], label: str) -> list[Notice]:
+    """A rank also waits there for any other rank's batch. So only what all stalls together cannot explain counts."""
+    barrier_seconds = sum(tally.barrier_seconds / tally.ranks for tally in tallies)
+    share = barrier_seconds / sum(tally.seconds for tally in tallies)
+    if share < _BARRIER_SHARE or barrier_seconds < _BARRIER_RATIO * sum(tally.stall_seconds for tally in tallies):
+        return []
+    return [Notice("slow_barrier", f"In the {label}, {share:.0%} of the time went to ranks waiting for each other.")]
+
 
 LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
 

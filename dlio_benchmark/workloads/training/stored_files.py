@@ -1,16 +1,23 @@
 """What lies in a dataset's place: finding it, and removing it at the end of a run."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from dlio_benchmark.activity import Activity
+from dlio_benchmark.activity import CHECKS, Activity
+from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.posix import hidden_draft_of
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.ownership.proof import NotOurs, foreign_manifests, require_own_manifest
-from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
+from dlio_benchmark.workloads.training.dataset import manifest
 from dlio_benchmark.workloads.training.dataset.files import DatasetFiles, stored_indices
+from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
 from dlio_benchmark.workloads.training.dataset.layout import Split
+from dlio_benchmark.workloads.training.dataset.loader import Dataset
+from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest
 
 SCOPE = "dataset"
 REMEDY = "It was not generated here. Use the dataset as it is, or choose another data_folder."
@@ -56,3 +63,75 @@ def refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:
     for index in range(split.folders):
         storage.refresh(split.folder(index))
         activity.advance()
+
+
+# These are read from the files, and DLIO's workloads give them only for generation.
+_GENERATION_ONLY_KEYS = ("row_group_size", "compression")
+# These shape the files, but no figure of a run's is worked out from them. Scripts often give them only for generation.
+_SHAPING_KEYS = ("record_length_bytes_stdev", "record_element_type")
+
+
+class FoundSplit(NamedTuple):
+    split: Split  # as it is stored
+    dataset: Dataset
+
+
+def find_data(
+    context: RunContext, storage: Storage, format: DataFormat, wanted: dict[str, Split]
+) -> dict[str, FoundSplit]:
+    """A collective. Rank 0 looks at one file of each split, whatever their number."""
+    context.activity.enter(CHECKS)
+    with refusing():
+        stored = context.group.from_root(lambda: {name: _look_at(storage, split) for name, split in wanted.items()})
+        for split, generated in stored.values():
+            if generated:
+                warn_if_reducible(context, generated.recipe)
+                if details := _differences(wanted[split.name], generated, _SHAPING_KEYS):
+                    context.warn("generated_otherwise", f"The {split.name} files were read as they are: {details}.")
+            if context.leads_host:
+                context.run(partial(refresh_folders, storage, split, context.activity))
+            context.run(partial(storage.try_reading, split.key(0)))
+    context.group.barrier()
+    check = context.settings.streaming.verify != "none"
+    return {
+        name: FoundSplit(split, _dataset(storage, format, check, split, generated))
+        for name, (split, generated) in stored.items()
+    }
+
+
+def _dataset(
+    storage: Storage, format: DataFormat, check: bool, split: Split, generated: DatasetManifest | None
+) -> Dataset:
+    # Text compresses, and so do the small integers that parquet widens.
+    is_reducible = split.settings.format in ("csv", "parquet") or bool(generated and generated.recipe.is_reducible)
+    if not generated:
+        return Dataset(storage, format, check, ours=False, is_reducible=is_reducible)
+    recipe = None if generated.mixed_seeds else generated.recipe
+    return Dataset(storage, format, check, True, recipe, is_reducible, generated.content.get("compression") != "none")
+
+
+def _look_at(storage: Storage, wanted: Split) -> tuple[Split, DatasetManifest | None]:
+    if not (split := wanted.as_stored(storage)):
+        message = "there is no such dataset. Generate it first, or correct the dataset's folder, format and counts."
+        raise InputError(message, storage.locate(wanted.key(0)))
+    generated = manifest.load(storage, split)
+    if not generated or max(1, generated.subfolders) != split.folders:  # then it speaks of other files
+        return split, None
+    if not generated.complete:
+        raise CorruptError("its generation did not finish. Run that again; it resumes.", storage.locate(split.name))
+    if not manifest.describes(generated, storage, split):
+        remedy = f"If another dataset was put here, remove {storage.locate(split.manifest_key)}."
+        message = f"the file is damaged, or is not the one that was generated. {remedy}"
+        raise CorruptError(message, storage.locate(split.key(0)))
+    free = {*_GENERATION_ONLY_KEYS, *_SHAPING_KEYS} - ({"record_element_type"} if split.settings.record_dims else set())
+    if details := _differences(split, generated, manifest.content_of(split).keys() - free):
+        raise InputError(f"it was generated otherwise ({details}). Give the same settings.", storage.locate(split.name))
+    made = manifest.split_as_generated(split, generated).settings
+    return replace(
+        split, settings=replace(split.settings, **{key: getattr(made, key) for key in _SHAPING_KEYS})
+    ), generated
+
+
+def _differences(split: Split, generated: DatasetManifest, keys: Collection[str]) -> str:
+    asked, made = manifest.content_of(split), generated.content
+    return "; ".join(f"{key} was {made.get(key)!s:.60}" for key in asked if key in keys and asked[key] != made.get(key))

@@ -11,24 +11,21 @@ from dlio_benchmark.io import buffers
 from dlio_benchmark.io.streaming import Tuning, tune
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.runtime.checks import require_buffer_memory
-from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.flush import flush_caches
+from dlio_benchmark.runtime.cold import flush_caches
+from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import observer_of
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.checkpoint.names import ENDLESS, Names
+from dlio_benchmark.workloads.checkpoint.placement import placement_for
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
-from dlio_benchmark.workloads.checkpoint.placement.choice import placement_for
-from dlio_benchmark.workloads.checkpoint.plan import as_subset, make_plan
+from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, make_plan
 from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
 from dlio_benchmark.workloads.training.dataset.formats import load_format
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import Pass
-from dlio_benchmark.workloads.training.find_data import FoundSplit, find_data
 from dlio_benchmark.workloads.training.generate import Generation, refuse_scale
 from dlio_benchmark.workloads.training.record import TrainingRecord
 from dlio_benchmark.workloads.training.schedule import schedules_of, share_of
-from dlio_benchmark.workloads.training.stored_files import SCOPE, claim_dataset, remove_if_ours
+from dlio_benchmark.workloads.training.stored_files import SCOPE, FoundSplit, claim_dataset, find_data, remove_if_ours
 
 _MOST_AUTOMATIC_THREADS = 8
 _SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended

@@ -14,19 +14,17 @@ from hypothesis import strategies as st
 from support import flip_bit, overwrite
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.config.schema import Settings, StorageSettings
-from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.config.schema import IncrementalSettings, Settings, StorageSettings
 from dlio_benchmark.errors import CorruptError
 from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.streaming import Streamer, Tuning
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import HEADER_BYTES, Delta, encode, places
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.memory import digest_bytes
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.restart import restart
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.save import Increments, identity_of
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
-from dlio_benchmark.workloads.checkpoint.versions import Versions
+from dlio_benchmark.workloads.checkpoint.footprint import Versions, digest_bytes
 
 METHODS = ("basic", "list", "tree")
 PATTERNS = ("scattered", "contiguous", "frozen_prefix", "moved", "all")

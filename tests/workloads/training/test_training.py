@@ -8,7 +8,7 @@ import pytest
 from fixtures import ON_A_BUSY_DISK
 from support import PUBLISHED, files_in, overrides, strict_json, tracing, wait_until
 
-from dlio_benchmark.cli.workload_files import workload_files
+from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.waiting_cost import IntervalModel, StallModel
 

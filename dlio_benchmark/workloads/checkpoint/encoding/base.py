@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.config.schema import IncrementalSettings
 from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.statscounter import TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.proof import ListedFile
@@ -14,7 +16,14 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.checkpoint.footprint import Footprint
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.tier import Tier
+
+
+@dataclass(frozen=True)
+class Tier:
+    storage: Storage
+    streamer: Streamer  # with the threads and buffers that suit this storage
+    memory_share: float = 1.0  # of streaming.memory_limit
+
 
 # Given each of a run's manifests in turn, it makes the step that writes one rank's part. Only the step is timed.
 RankWriter = Callable[[Manifest], TimedStep]

@@ -15,7 +15,7 @@ from dlio_benchmark.errors import CorruptError, InputError
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import FileStatus, Storage
 from dlio_benchmark.io.storage.oserrors import explained
-from dlio_benchmark.io.tensorfiles.distributed import INDEX
+from dlio_benchmark.io.tensorfiles.archives import INDEX
 from dlio_benchmark.io.tensorfiles.source import Source, TensorReader
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
@@ -23,11 +23,10 @@ from dlio_benchmark.ownership.proof import ListedFile, first_data
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import KIB, MIB
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, key_in
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, Tier, key_in
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.models.shares import Piece
 from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 _MARK_WITHIN_BYTES = 16 * KIB
 _CHECKED_BYTES = 4 * MIB

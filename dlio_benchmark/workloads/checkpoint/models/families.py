@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dlio_benchmark.config import fields
-from dlio_benchmark.config.schema import Model
-from dlio_benchmark.config.tensors import MAX_EXPERTS, MAX_LAYERS, TensorGroup
+from dlio_benchmark.config.schema import MAX_EXPERTS, MAX_LAYERS, Model, TensorGroup
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3")
 

@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from dlio_benchmark.config import limits
-from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.config.tensors import TensorGroup, tensor_group
+from dlio_benchmark.config.schema import Settings, TensorGroup, tensor_group
 from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import parse_json

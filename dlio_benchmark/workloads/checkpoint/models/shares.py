@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dlio_benchmark.config import limits
-from dlio_benchmark.config.schema import DATATYPE_BYTES, Model
-from dlio_benchmark.config.tensors import TensorGroup
+from dlio_benchmark.config.schema import DATATYPE_BYTES, Model, TensorGroup
 from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"

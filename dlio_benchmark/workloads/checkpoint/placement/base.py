@@ -1,31 +1,60 @@
 """A placement decides where a checkpoint goes, and when it counts as durable."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
 
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.streaming import Streamer
+from dlio_benchmark.io.streaming import Streamer, Tuning, tune
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, CheckpointSpan
-from dlio_benchmark.runtime.context import RunContext
+from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import observer_of, pause, time_span
 from dlio_benchmark.trust.observer import Observer
-from dlio_benchmark.trust.other_host import OtherHosts
+from dlio_benchmark.trust.other_host import OtherHosts, Tail
 from dlio_benchmark.trust.rules import Evidence
-from dlio_benchmark.workloads.checkpoint.earlier import stored_checkpoints
-from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_for
-from dlio_benchmark.workloads.checkpoint.figures import add_save_cost
-from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
-from dlio_benchmark.workloads.checkpoint.names import Names
-from dlio_benchmark.workloads.checkpoint.placement.memory import require_encoding_memory, tuning_for
-from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
-from dlio_benchmark.workloads.checkpoint.stored import SCOPE
-from dlio_benchmark.workloads.checkpoint.tier import Tier
-from dlio_benchmark.workloads.checkpoint.versions import Versions
+from dlio_benchmark.workloads.checkpoint.encoding import encoding_for
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, Tier
+from dlio_benchmark.workloads.checkpoint.figures import PhaseRecord, add_save_cost
+from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder, stored_checkpoints
+from dlio_benchmark.workloads.checkpoint.footprint import Versions
+from dlio_benchmark.workloads.checkpoint.manifests import SCOPE
+from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
+
+
+def tuning_for(
+    context: RunContext, plan: Plan, encoding: Encoding, storage: Storage, memory_share: float, writes: bool
+) -> Tuning:
+    streaming, traits = context.settings.streaming, storage.traits
+    if writes and not traits.random_writes:
+        if (streaming.threads or 1) > 1:
+            finding = "This mount takes only sequential writes, so each rank wrote with one thread."
+            context.warn("sequential_writes", finding)
+        streaming = replace(streaming, threads=1)
+    tuning = tune(
+        streaming,
+        traits.for_writing() if writes else traits.for_reading(),
+        context.cluster.own_cpus(context.rank),
+        encoding.footprint.largest_file_bytes(plan),
+        memory_share,
+        encoding.needs_spare_buffers,
+    )
+    if tuning.threads < (streaming.threads or 0):
+        context.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
+    require_buffer_memory(context, tuning)
+    return tuning
+
+
+def require_encoding_memory(context: RunContext, plan: Plan, encoding: Encoding, count: int) -> None:
+    """A collective, for a job that writes that many checkpoints. A restart needs as much as one."""
+    if context.is_root:
+        for host in context.cluster.hosts:
+            states = [plan.bytes_by_rank[rank] for rank in host.ranks]
+            encoding.footprint.require_memory(count, states, host.memory_limit_bytes)
+    context.group.barrier()
 
 
 class Placement(ABC):
@@ -174,3 +203,41 @@ class Placement(ABC):
         elif blocked_seconds := written.peaks.get("blocked_seconds"):  # by an asynchronous engine
             span.blocked_seconds = blocked_seconds
         return span
+
+
+class Untiered(Placement):
+    @property
+    def name(self) -> str:
+        return ""
+
+    def prepare(self) -> None:
+        storage = self._context.open_storage(self._context.settings.checkpoint.checkpoint_folder)
+        if claim := self._open_persistent(storage):
+            self._prepare_saves(claim, self.persistent)
+
+    def pause(self, seconds: float) -> None:
+        self._make_room()  # first, so that the storage can settle in the pause
+        super().pause(seconds)
+
+    def save(self) -> None:
+        number = self._saved
+        self._make_room()
+        watch, tally = self._timed_write(self.folder, self._next_step(), self._observer)
+        self._confirm_on_other_hosts(number)
+        self.folder.commit(number)
+        self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
+        self.folder.evict(number)
+        self.folder.apply_keep_limit(number)
+
+    def _confirm_on_other_hosts(self, number: int) -> None:
+        if self.is_shared and not self._unsynced:
+            manifest = self.folder.manifest(number)
+            held = self.other_hosts.confirm_writes(
+                lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)),
+                self.plan.size_bytes / self.plan.file_count,
+            )
+            self.record.note_other_host(held)
+
+    def _make_room(self) -> None:
+        if self.versions.removes_before_writing:
+            self.folder.apply_keep_limit(self._saved)

@@ -7,8 +7,7 @@ from operator import add
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.storage import open_storage
-from dlio_benchmark.io.storage.base import Storage, true_location
-from dlio_benchmark.io.storage.worker_only import worker_only
+from dlio_benchmark.io.storage.base import Storage, true_location, worker_only
 from dlio_benchmark.machine import same_file_system
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
@@ -18,13 +17,12 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
 from dlio_benchmark.units import format_seconds, format_size
+from dlio_benchmark.workloads.checkpoint.encoding.base import Tier
+from dlio_benchmark.workloads.checkpoint.figures import tiering_figures, tiering_notices
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
-from dlio_benchmark.workloads.checkpoint.names import Names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
-from dlio_benchmark.workloads.checkpoint.placement.tier_figures import tiering_figures, tiering_notices
-from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.tier import Tier
+from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
 
 _POLL_SECONDS = 0.05
 _SCRATCH_SHARE = 0.25  # of streaming.memory_limit; local calls need smaller buffers than remote ones

@@ -7,9 +7,9 @@ from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.proof import Content, ListedFile
-from dlio_benchmark.results.break_even import curve_of
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection, IncrementalFigures
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, key_in
+from dlio_benchmark.results.strategies import curve_of
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Tier, key_in
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.content import DeltaContent
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.restart import restart
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.save import Increments, identity_of
@@ -17,7 +17,6 @@ from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 from dlio_benchmark.workloads.checkpoint.figures import dedup_ratio
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.tier import Tier
 
 
 class Incremental(Encoding):

@@ -8,11 +8,39 @@ and Y, with an entry each, and refers the third chunk to chunk 0 of the first ve
 has one entry for X and Y, since they are the two children of one node. D is fixed, and needs no entry.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from dlio_benchmark.permutation import Indices
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import Delta, nodes_at, places, runs_of
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests, digests_of
+
+Digests = NDArray[np.bytes_]
+
+DIGEST = np.dtype("S16")
+
+
+def digests_of(data: bytes | memoryview, chunk_bytes: int) -> Digests:
+    return digests_of_each(data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
+
+
+def digests_of_each(chunks: Iterable[bytes | memoryview]) -> Digests:
+    packed = bytearray()
+    for chunk in chunks:
+        packed += xxh3_128_digest(chunk)
+    return np.frombuffer(packed, DIGEST)
+
+
+def levels_of(leaves: Digests) -> list[Digests]:
+    """From the leaves up to the root. An odd last node is carried up as it is."""
+    levels = [leaves]
+    while paired := len(levels[-1]) // 2 * 2:
+        parents = digests_of(levels[-1][:paired].tobytes(), 2 * DIGEST.itemsize)
+        levels.append(np.concatenate([parents, levels[-1][paired:]]))
+    return levels
+
 
 # A node's fate says what its entry will be. It is one of these two, or else the place that it is shifted from.
 _NO_ENTRY = -1  # it is fixed, or its children keep entries of their own; a look-up also gives this for "not seen"

@@ -13,8 +13,7 @@ from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import Identity, encode
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.gather import gather
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.merkle import DIGEST, Digests
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, History
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 
 _SCAN_BYTES = MIB  # what is made must still be in the CPU's cache when it is hashed

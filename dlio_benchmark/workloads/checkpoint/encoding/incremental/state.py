@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.config.schema import IncrementalSettings
 from dlio_benchmark.io.buffers import Buffer, round_up
 from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, Recipe, first_wrong_byte, sector_words_in
 from dlio_benchmark.permutation import Indices, Permutation

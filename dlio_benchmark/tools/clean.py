@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.errors import DeniedError
+from dlio_benchmark.config.training import FORMATS, DatasetSettings
+from dlio_benchmark.errors import CorruptError, DeniedError
 from dlio_benchmark.io.storage.abilities import TRIAL_NAME, trial_payload
 from dlio_benchmark.io.storage.base import Storage, Upload, draft_of
 from dlio_benchmark.io.storage.documents import MARK
@@ -21,10 +24,60 @@ from dlio_benchmark.ownership.proof import (
     Usage,
     first_data,
     foreign_manifests,
+    own_uploads,
 )
-from dlio_benchmark.ownership.uploads import own_uploads
-from dlio_benchmark.tools.inventory import is_manifest_name, lease_folder_of, listed_by, manifests_for
 from dlio_benchmark.trust.counters.trial import TRIAL_BYTES
+from dlio_benchmark.workloads.bandwidth import pattern
+from dlio_benchmark.workloads.bandwidth.files import WrittenFiles
+from dlio_benchmark.workloads.checkpoint import manifests as checkpoint_manifest
+from dlio_benchmark.workloads.checkpoint.folder import CheckpointFiles
+from dlio_benchmark.workloads.metadata.stored_tree import TreeFiles
+from dlio_benchmark.workloads.training.dataset.files import DatasetFiles
+from dlio_benchmark.workloads.training.dataset.layout import Split
+
+_DATASET_MANIFEST = re.compile(rf"\.(train|valid)\.(.*)_of_(\d+)\.({'|'.join(FORMATS)})\.json")
+_BANDWIDTH_MANIFEST = re.compile(r"\.(.+)\.manifest\.json")
+
+
+def is_manifest_name(name: str) -> bool:
+    is_own_folders = name == checkpoint_manifest.FILE_NAME
+    return is_own_folders or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
+
+
+def lease_folder_of(folder: str, name: str) -> str:
+    """A checkpoint or a tree has a folder of its own, and its job's lease is in the one above."""
+    return posixpath.dirname(folder) if name == checkpoint_manifest.FILE_NAME else folder
+
+
+def listed_by(storage: Storage, name: str) -> list[ManifestFiles]:
+    """What the file of this name, at the top of the storage, speaks for. Nothing, unless it is a sound manifest."""
+    with contextlib.suppress(CorruptError):
+        if name == checkpoint_manifest.FILE_NAME:
+            with contextlib.suppress(CorruptError):
+                return [*TreeFiles.load(storage, "")] or _checkpoint_in(storage)
+            return _checkpoint_in(storage)
+        if match := _BANDWIDTH_MANIFEST.fullmatch(name):
+            return [*WrittenFiles.load(storage, match[1])]
+        if match := _DATASET_MANIFEST.fullmatch(name):
+            total = int(match[3])
+            split = Split(match[1], total, 0, DatasetSettings(format=match[4], file_prefix=match[2]), total)
+            return [found] if (found := DatasetFiles.load(storage, split)) else []
+    return []
+
+
+def _checkpoint_in(storage: Storage) -> list[ManifestFiles]:
+    return [CheckpointFiles("", manifest)] if (manifest := checkpoint_manifest.load(storage, "")) else []
+
+
+def manifests_for(key: str) -> Iterator[tuple[str, str]]:
+    """The folder and name of each manifest that could cover a file."""
+    folder, _, name = key.rpartition("/")
+    yield folder, checkpoint_manifest.FILE_NAME
+    if match := re.fullmatch(r"(.+)\.\d{8}", name):
+        yield folder, pattern.manifest_key(match[1])
+    if match := re.fullmatch(r"(?:(.*)/)?(train|valid)/(?:\d+/)?([^/]*)_\d+(_of_\d+\.\w+)", key):
+        yield match[1] or "", f".{match[2]}.{match[3]}{match[4]}.json"
+
 
 MOST_NAMED_FILES = 20  # for each manifest
 

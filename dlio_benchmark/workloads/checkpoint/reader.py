@@ -9,21 +9,18 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
+from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.runtime.eviction import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.trust.rules import Evidence
-from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
-from dlio_benchmark.workloads.checkpoint.encoding.choice import encoding_of
+from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
+from dlio_benchmark.workloads.checkpoint.encoding.base import Restore, Tier
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
-from dlio_benchmark.workloads.checkpoint.figures import add_restart_source
+from dlio_benchmark.workloads.checkpoint.figures import PhaseRecord, add_restart_source, scratch_reads
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
-from dlio_benchmark.workloads.checkpoint.placement.tier_figures import scratch_reads
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
-from dlio_benchmark.workloads.checkpoint.record import PhaseRecord
-from dlio_benchmark.workloads.checkpoint.restore.listing import RestorePoint
-from dlio_benchmark.workloads.checkpoint.tier import Tier
+from dlio_benchmark.workloads.checkpoint.search import RestorePoint
 
 
 class CheckpointReader:

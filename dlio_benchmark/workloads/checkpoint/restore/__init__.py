@@ -1,1 +1,0 @@
-"""Private: finding checkpoints, and reading them back."""
