@@ -38,7 +38,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Question:
+class CompareOptions:
     """What a comparison is to answer."""
 
     threshold_percent: float = 5.0
@@ -148,7 +148,7 @@ class Comparison:
         return max(len(metric.pairs) for metric in self.metrics)
 
 
-def compare(base: list[Run], new: list[Run], question: Question) -> Comparison:
+def compare(base: list[Run], new: list[Run], question: CompareOptions) -> Comparison:
     in_base, warnings = {run.identity for run in base}, []
     own = [run for run in new if run.identity not in in_base]
     obstacles = [] if own else ["Every run of the new side is in the base too, so there is nothing new to judge."]
@@ -235,7 +235,7 @@ def _sittings(measured: Measured) -> list[list[list[float]]]:
     return sittings
 
 
-def _rates_to_judge(base: list[Run], new: list[Run], question: Question, warnings: list[str]) -> list[str]:
+def _rates_to_judge(base: list[Run], new: list[Run], question: CompareOptions, warnings: list[str]) -> list[str]:
     before, after = (list(dict.fromkeys(name for run in runs for name in run.series)) for runs in (base, new))
     if not set(before) & set(after):
         raise InputError(

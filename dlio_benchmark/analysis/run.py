@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from dlio_benchmark.config.back_ends import recorded_back_end
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
@@ -39,7 +40,7 @@ class Run:
         self.has_witness = summary.trust is not None
         stored = dict.fromkeys((warning.code, warning.message) for warning in summary.warnings)
         self.warnings: list[Notice] = [_StoredNotice(code, message) for code, message in stored]
-        if self.settings.get("storage.storage_type") == "discard" and "discard" not in self.warning_codes:
+        if not recorded_back_end(self.settings).keeps_data and "discard" not in self.warning_codes:
             self.warnings.append(symptoms.DISCARDED)
         self.stores_data = "discard" not in self.warning_codes
         every = self._all_series()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dlio_benchmark import __version__
-from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
+from dlio_benchmark.cli.program import Parser, exit_status_of, is_rank_zero
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK
 from dlio_benchmark.terminal import tell
 
@@ -94,7 +94,7 @@ def _describe(arguments: argparse.Namespace) -> str:
 def _run(argv: list[str]) -> int:
     arguments = _parse(argv)
     if arguments.help or arguments.cfg:
-        if speaks():
+        if is_rank_zero():
             print(_describe(arguments))
         return EXIT_OK
 

@@ -4,7 +4,7 @@ import importlib
 import sys
 
 from dlio_benchmark import __version__
-from dlio_benchmark.cli.program import Parser, exit_status_of, speaks
+from dlio_benchmark.cli.program import Parser, exit_status_of, is_rank_zero
 from dlio_benchmark.config.load import closest
 from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_OK, InputError
 from dlio_benchmark.units import format_table
@@ -34,7 +34,7 @@ def _run(argv: list[str]) -> int:
     if name in ("--help", "-h", "--version"):
         listing = format_table([["", command, job] for command, job in COMMANDS.items()])
         usage = f"usage: dlio COMMAND [options]\n\n{listing}\n\nTo run a workload by name, use dlio_benchmark."
-        if speaks():
+        if is_rank_zero():
             print(f"dlio {__version__}" if name == "--version" else usage)
         return EXIT_OK
     if name not in COMMANDS:

@@ -32,11 +32,11 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See {self.prog} --help.")
 
     def _print_message(self, message: str, file: object = None) -> None:
-        if speaks():
+        if is_rank_zero():
             print(message, end="")
 
 
-def speaks() -> bool:
+def is_rank_zero() -> bool:
     """Under a launcher, only the first process prints what all of them would."""
     return not launcher_rank()
 
@@ -58,8 +58,8 @@ def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -
     except BenchmarkError as error:
         # A launcher ends the job at the first non-zero status. The other ranks hold back, so that a fault which
         # all share is told once, by rank 0; if the job is still alive after that, the fault is their own.
-        time.sleep(0 if speaks() else _HOLD_BACK_SECONDS)
-        where = "" if speaks() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
+        time.sleep(0 if is_rank_zero() else _HOLD_BACK_SECONDS)
+        where = "" if is_rank_zero() else f"rank {launcher_rank()} on host {socket.gethostname()}: "
         tell(f"{program}: error: {where}{error}")
         return error.exit_status
     except KeyboardInterrupt:

@@ -51,7 +51,7 @@ def load_section(section: type[T], raw: Any, prefix: str, notices: list[Notice])
         key = ALIASES.get(f"{prefix}{written}", f"{prefix}{written}")
         name = key.removeprefix(prefix)
         if name not in members:
-            notices += _judge_stranger(key, value)
+            notices += _unknown_key(key, value)
         elif value is None or (value == "~" and not is_text_key(key)):
             continue  # a key with no value keeps its default
         elif key != f"{prefix}{written}" and name in raw:
@@ -73,7 +73,7 @@ def _shown(key: str, value: Any) -> str:
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 
-def _judge_stranger(key: str, value: Any) -> list[Notice]:
+def _unknown_key(key: str, value: Any) -> list[Notice]:
     if key in SILENT_KEYS:
         return []
     if key in IGNORED_KEYS:

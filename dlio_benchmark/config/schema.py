@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+from dlio_benchmark.config.back_ends import BACK_ENDS, BUFFERED, BackEnd
 from dlio_benchmark.config.fields import (
     FileName,
     Flag,
@@ -202,20 +203,15 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class StorageSettings:
-    storage_type: Annotated[str, choice("local_fs", "parallel_fs", "direct_fs", "s3", "discard")] = "local_fs"
+    storage_type: Annotated[str, choice(*BACK_ENDS)] = BUFFERED
     storage_root: Text = "./"
     s3_force_path_style: Annotated[bool | None, flag] = None
     endpoint_uris: Annotated[tuple[str, ...], list_of(text)] = ()
     storage_options: Annotated[dict[str, Any], mapping] = field(default_factory=dict)
 
-    # For checks that come before a back end is opened. After that, its traits answer.
     @property
-    def keeps_data(self) -> bool:
-        return self.storage_type != "discard"
-
-    @property
-    def is_buffered(self) -> bool:
-        return self.storage_type in ("local_fs", "parallel_fs")
+    def back_end(self) -> BackEnd:
+        return BACK_ENDS[self.storage_type]
 
 
 @dataclass(frozen=True)
@@ -236,6 +232,11 @@ class RunSettings:
     probes: Annotated[tuple[str, ...], list_of(text)] = ()
     folder: Text = "probes"
     training_ranks: Annotated[int | None, whole(1, MAX_RANKS)] = None
+
+    @property
+    def by_library(self) -> bool:
+        """Whether a real library writes the checkpoints, and not the streaming writer."""
+        return self.engine != RunSettings.engine
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def check_empty_folders(given: Mapping[str, Any], settings: Settings, has_probes
 def uses_root(settings: Settings, has_probes: bool) -> bool:
     """mlpstorage gives the root, and also a folder that starts with it."""
     root = settings.storage.storage_root.removeprefix("file://")
-    if settings.storage.storage_type == "s3" or root == StorageSettings.storage_root:
+    if settings.storage.back_end.is_object_store or root == StorageSettings.storage_root:
         return True
     paths = [PurePath(folder.removeprefix("file://")) for folder in folders_in_use(settings, has_probes).values()]
     return any(not path.is_absolute() or path.is_relative_to(root) for path in paths)
@@ -110,7 +110,7 @@ def _rules(settings: Settings, probes: Probes) -> Iterator[_Rule]:
     trains, saves, has_dataset = workflow.train, workflow.checkpoint, workflow.train or workflow.generate_data
     has_bandwidth = any(isinstance(probe, BandwidthSettings) for probe in probes)
     has_metadata = any(isinstance(probe, MetadataSettings) for probe in probes)
-    is_s3, measures = settings.storage.storage_type == "s3", probes or trains or saves
+    is_s3, measures = settings.storage.back_end.is_object_store, probes or trains or saves
     folders = folders_in_use(settings, bool(probes))
     own_folder = " and ".join(folders) or "no folder"
     yield _Rule("run.folder", settings.run.folder in folders.values(), f"this run works in {own_folder}")
@@ -164,7 +164,7 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     yield _Rule(read_keys, reads, "this run reads nothing")
     yield _Rule("streaming.verify", reads or any(probe.read for probe in metadata), "this run reads nothing")
     yield _Rule("storage.storage_root", uses_root(settings, bool(probes)), "the folder is an absolute path")
-    is_buffered = storage.is_buffered or settings.tiering.is_on
+    is_buffered = storage.back_end.is_buffered or settings.tiering.is_on
     yield _Rule("streaming.write_behind", is_buffered, f"{storage.storage_type} does not write through the page cache")
     yield _Rule("dataset.record_length_bytes", not settings.dataset.record_dims, "dataset.record_dims gives the size")
     is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
@@ -195,7 +195,7 @@ def _is_among(key: str, others: list[str]) -> bool:
 def storage_option_notices(raw: Mapping[str, Any], settings: Settings) -> list[Notice]:
     """With S3, a mistake that would send the requests elsewhere is refused."""
     options, notices = settings.storage.storage_options, []
-    is_s3, obeyed = settings.storage.storage_type == "s3", _option_keys(OBEYED_OPTIONS)
+    is_s3, obeyed = settings.storage.back_end.is_object_store, _option_keys(OBEYED_OPTIONS)
     if is_s3 and str(options.get("uri_scheme") or "s3").lower() != "s3":
         raise InputError(f"{SECTION}.uri_scheme names a store that does not speak S3. Only s3 is supported.")
     for key, value in flatten(raw).items() if is_s3 else ():

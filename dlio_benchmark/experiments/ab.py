@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import Comparison, Question, compare
+from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import progress_line
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.verdict import Goal, Judgement
@@ -30,7 +30,7 @@ def is_decided(judgement: Judgement, goal: Goal) -> bool:
 def take_turns(
     experiment: Experiment,
     sides: dict[str, Request],
-    question: Question,
+    question: CompareOptions,
     budget: Budget,
     folder: Path,
     switches: dict[str, str],

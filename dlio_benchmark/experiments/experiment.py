@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dlio_benchmark.activity import START_UP
-from dlio_benchmark.analysis.compare import Question
+from dlio_benchmark.analysis.compare import CompareOptions
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.experiments.switch import Switch, SwitchCommands
@@ -72,7 +72,7 @@ class MainThread:
         return self._answers.get()
 
 
-def conduct(lead: Callable[["Experiment"], int]) -> int:
+def run_experiment(lead: Callable[["Experiment"], int]) -> int:
     """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
 
     def job(runner: Runner) -> int:
@@ -101,7 +101,7 @@ class Experiment:
     def serve(self, lead: Callable[["Experiment"], int]) -> int:
         return self._main.serve(partial(lead, self))
 
-    def check(self, request: Request, question: Question) -> None:
+    def check(self, request: Request, question: CompareOptions) -> None:
         """Refuse what cannot work, before any I/O."""
         self._main.call(partial(self._runner.check, [request]))
         if not (rates := [name for workload in workloads_for(request) for name in workload.rate_names()]):
@@ -183,7 +183,7 @@ def first_free_number(*folders: Path) -> int:
     return next(n for n in itertools.count(1) if not any(os.path.lexists(folder / str(n)) for folder in folders))
 
 
-def briefly(request: Request) -> Request:
+def single_sample(request: Request) -> Request:
     """As short a run as gives one sample."""
     settings, checkpoint = request.settings, request.settings.checkpoint
     writes = 2 if settings.incremental.is_on else 1  # the first is never an increment

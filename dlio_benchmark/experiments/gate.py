@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import Comparison, Question, compare
+from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import progress_line
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number
@@ -13,7 +13,12 @@ _MOST_RUNS = 10  # past this, the allowance for drift is all that is left of the
 
 
 def run_against(
-    experiment: Experiment, baseline: list[Run], request: Request, question: Question, budget: Budget, folder: Path
+    experiment: Experiment,
+    baseline: list[Run],
+    request: Request,
+    question: CompareOptions,
+    budget: Budget,
+    folder: Path,
 ) -> tuple[Comparison, int]:
     """It also returns the number of runs, which go to numbered folders."""
     runs = []

@@ -9,16 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from dlio_benchmark.analysis.compare import COSTS, Choice, Comparison, Question, matching, metrics_of
+from dlio_benchmark.analysis.compare import COSTS, Choice, CompareOptions, Comparison, matching, metrics_of
 from dlio_benchmark.analysis.compare_output import amount
 from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import RANKS, ScalingPoint, scaling_of
+from dlio_benchmark.config.back_ends import DIRECT
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import BenchmarkError, InputError
 from dlio_benchmark.experiments.ab import take_turns
-from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, first_free_number
+from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number, single_sample
 from dlio_benchmark.io.storage.abilities import try_mount
 from dlio_benchmark.machine import nearest_existing
 from dlio_benchmark.mpi.launcher import cpu_binding
@@ -35,8 +36,8 @@ _PART_SIZES = ["8MiB", "16MiB", "32MiB"]
 
 def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
     """The values of each key. A probe keeps its transfer size, since that is what it is about."""
-    settings, is_s3 = request.settings, request.settings.storage.storage_type == "s3"
-    can_be_direct = settings.storage.is_buffered and _takes_direct_io(
+    settings, is_s3 = request.settings, request.settings.storage.back_end.is_object_store
+    can_be_direct = settings.storage.back_end.is_buffered and _takes_direct_io(
         str(first_run.environment.get("storage.location"))
     )
     if request.probes:
@@ -46,10 +47,10 @@ def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
     if request.workflow.train:
         grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
         return grid | ({"reader.odirect": ["false", "true"]} if can_be_direct else {})
-    if settings.run.engine != "stream":  # a library chooses its own calls
+    if settings.run.by_library:  # a library chooses its own calls
         return {}
     grid = {"streaming.threads": _THREADS, "streaming.chunk_size": _PART_SIZES if is_s3 else _CALL_SIZES}
-    return grid | ({"storage.storage_type": [settings.storage.storage_type, "direct_fs"]} if can_be_direct else {})
+    return grid | ({"storage.storage_type": [settings.storage.storage_type, DIRECT]} if can_be_direct else {})
 
 
 def thread_keys(grid: dict[str, list[str]]) -> list[str]:
@@ -177,7 +178,7 @@ def tune(
     is_bound, warnings = cpu_binding() == "core", []
     if is_bound and (keys := thread_keys(grid)):
         raise InputError(f"{keys[0]} cannot be tuned: {_BOUND}. {REMEDIES['bound_to_core']}")
-    experiment.check(request_for([]), Question())
+    experiment.check(request_for([]), CompareOptions())
     metric = _metric(request_for([]), wanted)
     default = _lean(request_for([]), metric)
     candidates = _candidates(experiment, request_for, grid, metric, policy)
@@ -193,7 +194,7 @@ def tune(
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
     if winner and (winner.request.settings, winner.request.probes) != (default.settings, default.probes):
-        sides, question = {"a": default, "b": winner.request}, Question(choices=[Choice(metric)], policy=policy)
+        sides, question = {"a": default, "b": winner.request}, CompareOptions(choices=[Choice(metric)], policy=policy)
         part = budget.part(_CONFIRMATION_SHARE)
         confirmation = take_turns(
             experiment, sides, question, part, top / "confirmation", {}, _MOST_PAIRS, warms_up=False
@@ -217,7 +218,7 @@ def _metric(request: Request, wanted: str | None) -> str:
 
 def _lean(request: Request, metric: str) -> Request:
     """One sample, and no phase or probe that the metric does not need."""
-    request = briefly(request)
+    request = single_sample(request)
     settings, probes = request.settings, [probe for probe in request.probes if metric.startswith(f"{probe.name}.")]
     if metric.startswith(("checkpoint.write", "checkpoint.effective")):
         settings = replace(settings, checkpoint=replace(settings.checkpoint, num_checkpoints_read=0))
@@ -235,7 +236,7 @@ def _candidates(
         values = dict(zip(grid, combination, strict=True))
         request = _lean(request_for([f"workload.{key}={value}" for key, value in values.items()]), metric)
         if fits_in_memory(request):
-            experiment.check(request, Question())
+            experiment.check(request, CompareOptions())
             candidates.append(Candidate(values, request, policy.allowed))
     if not candidates:
         raise InputError("no candidate's buffers fit in streaming.memory_limit. Raise it, or give smaller values.")

@@ -50,7 +50,7 @@ class Histogram:
 
 
 @dataclass
-class Timeline:
+class ByteSlices:
     """Bytes completed in each slice of a timed span. Slices double in width as the span grows."""
 
     bin_seconds: float = 2.0**-10
@@ -65,7 +65,7 @@ class Timeline:
         self.bins = self.bins + np.bincount(indices, size_bytes, _TIMELINE_BINS)
 
     @classmethod
-    def of_totals(cls, samples: list[tuple[float, int]]) -> "Timeline":
+    def of_totals(cls, samples: list[tuple[float, int]]) -> "ByteSlices":
         """From a running total of bytes, looked at now and then. Between two looks it is taken to rise evenly."""
         timeline, (seconds, totals) = cls(), np.transpose(samples)
         while seconds[-1] >= timeline.bin_seconds * _TIMELINE_BINS:
@@ -74,12 +74,12 @@ class Timeline:
         timeline.bins = np.maximum(0, np.diff(np.interp(edges, seconds, totals)))
         return timeline
 
-    def __add__(self, other: "Timeline") -> "Timeline":
+    def __add__(self, other: "ByteSlices") -> "ByteSlices":
         fine, coarse = sorted((self, other), key=lambda timeline: timeline.bin_seconds)
-        total = Timeline(fine.bin_seconds, fine.bins)
+        total = ByteSlices(fine.bin_seconds, fine.bins)
         while total.bin_seconds < coarse.bin_seconds:
             total._widen()
-        return Timeline(total.bin_seconds, total.bins + coarse.bins)
+        return ByteSlices(total.bin_seconds, total.bins + coarse.bins)
 
     def bytes_by_slice(self) -> list[int]:
         """Up to the last slice in which something was completed."""

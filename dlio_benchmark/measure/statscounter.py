@@ -17,7 +17,7 @@ import numpy as np
 
 from dlio_benchmark.machine import peak_rss_bytes
 from dlio_benchmark.measure.clock import clock
-from dlio_benchmark.measure.histogram import Floats, Histogram, Timeline
+from dlio_benchmark.measure.histogram import ByteSlices, Floats, Histogram
 
 
 class LinkLoad(NamedTuple):
@@ -87,7 +87,7 @@ class Meter:
         self.io_seconds = 0.0
         self.fill_seconds = 0.0
         self.latency = Histogram()
-        self.timeline = Timeline()
+        self.timeline = ByteSlices()
         self._origin = origin
         self._pending: list[float] = []
         self._batches: list[tuple[float, Floats]] = []
@@ -165,11 +165,11 @@ class Tally:
     rank_seconds: Histogram
     stragglers: list[tuple[float, int]]  # (seconds, rank), slowest first
     latency: Histogram = field(default_factory=Histogram)
-    timeline: Timeline = field(default_factory=Timeline)
+    timeline: ByteSlices = field(default_factory=ByteSlices)
     totals: Counter[str] = field(default_factory=Counter)  # summed over ranks
     peaks: dict[str, float] = field(default_factory=dict)  # the largest of any rank
     counter_samples: dict[int, CounterSample] = field(default_factory=dict)  # by host
-    seen_timeline: Timeline = field(default_factory=Timeline)  # as the hosts' counters saw it
+    seen_timeline: ByteSlices = field(default_factory=ByteSlices)  # as the hosts' counters saw it
     total_seconds: float | None = None  # if it is of several spans
 
     @property
@@ -239,7 +239,7 @@ class Stopwatch:
         self.parts: dict[str, float] = {}
         self.most_distinct_bytes: int | None = None  # set it if some bytes are read twice
         self.counter_sample: CounterSample | None = None  # these two are for the rank that reads its host's counters
-        self.seen_timeline = Timeline()
+        self.seen_timeline = ByteSlices()
         self._cpu_started = self._cpu_ended = _cpu_times()
 
     @property
@@ -291,7 +291,7 @@ class Stopwatch:
             own_seconds,
             [(self.seconds, rank)],
             latency,
-            sum((meter.timeline for meter in self.meters), Timeline()),
+            sum((meter.timeline for meter in self.meters), ByteSlices()),
             totals,
             {**self.parts, "peak_rss_bytes": peak_rss_bytes(), "threads": len(self.meters)},
             {host: self.counter_sample} if self.counter_sample else {},

@@ -102,7 +102,7 @@ class Ending:
         if tree.parent is not None and not tree.peers[tree.parent].has_died:
             tree.send(tree.parent, "faults", faults)
         if tree.messenger.rank == DEPUTY and self._root_is_lost():
-            faults = _most_telling([*faults, lost(tree, 0)])
+            faults = _root_causes([*faults, lost(tree, 0)])
             if not tree.peers[0].has_died:
                 tree.send(0, "reported")
         elif tree.parent is not None:
@@ -150,7 +150,7 @@ class Ending:
             faults.append(Fault("uploads", message, tree.messenger.rank, "", "", None))
         for child in tree.children:
             faults += tree.peek(child, "faults") if tree.has(child, "faults") else [lost(tree, child)]
-        return _most_telling(faults)
+        return _root_causes(faults)
 
     def _root_is_lost(self) -> bool:
         return self.tree.peers[0].has_died or not self._wait(lambda: self.tree.has(0, "alarm"), 1)
@@ -186,7 +186,7 @@ def _other_has_reported(tree: Tree, was_suspended: bool) -> bool:
     return tree.has(other, "reported") or (was_suspended and is_silent and not tree.peers[other].has_died)
 
 
-def _most_telling(faults: list[Fault]) -> list[Fault]:
+def _root_causes(faults: list[Fault]) -> list[Fault]:
     """The first fault of each kind, so that the list stays short however many ranks fail.
 
     Of the lost ranks, the one that has been silent for longest comes first: the others may only be slow to answer.

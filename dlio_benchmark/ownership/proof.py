@@ -18,7 +18,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError, StorageError
 from dlio_benchmark.io.buffers import MOST_ALIGNMENT, Buffer
 from dlio_benchmark.io.payload import Fill
-from dlio_benchmark.io.storage.base import FileStatus, Part, Storage, Upload, draft_of
+from dlio_benchmark.io.storage.base import FileStatus, Storage, Upload, UploadPart, draft_of
 from dlio_benchmark.io.storage.documents import MARK
 from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.units import KIB, MIB
@@ -287,7 +287,7 @@ def abort_own_uploads(storage: Storage, listed: ManifestFiles) -> None:
                 storage.abort_upload(upload)
 
 
-def _holds(content: Content, part: Part) -> bool:
+def _holds(content: Content, part: UploadPart) -> bool:
     """Parts are of one size, but for the last."""
     wanted = np.empty(part.size_bytes, np.uint8)
     for offset in ((part.number - 1) * part.size_bytes, max(0, content.size_bytes - part.size_bytes)):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dlio_benchmark.activity import CHECKS, Activity
+from dlio_benchmark.config.back_ends import BUFFERED, DIRECT
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.payload import Recipe
@@ -17,7 +18,7 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim, Claimant
 from dlio_benchmark.ownership.proof import ManifestFiles
-from dlio_benchmark.runtime.laps import Laps
+from dlio_benchmark.runtime.laps import Iterations
 from dlio_benchmark.runtime.recorder import Recorder
 from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.trust.symptoms import DISCARDED
@@ -51,10 +52,10 @@ class RunContext:
         `direct` turns O_DIRECT on or off on a file system. Without it, `storage.storage_type` decides.
         """
         settings, write_behind = self.settings.storage, self.settings.streaming.write_behind
-        if direct and settings.is_buffered:
-            settings = replace(settings, storage_type="direct_fs")
-        elif direct is False and settings.storage_type == "direct_fs":
-            settings = replace(settings, storage_type="local_fs")
+        if direct and settings.back_end.is_buffered:
+            settings = replace(settings, storage_type=DIRECT)
+        elif direct is False and settings.back_end.is_direct:
+            settings = replace(settings, storage_type=BUFFERED)
         self.activity.enter(CHECKS)
         endpoints = self._agree_on_endpoints() if is_in_object_store(settings, folder) else None
         storage = self.run(
@@ -80,10 +81,10 @@ class RunContext:
         claim.take_for_reading()
         return claim
 
-    def laps(self, count: int, share: float = 1.0) -> Laps:
+    def laps(self, count: int, share: float = 1.0) -> Iterations:
         """That many, or in a soak as many as fit in that share of its duration."""
         duration = self.settings.run.duration
-        return Laps(self.group, count, duration and share * duration)
+        return Iterations(self.group, count, duration and share * duration)
 
     def say(self, text: str) -> None:
         """Tell the user. Only rank 0 is heard."""

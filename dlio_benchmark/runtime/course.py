@@ -13,7 +13,7 @@ _MOST_WINDOWS = 128
 _BURST_SHARE = 0.1
 
 
-class Course:
+class RateHistory:
     def __init__(self, unit: str) -> None:
         self.unit = unit
         self.rates, self.amount, self.timed_seconds = Moments(), 0.0, 0.0

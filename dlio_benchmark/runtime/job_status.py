@@ -8,7 +8,7 @@ from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import HYDRA
-from dlio_benchmark.runtime.course import Course
+from dlio_benchmark.runtime.course import RateHistory
 from dlio_benchmark.runtime.kill_reporter import KillReporter
 from dlio_benchmark.runtime.metrics_file import MetricsFile, mark_failed, mark_failed_to_start, require_usable
 
@@ -39,7 +39,7 @@ class JobStatus:
                 self._start_kill_reporter()
             self._tell_reporter(metrics_path=str(path or ""), labels=self._labels, has_written_metrics=False)
 
-    def begin_run(self, courses: Mapping[str, Course]) -> None:
+    def begin_run(self, courses: Mapping[str, RateHistory]) -> None:
         self._has_begun = True
         if self._metrics_file:
             self._metrics_file.show(self._labels, courses)

@@ -10,7 +10,7 @@ from dlio_benchmark.mpi.group import Group
 
 
 @dataclass(frozen=True)
-class Laps:
+class Iterations:
     group: Group
     count: int
     soak_seconds: float | None  # it takes the place of the count

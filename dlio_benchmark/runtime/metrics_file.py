@@ -15,7 +15,7 @@ from dlio_benchmark.results.signatures import is_foreign
 from dlio_benchmark.units import GIB
 
 if TYPE_CHECKING:  # the kill reporter uses this module, and must stay small
-    from dlio_benchmark.runtime.course import Course
+    from dlio_benchmark.runtime.course import RateHistory
 
 _INTERVAL_SECONDS = 2.0
 _STALE_SECONDS = 3 * _INTERVAL_SECONDS
@@ -67,7 +67,7 @@ def mark_failed_to_start(path: Path, labels: dict[str, str]) -> None:
 class MetricsFile:
     """Rank 0 has one. A thread of its own writes it, so that a slow disk under it cannot hold the run up."""
 
-    def __init__(self, path: Path, labels: dict[str, str], courses: "Mapping[str, Course]") -> None:
+    def __init__(self, path: Path, labels: dict[str, str], courses: "Mapping[str, RateHistory]") -> None:
         self.progress = 0
         self._path, self._has_ended, self._has_failed = path, threading.Event(), False
         self.show(labels, courses)
@@ -79,7 +79,7 @@ class MetricsFile:
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
-    def show(self, labels: dict[str, str], courses: "Mapping[str, Course]") -> None:
+    def show(self, labels: dict[str, str], courses: "Mapping[str, RateHistory]") -> None:
         """A run's figures. `courses` is looked at afresh each time."""
         self._run = labels, courses
 
@@ -100,7 +100,7 @@ class MetricsFile:
         state = _state(not self._has_ended.is_set(), self._has_failed)
         _store(self._path, _as_text([*state, *self._figures(courses)], labels))
 
-    def _figures(self, courses: "Mapping[str, Course]") -> Iterator[Sample]:
+    def _figures(self, courses: "Mapping[str, RateHistory]") -> Iterator[Sample]:
         yield "progress_total", {}, self.progress
         for name, course in list(courses.items()):
             labels = {"metric": name}

@@ -39,7 +39,7 @@ from dlio_benchmark.results.schema.summary import (
     Tool,
     to_json,
 )
-from dlio_benchmark.runtime.course import Course, collapses, soak_table
+from dlio_benchmark.runtime.course import RateHistory, collapses, soak_table
 from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
@@ -128,7 +128,7 @@ _SOAK_WRITE_SECONDS = 2.0
 
 class Notes:
     def __init__(self, is_soak: bool) -> None:
-        self.courses: dict[str, Course] = {}  # by the name of the series
+        self.courses: dict[str, RateHistory] = {}  # by the name of the series
         self.head: Json = {}  # the summary, with no section
         self.outlines: dict[str, Json] = {}  # each section, with no phase
         self._is_soak = is_soak
@@ -150,7 +150,7 @@ class Notes:
 
     def add_rate(self, series: str, unit: str, rate: float, seconds: float) -> None:
         if rate > 0:
-            course = self.courses.get(series) or Course(unit)
+            course = self.courses.get(series) or RateHistory(unit)
             course.add(rate, seconds, clock())
             self.courses[series] = course  # only now, as another thread reads them
 

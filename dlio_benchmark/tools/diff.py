@@ -15,7 +15,7 @@ import numpy as np
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.output_files import write_atomically
-from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, raw_tensor
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, raw_tensor
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, digests_of_each
 
@@ -46,7 +46,7 @@ def bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
 
 
 class HashedSource:
-    def __init__(self, source: Source, method: Method) -> None:
+    def __init__(self, source: TensorSet, method: Method) -> None:
         self.path, self.reader, self._method = source.paths[0], TensorReader(), method
         self._statuses = [path.stat() for path in source.paths]
         tensors = source.tensors()
@@ -124,7 +124,9 @@ class Difference:
             self.first_element, self.first_offset = element, next(places, end)
 
 
-def compare_files(first: Source, second: Source, method: Method, kept_in: Path | None) -> tuple[list[Difference], int]:
+def compare_files(
+    first: TensorSet, second: TensorSet, method: Method, kept_in: Path | None
+) -> tuple[list[Difference], int]:
     """The differences, and the bytes of data that were read to find them."""
     with closing(HashedSource(first, method)) as ours, closing(HashedSource(second, method)) as theirs:
         own_digests, other_digests, differences = ours.digests(kept_in), theirs.digests(kept_in), []

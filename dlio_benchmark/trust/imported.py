@@ -5,6 +5,7 @@ Such a figure is never proved. It is `unwitnessed`, unless its own output shows 
 
 from collections.abc import Collection
 
+from dlio_benchmark.config.back_ends import recorded_back_end
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Series, TransferSpan, Trust
@@ -78,7 +79,7 @@ def _is_unsynced(summary: Summary, series: Series) -> bool:
         is_direct = section.io_mode == "direct" if section.io_mode else settings.get("bandwidth.direct")
         return series.operation == "write" and syncs is False and not is_direct
     is_save = isinstance(section, CheckpointSection) and series.operation != "read"
-    return is_save and settings.get("storage.storage_type") != "s3" and not settings.get("checkpoint.fsync")
+    return is_save and not recorded_back_end(settings).is_object_store and not settings.get("checkpoint.fsync")
 
 
 def _probably_cached(summary: Summary) -> list[Notice]:
@@ -90,7 +91,7 @@ def _probably_cached(summary: Summary) -> list[Notice]:
         return [_READ_BY_WRITER] if is_buffered and is_own else []
     if not (section and section.save and section.load) or _changes_host(summary, "checkpoint.recovery_rank_shift"):
         return []
-    is_buffered = settings.get("storage.storage_type") in (None, "local_fs", "parallel_fs")
+    is_buffered = recorded_back_end(settings).is_buffered
     fits = _checkpoint_bytes_per_host(summary, section) < _memory_bytes(summary)
     return [_FITS_IN_MEMORY] if is_buffered and fits else []
 

@@ -8,7 +8,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from dlio_benchmark.measure.clock import clock
-from dlio_benchmark.measure.histogram import Timeline
+from dlio_benchmark.measure.histogram import ByteSlices
 from dlio_benchmark.measure.statscounter import CounterSample, LinkLoad, Stopwatch
 from dlio_benchmark.trust.counters import proc_path, text_of
 from dlio_benchmark.trust.counters.route import Route
@@ -115,7 +115,7 @@ class Observer:
         )
         if self._counters and not went_back:
             samples = [(max(0.0, at - watch.started), size_bytes) for at, size_bytes in self._samples]
-            watch.seen_timeline = Timeline.of_totals([*samples, (ended - watch.started, total_bytes)])
+            watch.seen_timeline = ByteSlices.of_totals([*samples, (ended - watch.started, total_bytes)])
 
     def _watch_idly(self) -> _IdleRates:
         if not (self._counters or (self._route and self._route.links)):  # other traffic may have spoilt the trial

@@ -62,7 +62,7 @@ class Evidence:
         return f"Only {self.counted_share:.0%} of the counted steps' samples in the {self.label} were read within them"
 
 
-class Rule(NamedTuple):
+class TrustRule(NamedTuple):
     level: Literal["refuted", "unproved"]
     code: str
     applies: Callable[[Evidence], object]
@@ -73,39 +73,40 @@ class Rule(NamedTuple):
 # proved: the last rules see to it that it then has a proof.
 # fmt: off
 RULES = (
-    Rule("refuted", "discard", lambda e: not e.keeps_data, symptoms.DISCARDED.finding),
-    Rule("refuted", "cached_reads", lambda e: (e.cached_share or 0) > symptoms.CACHED_LIMIT,
-         "{e.cached_share:.0%} of the data in the {e.label} was still in the client's memory."),
-    Rule("refuted", "in_memory", lambda e: e.counters.is_memory,
-         "The {e.label} went no further than the client's memory, which is where this folder lies."),
-    Rule("refuted", "holes", lambda e: e.hole_share > TOLERANCE and not e.counters.proves,
-         "{e.hole_share:.0%} of the files in the {e.label} are holes, which were never written and cost no I/O."),
-    Rule("refuted", "hidden_cache", lambda e: e.kind == "read" and e.is_short,
-         "{e.shortfall} reached the client. The rest came from a cache on the client."),
-    Rule("refuted", "fsync_off", lambda e: e.is_short and e.unsynced, "{e.unsynced}"),
-    Rule("refuted", "held_back", lambda e: e.is_short,
-         "{e.shortfall} had left the client when the clock stopped, though it was synced."),
-    Rule("refuted", "io_uncounted", lambda e: e.counted_share < _WHOLE_SHARE and e.reader_ratio > _MOST_READER_RATIO,
-         "{e.uncounted}. They ran {e.reader_ratio:.2g} times as fast as the readers could."),
+    TrustRule("refuted", "discard", lambda e: not e.keeps_data, symptoms.DISCARDED.finding),
+    TrustRule("refuted", "cached_reads", lambda e: (e.cached_share or 0) > symptoms.CACHED_LIMIT,
+              "{e.cached_share:.0%} of the data in the {e.label} was still in the client's memory."),
+    TrustRule("refuted", "in_memory", lambda e: e.counters.is_memory,
+              "The {e.label} went no further than the client's memory, which is where this folder lies."),
+    TrustRule("refuted", "holes", lambda e: e.hole_share > TOLERANCE and not e.counters.proves,
+              "{e.hole_share:.0%} of the files in the {e.label} are holes, which were never written and cost no I/O."),
+    TrustRule("refuted", "hidden_cache", lambda e: e.kind == "read" and e.is_short,
+              "{e.shortfall} reached the client. The rest came from a cache on the client."),
+    TrustRule("refuted", "fsync_off", lambda e: e.is_short and e.unsynced, "{e.unsynced}"),
+    TrustRule("refuted", "held_back", lambda e: e.is_short,
+              "{e.shortfall} had left the client when the clock stopped, though it was synced."),
+    TrustRule("refuted", "io_uncounted",
+              lambda e: e.counted_share < _WHOLE_SHARE and e.reader_ratio > _MOST_READER_RATIO,
+              "{e.uncounted}. They ran {e.reader_ratio:.2g} times as fast as the readers could."),
 
-    Rule("unproved", "fsync_off", lambda e: e.unsynced, "{e.unsynced}"),
-    Rule("unproved", "unverified", lambda e: e.unchecked, "{e.unchecked}"),
-    Rule("unproved", "scratch_reads", lambda e: e.from_scratch, "{e.from_scratch}"),
-    Rule("unproved", "io_uncounted", lambda e: e.counted_share < _LEAST_SHARE,
-         "{e.uncounted}, so the utilisation says little of the storage."),
-    Rule("unproved", "cache_unknown", lambda e: e.is_random_and_buffered and e.cached_share is None,
-         "The counters cannot show how many calls of the {e.label} were answered by read-ahead."),
-    Rule("unproved", "cached_metadata", lambda e: e.on_makers_host, symptoms.CACHED_METADATA.finding),
-    Rule("unproved", "held_back", lambda e: e.kind == "write" and e.other_host is False,
-         "Straight after the {e.label}, another host did not see its last bytes, though they were synced."),
-    Rule("unproved", "reducible_payload", lambda e: e.counters.refutes and e.is_reducible,
-         "{e.shortfall} was seen to cross, but the data can be reduced on its way."),
-    Rule("unproved", "other_traffic", lambda e: not e.proofs and e.has_data and not e.counters.falls_short,
+    TrustRule("unproved", "fsync_off", lambda e: e.unsynced, "{e.unsynced}"),
+    TrustRule("unproved", "unverified", lambda e: e.unchecked, "{e.unchecked}"),
+    TrustRule("unproved", "scratch_reads", lambda e: e.from_scratch, "{e.from_scratch}"),
+    TrustRule("unproved", "io_uncounted", lambda e: e.counted_share < _LEAST_SHARE,
+              "{e.uncounted}, so the utilisation says little of the storage."),
+    TrustRule("unproved", "cache_unknown", lambda e: e.is_random_and_buffered and e.cached_share is None,
+              "The counters cannot show how many calls of the {e.label} were answered by read-ahead."),
+    TrustRule("unproved", "cached_metadata", lambda e: e.on_makers_host, symptoms.CACHED_METADATA.finding),
+    TrustRule("unproved", "held_back", lambda e: e.kind == "write" and e.other_host is False,
+              "Straight after the {e.label}, another host did not see its last bytes, though they were synced."),
+    TrustRule("unproved", "reducible_payload", lambda e: e.counters.refutes and e.is_reducible,
+              "{e.shortfall} was seen to cross, but the data can be reduced on its way."),
+    TrustRule("unproved", "other_traffic", lambda e: not e.proofs and e.has_data and not e.counters.falls_short,
          "The counters saw more than the job's own bytes in the {e.label}, so they cannot show that those crossed."),
-    Rule("unproved", "unwitnessed", lambda e: not e.proofs and e.counters.falls_short and not e.counters.refutes,
-         "The counters cannot show that the data in the {e.label} crossed: {e.counters.unavailable_reason}."),
-    Rule("unproved", "cached_metadata", lambda e: not e.proofs and not e.has_data and not e.on_makers_host,
-         "Neither another host nor a request for each item showed that the {e.label} reached the storage."),
+    TrustRule("unproved", "unwitnessed", lambda e: not e.proofs and e.counters.falls_short and not e.counters.refutes,
+              "The counters cannot show that the data in the {e.label} crossed: {e.counters.unavailable_reason}."),
+    TrustRule("unproved", "cached_metadata", lambda e: not e.proofs and not e.has_data and not e.on_makers_host,
+              "Neither another host nor a request for each item showed that the {e.label} reached the storage."),
 )
 # fmt: on
 

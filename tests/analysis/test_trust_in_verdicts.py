@@ -7,7 +7,7 @@ from fixtures import IOR_TEXT, dlio_run, our_run
 from support import TESTS
 
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.runtime.course import Course
+from dlio_benchmark.runtime.course import RateHistory
 
 PROVED = {"level": "proved", "reasons": []}
 UNPROVED = {"level": "unproved", "reasons": ["unverified"]}
@@ -119,7 +119,7 @@ def test_times_are_compared_only_at_one_scale(dlio, tmp_path, scale, doubts):
     ],
 )
 def test_a_soak_answers_for_no_longer_than_it_lasted(accept, tmp_path, line, is_measured):
-    writes, reads = Course("GiB/s"), Course("GiB/s")
+    writes, reads = RateHistory("GiB/s"), RateHistory("GiB/s")
     for number in (1, 2):
         writes.add(10, 1.9, now=1.9 * number)
         reads.add(10, 0.1, now=4 + 0.1 * number)
@@ -147,7 +147,7 @@ def test_the_time_of_a_scaled_probe_does_not_pass(accept):
     [(0, 9.9, [], 0), (4, 2.1, [], 3), (4, 1.9, [], 0), (4, 2.1, ["--allow", "idle"], 0), (4, 11, [], 1)],
 )
 def test_a_sustained_rate_counts_the_pauses(accept, tmp_path, pause_seconds, gib_per_second, flags, status):
-    course = Course("GiB/s")
+    course = RateHistory("GiB/s")
     for number in range(30):
         course.add(10, 1, now=number * (1 + pause_seconds))
     summary = json.loads((path := run_with(tmp_path / "run", PROVED, PROVED) / "summary.json").read_text())

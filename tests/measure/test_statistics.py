@@ -10,7 +10,7 @@ from simulated_mpi import cluster_of, log_of, tally_of
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.machine import describe_lustre_layout
-from dlio_benchmark.measure.histogram import Histogram, Timeline
+from dlio_benchmark.measure.histogram import ByteSlices, Histogram
 from dlio_benchmark.results.figures import transfer_phase
 from dlio_benchmark.results.schema import phases
 from dlio_benchmark.results.schema.probes import BandwidthPhase
@@ -30,7 +30,7 @@ def test_merged_percentiles_are_close_to_exact_ones(values, cut, percent):
 
 @given(st.lists(st.floats(0, 1e4), min_size=1, max_size=30))
 def test_timelines_merge_as_if_recorded_together(moments):
-    together, apart = Timeline(), [Timeline() for _ in moments]
+    together, apart = ByteSlices(), [ByteSlices() for _ in moments]
     together.add(np.array(moments), np.ones(len(moments)))
     for timeline, moment in zip(apart, moments, strict=True):
         timeline.add(np.array([moment]), np.ones(1))

@@ -13,7 +13,7 @@ from simulated_mpi import tally_of
 from support import files_in, overrides, wait_until
 
 from dlio_benchmark.measure.spanlog import SpanLog
-from dlio_benchmark.runtime.course import Course
+from dlio_benchmark.runtime.course import RateHistory
 
 SMALL = {"run.scale": 0.0001}
 FEW_LISTED = {"DLIO_CONSTANTS": json.dumps({"runtime.laps.SOAK_SPANS": 5})}
@@ -25,7 +25,7 @@ def a_checkpoint_takes(seconds, **more):
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=400))
 def test_what_is_not_listed_still_counts(durations):
-    log, course, now = SpanLog(10), Course("GiB/s"), 0
+    log, course, now = SpanLog(10), RateHistory("GiB/s"), 0
     for seconds in durations:
         log.add(tally_of(0, 0, seconds), seconds)
         course.add(1 / seconds, seconds, now := now + seconds)

@@ -110,7 +110,7 @@ def test_a_hold_up_is_not_repaid_from_later_steps(monkeypatch):
     monkeypatch.setattr(pacer, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + next(delays, 0)))
     paced = pacer.Pacer(group=None)
     assert paced.compute(0.02) == pytest.approx(4.02)
-    paced.forgive()
+    paced.reset()
     assert [paced.compute(0.02) for _ in range(3)] == pytest.approx([0.02] * 3)
 
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from dlio_benchmark.analysis.compare import Choice, Comparison, Question
+from dlio_benchmark.analysis.compare import Choice, CompareOptions, Comparison
 from dlio_benchmark.analysis.compare_output import as_json, as_junit, as_markdown, as_table
 from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.cli.program import flag_type, print_json
@@ -64,8 +64,8 @@ def add_verdict_flags(parser: argparse.ArgumentParser, reads_results: bool = Tru
         formats.add_argument(f"--{name}", dest="format", action="store_const", const=name)
 
 
-def question_of(arguments: argparse.Namespace) -> Question:
-    return Question(arguments.threshold, arguments.metric, policy_of(arguments))
+def compare_options(arguments: argparse.Namespace) -> CompareOptions:
+    return CompareOptions(arguments.threshold, arguments.metric, policy_of(arguments))
 
 
 def answer(comparison: Comparison, arguments: argparse.Namespace, **more_fields: object) -> int:

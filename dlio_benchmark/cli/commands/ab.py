@@ -8,14 +8,14 @@ import shlex
 from dataclasses import asdict
 
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
-from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
+from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, compare_options
 from dlio_benchmark.cli.program import flag_type
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.secrets import redact_command
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.ab import take_turns
-from dlio_benchmark.experiments.experiment import Budget, Experiment, briefly, conduct
+from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment, single_sample
 from dlio_benchmark.experiments.switch import SwitchCommands
 from dlio_benchmark.runtime.request import Request
 
@@ -47,18 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
     switches = {side: line for side, line in (("a", arguments.switch_a), ("b", arguments.switch_b)) if line}
     if len(switches) == 1 or (arguments.switch_on_each_host and not switches):
         raise InputError("give both --switch-a and --switch-b, so that each side can be put in force.")
-    return conduct(lambda experiment: _lead(experiment, arguments, switches))
+    return run_experiment(lambda experiment: _lead(experiment, arguments, switches))
 
 
 def _lead(experiment: Experiment, arguments: argparse.Namespace, switches: dict[str, str]) -> int:
     from dlio_benchmark.cli.requests import read_request
 
-    budget, question = Budget(arguments.budget), question_of(arguments)
+    budget, question = Budget(arguments.budget), compare_options(arguments)
     in_full = {
         side: read_request(command_line(), [*arguments.overrides, *own], arguments.config_dir)
         for side, own in (("a", arguments.a), ("b", arguments.b))
     }
-    sides = {side: briefly(request) for side, request in in_full.items()}
+    sides = {side: single_sample(request) for side, request in in_full.items()}
     if lost := sorted(_differing_keys(in_full) - _differing_keys(sides)):
         raise InputError(f"each side runs once, for one sample, so the sides cannot differ in {lost[0]}. Leave it out.")
     for request in sides.values():

@@ -4,7 +4,7 @@ import argparse
 
 from dlio_benchmark.analysis.compare import compare
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
-from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
+from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, compare_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     base, new = (find_runs([side], arguments.baselines) for side in (arguments.base, arguments.new))
-    comparison = compare(base.runs, new.runs, question_of(arguments))
+    comparison = compare(base.runs, new.runs, compare_options(arguments))
     comparison.warnings.extend(f"Skipped {reason}" for reason in base.skipped + new.skipped)
     comparison.obstacles.extend(new.skipped)
     return answer(comparison, arguments)

@@ -15,7 +15,7 @@ from dlio_benchmark.cli.program import flag_type, print_json, reading_files
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.extras import require
-from dlio_benchmark.io.tensorfiles.source import Source, TensorReader, in_order, raw_tensor, sources_under
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, sources_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.units import KIB, MIB, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History, digests_of_each
@@ -85,7 +85,7 @@ def _measure(paths: list[Path], chunk_bytes: int) -> dict[str, Any]:
 
 def _tensors_of(path: Path) -> tuple[list[Tensor], int]:
     """One version's, and the size of its files. They go by name, so that their place in a file does not matter."""
-    sources = sources_under(path) if path.is_dir() else {"": Source((path,))}
+    sources = sources_under(path) if path.is_dir() else {"": TensorSet((path,))}
     mark_files_as_read(source.paths[0] for source in sources.values())
     tensors = []
     for name in sorted(sources, key=in_order):

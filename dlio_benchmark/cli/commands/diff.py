@@ -12,7 +12,7 @@ from dlio_benchmark.cli.program import flag_type, output_path, print_json, readi
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.training import ELEMENT_TYPES
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
-from dlio_benchmark.io.tensorfiles.source import Source, in_order, sources_under
+from dlio_benchmark.io.tensorfiles.source import TensorSet, in_order, sources_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.tools.diff import Difference, Method, compare_files
 from dlio_benchmark.units import KIB, MIB, counted, format_size, format_table
@@ -68,10 +68,10 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_FAILED if answer["differences"] else EXIT_OK
 
 
-def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[Source | None, Source | None]]:
+def _pairs(first: Path, second: Path, trees: Path | None) -> dict[str, tuple[TensorSet | None, TensorSet | None]]:
     """By relative path."""
     if not first.is_dir() and not second.is_dir():
-        return {first.name: (Source((first,)), Source((second,)))}
+        return {first.name: (TensorSet((first,)), TensorSet((second,)))}
     own, other = (sources_under(folder, trees) for folder in (first, second))
     if not own and not other:
         raise InputError("neither folder holds a file. Check the paths.")

@@ -9,9 +9,9 @@ from dlio_benchmark.analysis.changes import mixed_settings
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
-from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, question_of
+from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, compare_options
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
+from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment
 from dlio_benchmark.experiments.gate import run_against
 from dlio_benchmark.extras import require
 from dlio_benchmark.units import counted
@@ -29,13 +29,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require("compare", "a gate", "scipy")
-    return conduct(lambda experiment: _lead(experiment, arguments))
+    return run_experiment(lambda experiment: _lead(experiment, arguments))
 
 
 def _lead(experiment: Experiment, arguments: argparse.Namespace) -> int:
     from dlio_benchmark.cli.requests import request_again
 
-    budget, question = Budget(arguments.budget), question_of(arguments)
+    budget, question = Budget(arguments.budget), compare_options(arguments)
     baseline = find_runs([arguments.baseline], arguments.baselines).runs
     _require_repeatable(baseline, experiment.ranks)
     newest = baseline[-1].summary

@@ -23,7 +23,7 @@ from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_size,
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
 from dlio_benchmark.workloads.checkpoint.plan import Plan, make_plan, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
-from dlio_benchmark.workloads.sizing import Part, parts_of, space_needed_bytes
+from dlio_benchmark.workloads.sizing import DataNeed, parts_of, space_needed_bytes
 from dlio_benchmark.workloads.training.schedule import schedules_of
 from dlio_benchmark.workloads.training.workload import checkpoint_names
 
@@ -257,7 +257,7 @@ def as_text(answer: Json) -> str:
     return "\n".join(lines)
 
 
-def _checkpoints(request: Request, ranks: int) -> list[Part]:
+def _checkpoints(request: Request, ranks: int) -> list[DataNeed]:
     settings = request.settings
     if not request.workflow.train or not (
         count := len(checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps))
@@ -268,4 +268,4 @@ def _checkpoints(request: Request, ranks: int) -> list[Part]:
         sum(map(versions.space_bytes, plan.bytes_by_rank)),
         f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each",
     )
-    return [Part("checkpoints", space_bytes, versions.keep * plan.file_count, note, True)]
+    return [DataNeed("checkpoints", space_bytes, versions.keep * plan.file_count, note, True)]

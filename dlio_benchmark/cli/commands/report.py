@@ -7,7 +7,7 @@ import argparse
 import os
 from pathlib import Path
 
-from dlio_benchmark.analysis.compare import Question, compare
+from dlio_benchmark.analysis.compare import CompareOptions, compare
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
@@ -50,7 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     elif all(run.summary.pair for run in runs) and len(by_side := _by_side(runs)) == 2:
         base, new = by_side["a"], by_side["b"]
     try:
-        comparison = compare(base, new, Question(arguments.threshold, policy=policy_of(arguments))) if base else None
+        comparison = (
+            compare(base, new, CompareOptions(arguments.threshold, policy=policy_of(arguments))) if base else None
+        )
     except InputError as error:
         notes.append(f"There is no verdict, as {error}")
     if comparison:

@@ -16,7 +16,7 @@ from dlio_benchmark.cli.commands._verdicts import add_policy_flags, policy_of
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK
-from dlio_benchmark.experiments.experiment import Budget, Experiment, conduct
+from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment
 from dlio_benchmark.experiments.tune import Candidate, Tuned, tune
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return conduct(partial(_lead, arguments))
+    return run_experiment(partial(_lead, arguments))
 
 
 def _lead(arguments: argparse.Namespace, experiment: Experiment) -> int:

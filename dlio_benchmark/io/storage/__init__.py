@@ -15,7 +15,7 @@ from dlio_benchmark.io.storage.s3_address import Endpoints
 
 def is_in_object_store(settings: StorageSettings, folder: str) -> bool:
     """A job with its data in a bucket may still keep its checkpoints in a `file://` folder."""
-    return settings.storage_type == "s3" and not folder.startswith("file://")
+    return settings.back_end.is_object_store and not folder.startswith("file://")
 
 
 def open_storage(
@@ -34,7 +34,7 @@ def open_storage(
         from dlio_benchmark.io.storage.s3 import S3Storage
 
         return S3Storage(settings, folder, activity, rank, endpoints)
-    if settings.storage_type == "s3":
+    if settings.back_end.is_object_store:
         settings = StorageSettings()
     for path in (folder,) if os.path.isabs(folder.removeprefix("file://")) else (folder, settings.storage_root):
         if "://" in path.removeprefix("file://"):
@@ -44,6 +44,6 @@ def open_storage(
     # mlpstorage sends a checkpoint folder that already starts with the root, and a data folder that does not.
     inside_root = f"{os.path.normpath(folder)}/".startswith(f"{os.path.normpath(root)}/")
     path = os.path.abspath(folder if inside_root else os.path.join(root, folder))
-    if settings.storage_type == "direct_fs":
+    if settings.back_end.is_direct:
         return DirectStorage(path, activity)
     return PosixStorage(path, activity, settings.storage_type == "parallel_fs", write_behind)

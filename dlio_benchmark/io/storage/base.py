@@ -98,7 +98,7 @@ class Upload(NamedTuple):
     started_ns: int | None  # some stores do not say
 
 
-class Part(NamedTuple):
+class UploadPart(NamedTuple):
     number: int  # from 1
     size_bytes: int
     md5: str
@@ -203,7 +203,7 @@ class OptionalOperations:
     def open_uploads(self) -> Sequence[Upload]:
         return ()
 
-    def parts_of(self, upload: Upload) -> Sequence[Part]:
+    def parts_of(self, upload: Upload) -> Sequence[UploadPart]:
         return ()
 
     def abort_upload(self, upload: Upload) -> None:

@@ -18,7 +18,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import CorruptError, InputError, MissingError, StorageError
 from dlio_benchmark.io.buffers import Buffer
-from dlio_benchmark.io.storage.base import FileStatus, Part, Reader, Storage, Traits, Upload, Writer
+from dlio_benchmark.io.storage.base import FileStatus, Reader, Storage, Traits, Upload, UploadPart, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
 from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints, resolve
 from dlio_benchmark.io.storage.s3_client import Client, ShortBody, asks_to_slow_down
@@ -182,13 +182,13 @@ def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dic
     return client.call("listing the open uploads", url, list_all, cancellable=False)
 
 
-def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[Part]:
+def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[UploadPart]:
     """The first thousand."""
     with contextlib.suppress(MissingError):
         page = client.call(
             "listing the parts", url, lambda: client.api.list_parts(**place, UploadId=upload_id), cancellable=False
         )
-        return [Part(part["PartNumber"], part["Size"], part["ETag"].strip('"')) for part in page.get("Parts", [])]
+        return [UploadPart(part["PartNumber"], part["Size"], part["ETag"].strip('"')) for part in page.get("Parts", [])]
     return []
 
 
@@ -340,7 +340,7 @@ class S3Storage(Storage):
             if upload["Key"].startswith(prefix)
         ]
 
-    def parts_of(self, upload: Upload) -> Sequence[Part]:
+    def parts_of(self, upload: Upload) -> Sequence[UploadPart]:
         return parts_of(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
 
     def abort_upload(self, upload: Upload) -> None:

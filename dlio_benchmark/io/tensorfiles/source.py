@@ -21,7 +21,7 @@ _SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSet:
     paths: tuple[Path, ...]  # one file, the shards of one, or a distributed checkpoint's index and shards
 
     def tensors(self) -> dict[str, Tensor] | None:
@@ -40,7 +40,7 @@ class Source:
         return found
 
 
-def sources_among(files: dict[str, Path]) -> dict[str, Source]:
+def sources_among(files: dict[str, Path]) -> dict[str, TensorSet]:
     """By relative name. A model's shards go under the name of the whole, and their index is left out."""
     groups: dict[str, list[Path]] = defaultdict(list)
     for name, path in sorted(files.items()):
@@ -50,7 +50,7 @@ def sources_among(files: dict[str, Path]) -> dict[str, Source]:
         else:
             groups[_SHARD.sub("", name) if name.endswith((".safetensors", ".bin")) else name].append(path)
     indexes = {f"{name}.index.json" for name in groups}
-    return {name: Source(tuple(paths)) for name, paths in groups.items() if name not in indexes}
+    return {name: TensorSet(tuple(paths)) for name, paths in groups.items() if name not in indexes}
 
 
 def raw_tensor(path: Path, dtype: str | None) -> Tensor:
@@ -109,7 +109,7 @@ class TensorReader:
         return data
 
 
-def sources_under(folder: Path, left_out: Path | None = None) -> dict[str, Source]:
+def sources_under(folder: Path, left_out: Path | None = None) -> dict[str, TensorSet]:
     return sources_among(_files_under(folder, left_out))
 
 

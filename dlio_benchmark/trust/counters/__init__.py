@@ -8,7 +8,7 @@ from typing import NamedTuple
 ROOT = Path("/")  # of /sys and /proc
 
 
-class Reading(NamedTuple):
+class CounterTotals(NamedTuple):
     """Totals since some time in the past, from the host's point of view."""
 
     read_bytes: int
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
 class Counters:
     """One kind of counter, such as those of all network interfaces."""
 
-    read: Callable[[], dict[str, Reading]]  # by device. One that cannot be read just now is left out
+    read: Callable[[], dict[str, CounterTotals]]  # by device. One that cannot be read just now is left out
     counts_requests: bool = False
     device_number: int | None = None  # of the mount, if each mount has counters of its own
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from dlio_benchmark.trust.counters import Counters, Reading, sys_path, text_of
+from dlio_benchmark.trust.counters import Counters, CounterTotals, sys_path, text_of
 
 _SECTOR_BYTES = 512  # whatever the device's own block size
 _IN_MEMORY = ("zram", "ram")
@@ -55,12 +55,12 @@ def disk_counters(devices: Sequence[Path]) -> Counters:
     return Counters(lambda: {device.name: found for device in devices if (found := _read(device))}, True)
 
 
-def _read(device: Path) -> Reading | None:
+def _read(device: Path) -> CounterTotals | None:
     fields = text_of(device / "stat").split()
     if len(fields) < 7:
         return None
     reads, merged_reads, read_sectors, _, _, _, written_sectors = map(int, fields[:7])
-    return Reading(read_sectors * _SECTOR_BYTES, written_sectors * _SECTOR_BYTES, reads + merged_reads)
+    return CounterTotals(read_sectors * _SECTOR_BYTES, written_sectors * _SECTOR_BYTES, reads + merged_reads)
 
 
 def _is_accounting_off(device: Path) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlio_benchmark.trust.counters import Counters, Reading, number_in, proc_path, sys_path, text_of
+from dlio_benchmark.trust.counters import Counters, CounterTotals, number_in, proc_path, sys_path, text_of
 
 # The rate to which `tc` holds an interface, asked of the kernel as `tc qdisc show` does.
 #
@@ -91,7 +91,7 @@ class Links:
     def counters(self) -> Counters:
         return Counters(self._read)
 
-    def _read(self) -> dict[str, Reading]:
+    def _read(self) -> dict[str, CounterTotals]:
         readings = {name: reading for name, reading in _interface_readings().items() if name in self.interfaces}
         return readings | {name: found for name, port in self.ports.items() if (found := _port_reading(port))}
 
@@ -154,26 +154,26 @@ def _index_of(name: str) -> int:
         return 0
 
 
-def _interface_readings() -> dict[str, Reading]:
+def _interface_readings() -> dict[str, CounterTotals]:
     """Unlike sysfs, this file always belongs to the process's own network namespace."""
     readings = {}
     for line in text_of(proc_path("self/net/dev")).splitlines()[2:]:
         name, _, counts = line.rpartition(":")
         fields = counts.split()
-        readings[name.strip()] = Reading(int(fields[0]), int(fields[8]))
+        readings[name.strip()] = CounterTotals(int(fields[0]), int(fields[8]))
     return readings
 
 
-def _port_reading(port: Path) -> Reading | None:
+def _port_reading(port: Path) -> CounterTotals | None:
     if reading := _word_reading(port):
         return reading
     received, sent = number_in(port / "hw_counters/rx_bytes"), number_in(port / "hw_counters/tx_bytes")  # EFA's
-    return None if received is None or sent is None else Reading(received, sent)
+    return None if received is None or sent is None else CounterTotals(received, sent)
 
 
-def _word_reading(port: Path) -> Reading | None:
+def _word_reading(port: Path) -> CounterTotals | None:
     received, sent = number_in(port / "counters/port_rcv_data"), number_in(port / "counters/port_xmit_data")
     if received is None or sent is None or _STOPPED_AT in (received, sent):
         return None
     unit_bytes = _FLIT_BYTES if port.parent.parent.name.startswith("hfi1") else _WORD_BYTES
-    return Reading(received * unit_bytes, sent * unit_bytes)
+    return CounterTotals(received * unit_bytes, sent * unit_bytes)

@@ -13,7 +13,7 @@ from pathlib import Path
 from dlio_benchmark import machine
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.machine import Mount, unescaped
-from dlio_benchmark.trust.counters import Counters, Reading, disks, proc_path, sys_path, text_of
+from dlio_benchmark.trust.counters import Counters, CounterTotals, disks, proc_path, sys_path, text_of
 from dlio_benchmark.trust.counters.links import Links, find_links
 
 # Places in the `bytes:` line, as the kernel's linux/nfs_iostat.h orders them. The first four count the cache too.
@@ -21,7 +21,7 @@ _SERVER_READ_BYTES, _SERVER_WRITTEN_BYTES = 4, 5
 
 
 def nfs_counters(mount: Mount, device_number: int) -> Counters | None:
-    def read() -> dict[str, Reading]:
+    def read() -> dict[str, CounterTotals]:
         for entry in reversed(
             text_of(proc_path("self/mountstats")).split("device ")
         ):  # the last mount hides the others
@@ -29,7 +29,7 @@ def nfs_counters(mount: Mount, device_number: int) -> Counters | None:
             if point and unescaped(point[1]) == mount.point and (line := re.search(r"\bbytes:(.*)", entry)):
                 counts = list(map(int, line[1].split()))
                 requests = sum(map(int, re.findall(r"\bREAD(?:_PLUS)?: (\d+)", entry)))
-                return {"nfs": Reading(counts[_SERVER_READ_BYTES], counts[_SERVER_WRITTEN_BYTES], requests)}
+                return {"nfs": CounterTotals(counts[_SERVER_READ_BYTES], counts[_SERVER_WRITTEN_BYTES], requests)}
         return {}
 
     return Counters(read, counts_requests=True, device_number=device_number) if read() else None
@@ -51,12 +51,12 @@ def lustre_counters(mount: Mount) -> Counters | None:
     else:
         return None
 
-    def read() -> dict[str, Reading]:
+    def read() -> dict[str, CounterTotals]:
         text = "\n".join(map(text_of, files))
         reads = re.findall(r"(?m)^read_bytes +(\d+) samples \S+ \d+ \d+ (\d+)", text)
         writes = re.findall(r"(?m)^write_bytes +\d+ samples \S+ \d+ \d+ (\d+)", text)
         read_bytes, requests = sum(int(total) for _, total in reads), sum(int(count) for count, _ in reads)
-        return {"lustre": Reading(read_bytes, sum(map(int, writes)), requests)}
+        return {"lustre": CounterTotals(read_bytes, sum(map(int, writes)), requests)}
 
     return Counters(read, counts_requests=True)
 

@@ -10,7 +10,7 @@ from dlio_benchmark.io import buffers
 from dlio_benchmark.io.storage.abilities import new_trial_name, trial_payload
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.trust.counters import Counters, Reading
+from dlio_benchmark.trust.counters import Counters, CounterTotals
 from dlio_benchmark.trust.counters.links import REFRESH_SECONDS
 from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.units import MIB
@@ -23,7 +23,7 @@ _LEAST_SEEN = 0.95  # of the trial's bytes
 _MOST_COPIES = 4  # three replicas and their headers. More is other work's
 _LEAST_ANSWER_SHARE = 0.0002  # TCP acknowledges each 64 KiB with 66 bytes, which is five times that
 
-Readings = dict[str, Reading]
+Readings = dict[str, CounterTotals]
 
 
 def show_counters(group: Group, route: Route | None, storage: Storage) -> None:

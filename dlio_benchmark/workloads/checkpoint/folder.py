@@ -16,7 +16,7 @@ from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.base import key_in
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
-from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest, Series, stored_names
+from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest, PlannedCheckpoints, stored_names
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
 from dlio_benchmark.workloads.checkpoint.read_marks import read_mark_in
 
@@ -156,7 +156,7 @@ class CheckpointFolder:
             None if claim.is_shared else claim.ranks,
             run_started_utc=context.recorder.started_utc,
             drains_to=drains_to,
-            series=None if drains_to else Series(names, self.versions.keep),
+            series=None if drains_to else PlannedCheckpoints(names, self.versions.keep),
         )
 
     def prepare(self, held: int, space_bytes: Callable[[int], int], remedy: str) -> None:

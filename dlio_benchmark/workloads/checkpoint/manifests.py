@@ -35,7 +35,7 @@ class ChainLink:
 
 
 @dataclass(frozen=True)
-class Series:
+class PlannedCheckpoints:
     """The checkpoints that a run set out to write, so that a lost one can be named."""
 
     names: Names
@@ -54,7 +54,7 @@ class Manifest:
     run_started_utc: str = ""
     link: ChainLink | None = None
     drains_to: str | None = None  # in scratch, the checkpoint folder that this belongs to
-    series: Series | None = None  # None in scratch, and before version 3
+    series: PlannedCheckpoints | None = None  # None in scratch, and before version 3
 
     @property
     def method(self) -> str:
@@ -93,7 +93,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
     storage.put(posixpath.join(name, FILE_NAME), _FORMAT.encode(content), durable)
 
 
-def _series_of(series: Series) -> dict[str, Any]:
+def _series_of(series: PlannedCheckpoints) -> dict[str, Any]:
     steps, epochs = ((each.start, each.stop, each.step) for each in (series.names.steps, series.names.epochs))
     return {"steps": steps, "epochs": epochs, "keep": series.keep}
 
@@ -173,11 +173,11 @@ def _convert(stored: _Stored) -> Manifest:
     )
 
 
-def _series(stored: _StoredSeries, name: str) -> Series:
+def _series(stored: _StoredSeries, name: str) -> PlannedCheckpoints:
     names = Names(range(*stored.steps), range(*stored.epochs))
     if name not in names or len(names.steps) * len(names.epochs) > 2**62:
         raise ValueError("it is not one of its own series")
-    return Series(names, stored.keep)
+    return PlannedCheckpoints(names, stored.keep)
 
 
 def _link(stored: _StoredLink) -> ChainLink:

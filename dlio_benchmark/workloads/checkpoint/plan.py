@@ -234,9 +234,9 @@ def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
             f"{counted(reads, 'read')} asked for, but only {counted(writes, 'checkpoint')} would be written. "
             "Lower checkpoint.num_checkpoints_read, or go round them with run.keep_checkpoints."
         )
-    if not writes and not settings.storage.keeps_data:
+    if not writes and not settings.storage.back_end.keeps_data:
         raise InputError("storage.storage_type=discard keeps nothing for a read-only run. Write in the same run.")
-    if reads and not settings.checkpoints_are_plain and not settings.storage.keeps_data:
+    if reads and not settings.checkpoints_are_plain and not settings.storage.back_end.keeps_data:
         raise InputError(
             "storage.storage_type=discard keeps nothing to restart from. Set checkpoint.num_checkpoints_read=0."
         )
@@ -301,7 +301,7 @@ def _check_engine(settings: Settings) -> None:
         raise InputError("run.engine_async goes only with run.engine=dcp. For the streaming writer, see tiering.mode.")
     if engine == "stream":
         return
-    if not settings.checkpoints_are_plain or not settings.storage.is_buffered:
+    if not settings.checkpoints_are_plain or not settings.storage.back_end.is_buffered:
         raise InputError(
             f"run.engine={engine} writes whole, buffered files. Leave out increments, tiers and storage.storage_type."
         )

@@ -136,7 +136,7 @@ def _changed_keys(settings: Settings, official: Official | None) -> list[str]:
     changed = [key for key in listed if own[key] != listed[key] and not key.startswith(_FREE_KEYS + _FREE_KEYS_OF_OURS)]
     if official is None:
         changed.append("the model")
-    if not settings.storage.keeps_data:
+    if not settings.storage.back_end.keeps_data:
         changed.append("storage.storage_type")
     return changed
 

@@ -28,7 +28,7 @@ _MOST_CALLS = 512
 _Act = Callable[[Directory, list[bytes], range], tuple[float, list[float]]]
 
 
-class Part(NamedTuple):
+class ItemRange(NamedTuple):
     """Of the items in a tree's one folder."""
 
     first: int = 0
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     deadline: float = math.inf
 
 
-_ALL = Part()
+_ALL = ItemRange()
 
 
 class Items:
@@ -52,7 +52,7 @@ class Items:
         self._contents = [row.data for row in self._rows]
         self._targets = [row[: options.read_size].data for row in self._rows]
 
-    def create(self, kind: str, iteration: int, rank: int, meter: Meter, part: Part = _ALL) -> int:
+    def create(self, kind: str, iteration: int, rank: int, meter: Meter, part: ItemRange = _ALL) -> int:
         """It returns the number of the item after the last that it made."""
         payload = self._manifest.payload_of(iteration, rank)
 
@@ -117,7 +117,7 @@ class Items:
         for folder, numbers in self._shape.spread(self._root, iteration, rank):
             yield from (f"{folder}/file.{rank}.{number}" for number in numbers)
 
-    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act, part: Part = _ALL) -> int:
+    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act, part: ItemRange = _ALL) -> int:
         size, reached = BatchSize(self._most), part.first
         for folder, all_numbers in self._shape.spread(self._root, iteration, rank):
             numbers = all_numbers[part.first : part.end]

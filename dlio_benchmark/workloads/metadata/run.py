@@ -165,7 +165,7 @@ class MetadataProbe:
         context, options, section = self._context, self._options, self._outline()
         section.operations = {name: operation_phase(log, context.cluster) for name, log in self._logs.items()}
         section.iterations = max(log.count for log in self._logs.values())
-        if context.settings.storage.storage_type == "direct_fs" and (section.write_bytes or section.read_bytes):
+        if context.settings.storage.back_end.is_direct and (section.write_bytes or section.read_bytes):
             context.warn("not_direct", f"The {options.name} files went through the page cache, in spite of direct_fs.")
         if options.read_size and (reads := section.operations.get("file_read")):
             verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")

@@ -50,7 +50,7 @@ class Pacer:
         self._owed_seconds = min(self._owed_seconds + took - seconds, _MOST_OWED_SECONDS)
         return took
 
-    def forgive(self) -> None:
+    def reset(self) -> None:
         """Before the steps that count, so that they never come to less than their nominal time."""
         self._owed_seconds = 0.0
 
@@ -138,7 +138,7 @@ class Pass:
         group, schedule = self._context.group, self._schedule
         read_before = self._loader.samples_read if step > 0 else 0
         if step == schedule.counted_steps.start:
-            self._pacer.forgive()
+            self._pacer.reset()
         if not self._loader.take_batch(0):
             group.wait_for_own(self._loader.take_batch)
         waited = clock() - began

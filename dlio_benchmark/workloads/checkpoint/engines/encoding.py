@@ -16,7 +16,7 @@ from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import FileStatus, Storage
 from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.io.tensorfiles.archives import INDEX
-from dlio_benchmark.io.tensorfiles.source import Source, TensorReader
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.proof import ListedFile, first_data
@@ -124,7 +124,7 @@ class RealTensors(Encoding):
 def _check_file(path: Path, pieces: list[Piece], manifest: Manifest, watch: Stopwatch) -> None:
     with explained("read", str(path)), closing(TensorReader()) as reader:
         try:
-            stored = Source((path,)).tensors() or {}
+            stored = TensorSet((path,)).tensors() or {}
         except InputError as error:
             raise CorruptError(error.message, error.file) from None
         first_rows: dict[str, int] = {}  # a stored tensor begins with the first of its pieces

@@ -21,7 +21,7 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock, sleep
 from dlio_benchmark.measure.statscounter import Meter
 from dlio_benchmark.permutation import Permutation
-from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Source
 
@@ -147,7 +147,7 @@ class Loader:
                 with closing(storage.open(key, cold=number >= evicted_files)) as reader:
                     buffer, alignment = self._buffers[thread], storage.traits.alignment
                     source = Source(reader, path, buffer, alignment, meter, self._activity, payload)
-                    reading = Reading(share.split, samples, deliver, dataset.check, dataset.ours, seed)
+                    reading = SampleSelection(share.split, samples, deliver, dataset.check, dataset.ours, seed)
                     dataset.format.read(source, reading)
                 own_bytes = source.size_bytes * len(samples) // share.split.settings.num_samples_per_file
                 self.distinct_bytes[thread] += min(source.loaded_bytes, own_bytes)

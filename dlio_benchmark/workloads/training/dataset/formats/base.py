@@ -24,7 +24,7 @@ class FormatTraits:
 
 
 @dataclass(frozen=True)
-class Reading:
+class SampleSelection:
     """Which samples of a file to read, and how."""
 
     split: Split
@@ -40,7 +40,7 @@ class DataFormat(Protocol):
 
     def write(self, sink: Sink, split: Split, index: int) -> None: ...
 
-    def read(self, source: Source, reading: Reading) -> None: ...
+    def read(self, source: Source, reading: SampleSelection) -> None: ...
 
 
 def write_sealed(sink: Sink, size_bytes: int) -> None:
@@ -63,7 +63,7 @@ def read_sealed(source: Source, size_bytes: int, check: bool, stream_start: int 
         raise source.damaged("its checksum does not match")
 
 
-def read_bare(source: Source, reading: Reading) -> None:
+def read_bare(source: Source, reading: SampleSelection) -> None:
     """DLIO's pictures are mostly bare noise, of which only the length can be known."""
     known_bytes = 0 if reading.split.settings.record_length_bytes_stdev else math.prod(reading.split.shape(0))
     source.digest(max(source.size_bytes, known_bytes) - source.position, None)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
@@ -23,7 +23,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
             sink.write(cells if done + _VALUES_AT_ONCE < count else cells[:-1] + b"\n")
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     lines = 0
     for piece in source.pieces(source.size_bytes):
         others = bytes(piece).translate(None, _NUMERIC)

@@ -8,7 +8,7 @@ import tempfile
 import h5py
 import numpy as np
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading, read_sealed
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection, read_sealed
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
@@ -37,7 +37,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         shutil.copyfileobj(spool, sink)
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     """h5py holds one lock for all threads, so it only says where the samples are, and they are read without it."""
     order = list(reading.samples)
     if reading.shuffle_seed:

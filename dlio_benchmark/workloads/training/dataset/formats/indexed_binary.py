@@ -5,7 +5,12 @@ import math
 import numpy as np
 
 from dlio_benchmark.permutation import Permutation
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading, read_sealed, write_sealed
+from dlio_benchmark.workloads.training.dataset.formats.base import (
+    FormatTraits,
+    SampleSelection,
+    read_sealed,
+    write_sealed,
+)
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
@@ -33,7 +38,7 @@ def write_index(sink: Sink, split: Split, index: int, holds_offsets: bool) -> No
         sink.write(numbers * size_bytes if holds_offsets else np.full_like(numbers, size_bytes))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     """A shuffle makes one call for each sample. In order, they are read a buffer at a time."""
     split, samples = reading.split, reading.samples
     count = split.settings.num_samples_per_file

@@ -8,7 +8,7 @@ import math
 import struct
 from functools import cache
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading, read_bare
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection, read_bare
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
@@ -44,7 +44,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     sink.write(_SEAL.pack(_COMMENT, _SEAL.size - 2, b"dlio", crc) + rest)
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     if reading.ours and reading.check:
         _read_checked(source)
     else:
@@ -64,7 +64,7 @@ def _read_checked(source: Source) -> None:
         raise source.damaged("it is cut short")
 
 
-def _read_any(source: Source, reading: Reading) -> None:
+def _read_any(source: Source, reading: SampleSelection) -> None:
     if source.peek(4) != _START + b"\xff\xe0":
         read_bare(source, reading)
         return

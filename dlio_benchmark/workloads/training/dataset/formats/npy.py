@@ -7,7 +7,12 @@ from functools import lru_cache
 
 from numpy.lib import format as npy_format
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading, read_sealed, write_sealed
+from dlio_benchmark.workloads.training.dataset.formats.base import (
+    FormatTraits,
+    SampleSelection,
+    read_sealed,
+    write_sealed,
+)
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
@@ -35,7 +40,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     write_sealed(sink, size_bytes)
 
 
-def data_bytes(head: bytes, source: Source, reading: Reading) -> int:
+def data_bytes(head: bytes, source: Source, reading: SampleSelection) -> int:
     """The length of the array that starts with `head`, which must hold as many samples as the settings say."""
     if not head.startswith(_MAGIC) or not (fields := _FIELDS.search(head)):
         raise source.damaged("it has no npy header")
@@ -45,7 +50,7 @@ def data_bytes(head: bytes, source: Source, reading: Reading) -> int:
     return int(fields[1]) * math.prod(shape)
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     start = source.take(8)
     head = start + source.take(min(int.from_bytes(source.take(2 if start[6] == 1 else 4), "little"), 2**16))
     read_sealed(source, data_bytes(head, source, reading), reading.check and reading.ours)

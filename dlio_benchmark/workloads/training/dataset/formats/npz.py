@@ -10,7 +10,7 @@ import zlib
 
 from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.training.dataset.formats import npy
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
@@ -44,7 +44,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     sink.write(struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 2, 2, len(directory), _SEE_ZIP64, 0))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     try:
         member = zipfile.ZipFile(SourceFile(source)).getinfo("x.npy")
     except (zipfile.BadZipFile, KeyError, ValueError, OSError, RuntimeError):
@@ -69,7 +69,7 @@ def read(source: Source, reading: Reading) -> None:
     reading.deliver(len(reading.samples))
 
 
-def _inflated_crc(source: Source, size_bytes: int, reading: Reading) -> int:
+def _inflated_crc(source: Source, size_bytes: int, reading: SampleSelection) -> int:
     inflater, crc, is_first = zlib.decompressobj(-zlib.MAX_WBITS), 0, True
     try:
         for piece in source.pieces(size_bytes):

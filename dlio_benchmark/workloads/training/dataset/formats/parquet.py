@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dlio_benchmark.config.training import Column
 from dlio_benchmark.units import MIB
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
@@ -96,7 +96,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         writer.close()
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     footer = _footer(source)
     if footer.num_rows < reading.samples.stop:
         raise source.damaged(f"it has {footer.num_rows} rows, not {reading.split.settings.num_samples_per_file}")

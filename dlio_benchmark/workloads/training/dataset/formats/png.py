@@ -3,7 +3,7 @@
 import math
 import struct
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading, read_bare
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection, read_bare
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
@@ -20,7 +20,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     Image.frombytes("L", size, sink.noise(math.prod(size)).tobytes()).save(sink, "PNG", compress_level=0)  # type: ignore[arg-type, unused-ignore]
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     if source.take(len(_SIGNATURE)) != _SIGNATURE:
         if reading.ours:
             raise source.damaged("it has no PNG signature")

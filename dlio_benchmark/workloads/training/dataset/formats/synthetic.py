@@ -1,6 +1,6 @@
 """Files that hold only their own number. The loader never opens them, so a run shows its own ceiling."""
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
@@ -11,5 +11,5 @@ def write(sink: Sink, split: Split, index: int) -> None:
     sink.write(str(index).encode())
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     reading.deliver(len(reading.samples))

@@ -5,7 +5,7 @@ import struct
 
 from crc32c import crc32c
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, Reading
+from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
 
@@ -47,7 +47,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         sink.write(_masked(sink.write_noise(size_bytes, crc32c, start_crc)))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: SampleSelection) -> None:
     count = reading.split.settings.num_samples_per_file
     record_bytes, excess = divmod(source.size_bytes, count)
     if excess or record_bytes < _FRAME_BYTES:
