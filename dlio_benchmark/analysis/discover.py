@@ -18,9 +18,8 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
 from dlio_benchmark.results.foreign import dlio, ior, mdtest
 from dlio_benchmark.results.foreign.peer import parsing, split_at, without_tags
-from dlio_benchmark.results.jsonfile import parse_as, read_json
-from dlio_benchmark.results.partial import partial_summary
-from dlio_benchmark.results.schema.phases import Record
+from dlio_benchmark.results.jsonfile import read_json
+from dlio_benchmark.results.partial import read_failure_message, read_partial_summary
 from dlio_benchmark.results.schema.summary import to_json
 
 _HEAD_BYTES = 4096
@@ -85,17 +84,6 @@ def _refuse(refusal: InputError) -> list[Run]:
 
 _LOG_SUFFIX = re.compile(r"(?i)|\.(txt|out|log|json|csv|stdout|o\d+)")
 _OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$|^\._")  # or a Mac's twin of a file
-
-
-class _Error(Record):
-    message: str
-    kind: str = ""
-
-
-class _Failure(Record):
-    """What is needed of a failure.json."""
-
-    error: _Error
 
 
 @dataclass
@@ -167,8 +155,7 @@ def _read_summary(path: Path) -> list[Run]:
 
 def _read_folder(folder: Path, names: set[str]) -> list[Run]:
     if FAILURE in names:
-        failure = parse_as(_Failure, read_json(folder / FAILURE), folder / FAILURE)
-        reason = failure.error.message.partition("\n")[0]
+        reason = read_failure_message(folder / FAILURE).partition("\n")[0]
         raise InputError(f"the run failed: {reason}", str(folder))
     if SUMMARY in names:
         return _read_summary(folder / SUMMARY)
@@ -183,12 +170,8 @@ def _read_partial(folder: Path, names: set[str]) -> list[Run]:
         return []
     source = folder / (FAILURE if FAILURE in names else UNFINISHED)
     with contextlib.suppress(InputError, OSError):
-        notes, state = read_json(source), "the run is still going, or was killed."
-        if source.name == FAILURE:
-            error = parse_as(_Failure, notes, source).error
-            state = "the run was stopped." if error.kind == "signal" else f"the run failed: {error.message:.300}"
-        if document := partial_summary(notes, state, source):
-            return [Run(folder, document, source)]
+        if summary := read_partial_summary(source, has_failed=FAILURE in names):
+            return [Run(folder, to_json(summary), source)]
     return []
 
 

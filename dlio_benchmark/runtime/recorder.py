@@ -1,6 +1,7 @@
 """The record of one run: its log, its progress, and at the end its summary or its failure."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import platform
@@ -8,6 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import cast
+
+from msgspec.structs import replace
 
 from dlio_benchmark import __version__, machine
 from dlio_benchmark.activity import Activity
@@ -29,7 +33,8 @@ from dlio_benchmark.ownership.lease import RESULTS, SoleLeases
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp, utc_stamp
-from dlio_benchmark.results.schema.phases import Record, Soak
+from dlio_benchmark.results.partial import Outline, PartialResult
+from dlio_benchmark.results.schema.phases import Soak, Span
 from dlio_benchmark.results.schema.summary import (
     SCHEMA_VERSION,
     Environment,
@@ -39,6 +44,7 @@ from dlio_benchmark.results.schema.summary import (
     Tool,
     to_json,
 )
+from dlio_benchmark.results.schema.training import Epoch
 from dlio_benchmark.runtime.course import RateHistory, collapses, soak_table
 from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.progress import Progress
@@ -60,6 +66,11 @@ HOST_KEYS = (
     "host_cpuinfo",
     "host_meminfo",
 )
+
+_SOAK_WRITE_SECONDS = 2.0
+_SOAK_LINES = 100
+_SOAK_LINE_SECONDS = 10
+_SOAK_LOGGED_LINES = 1000
 
 
 def new_summary(
@@ -123,25 +134,24 @@ def _environment(cluster: Cluster, mpi_library: str, storage_facts: Mapping[str,
     )
 
 
-_SOAK_WRITE_SECONDS = 2.0
-
-
 class Notes:
+    """What has been timed so far, and when it is due to go to disk."""
+
     def __init__(self, is_soak: bool) -> None:
         self.courses: dict[str, RateHistory] = {}  # by the name of the series
-        self.head: Json = {}  # the summary, with no section
-        self.outlines: dict[str, Json] = {}  # each section, with no phase
+        self.head: Summary | None = None  # with no section
+        self.outlines: dict[str, Outline] = {}
         self._is_soak = is_soak
-        self._spans: dict[str, dict[str, Reservoir[Json]]] = {}
+        self._spans: dict[str, dict[str, Reservoir[Span | Epoch]]] = {}
         self._unwritten_spans, self._written_at = 0, -math.inf
 
-    def add_span(self, section: str, phase: str, span: Record) -> bool:
+    def add_span(self, section: str, phase: str, span: Span | Epoch) -> bool:
         """Returns whether the notes are due to be written.
 
         They are written whole, so a long list is written only when it has grown by a hundredth.
         """
         spans = self._spans.setdefault(section, {}).setdefault(phase, Reservoir(SOAK_SPANS if self._is_soak else None))
-        spans.add(to_json(span))
+        spans.add(copy.copy(span))  # as it is now: a drain's thread may yet add to it
         self._unwritten_spans += 1
         is_overdue = self._is_soak and time.monotonic() > self._written_at + _SOAK_WRITE_SECONDS
         if is_due := is_overdue or 100 * self._unwritten_spans >= spans.count:
@@ -158,16 +168,10 @@ class Notes:
     def soaks(self) -> dict[str, Soak] | None:
         return {name: course.as_soak() for name, course in self.courses.items()} if self._is_soak else None
 
-    def as_json(self) -> Json:
+    def partial_result(self, command: str, started_utc: str) -> PartialResult:
+        summary = self.head and replace(self.head, soak=self.soaks or None)
         spans = {name: {phase: kept.items for phase, kept in phases.items()} for name, phases in self._spans.items()}
-        soaks = {"soak": {name: to_json(soak) for name, soak in soaks.items()}} if (soaks := self.soaks) else {}
-        # A probe's name is a word, so it cannot be this key.
-        return spans | {"so-far": {"summary": self.head | soaks, "outlines": self.outlines}} if self.head else spans
-
-
-_SOAK_LINES = 100
-_SOAK_LINE_SECONDS = 10
-_SOAK_LOGGED_LINES = 1000
+        return PartialResult(TOOL, command, started_utc, summary, self.outlines, spans)
 
 
 def results_option(program: str) -> str:
@@ -249,18 +253,18 @@ class Recorder:
         self.progress.update(done)
         self._status.show_progress(done)
 
-    def outline(self, name: str, section: Json) -> None:
+    def outline(self, name: str, section: Outline | Json) -> None:
         """A section without its phases, so that the spans kept under that name can be shown before the run ends."""
-        self._notes.outlines[name] = section
+        self._notes.outlines[name] = cast(Outline, section)
 
     def note_rate(self, series: str, unit: str, rate: float, seconds: float) -> None:
         """Of one span, for the live figures and a soak's. Call it before `keep`."""
         self._notes.add_rate(series, unit, rate, seconds)
 
-    def keep(self, section: str, phase: str, span: Record) -> None:
+    def keep(self, section: str, phase: str, span: Span | Epoch) -> None:
         """Put a timed span on disk, so that it survives a failure."""
         if self._notes.add_span(section, phase, span):
-            self._write(lambda: self._folder.note_progress(self._unfinished()))
+            self._write(lambda: self._folder.note_progress(self._partial_result().as_json()))
 
     def begin(self) -> None:
         """A collective. Every check has passed; from here on the run leaves a result or a failure."""
@@ -307,9 +311,7 @@ class Recorder:
         summary.metric = outcome.metric
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
         summary.trust = worst(trusts) if trusts else None
-        summary.warnings = [
-            ResultWarning(notice.code, notice.message, dict(notice.figures) or None) for notice in notices
-        ]
+        summary.warnings = list(map(ResultWarning.of, notices))
         document = to_json(summary)
         warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
         path = self._folder.path / SUMMARY if summary.sections else self._folder.path
@@ -331,7 +333,7 @@ class Recorder:
         try:
             if not self._has_begun and not self._folder.is_open:
                 self._folder.open(self._take_lease)
-            self._folder.fail(self._unfinished() | {"failed_utc": utc_stamp(time.time()), "error": fault.as_json()})
+            self._folder.fail(self._partial_result().as_failure_json(utc_stamp(time.time()), fault.as_json()))
             self._folder.log(f"error: {fault}")
             return str(self._folder.path / FAILURE)
         except (OSError, BenchmarkError, Cancelled):  # the last two if another job has the folder
@@ -340,13 +342,9 @@ class Recorder:
             self._lease.close()
             self._status.release_results()  # no sooner: this rank may be killed while it writes
 
-    def _head(self) -> Json:
-        head = self.new_outcome(0).summary
-        head.warnings = [
-            ResultWarning(notice.code, notice.message, dict(notice.figures) or None)
-            for notice in dict.fromkeys(self.notices)
-        ]
-        return {key: value for key, value in to_json(head).items() if not key.endswith("info")}
+    def _head(self) -> Summary:
+        warnings = list(map(ResultWarning.of, dict.fromkeys(self.notices)))
+        return replace(self.new_outcome(0).summary, warnings=warnings, host_cpuinfo=None, host_meminfo=None)
 
     def _take_lease(self, folder: Path) -> None:
         leases = SoleLeases(self._group.activity, RESULTS, "write", self._run_id, self.dead_jobs)
@@ -355,18 +353,12 @@ class Recorder:
     def _open_folder(self) -> None:
         try:
             self._write(lambda: self._folder.open(self._take_lease))
-            self._write(lambda: self._folder.note_progress(self._unfinished()))
+            self._write(lambda: self._folder.note_progress(self._partial_result().as_json()))
         except BenchmarkError as error:
             raise InputError(f"{error.message} The results go where {self.results_option} says.", error.file) from None
 
-    def _unfinished(self) -> Json:
-        return {
-            "schema_version": SCHEMA_VERSION,
-            "tool": to_json(TOOL),
-            "command": self._request.command,
-            "started_utc": self.started_utc,
-            **self._notes.as_json(),
-        }
+    def _partial_result(self) -> PartialResult:
+        return self._notes.partial_result(self._request.command, self.started_utc)
 
     def _write(self, step: Callable[[], None]) -> None:
         with explained("writing the results", str(self._folder.path)):

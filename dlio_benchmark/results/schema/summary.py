@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json, parse_as
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Count, NotNegative, PositiveCount, Record, Section, Soak, Trust
@@ -31,6 +32,10 @@ class ResultWarning(Record):
     code: str
     message: str
     figures: dict[str, float] | None = None  # those that it rests on
+
+    @classmethod
+    def of(cls, notice: Notice) -> "ResultWarning":
+        return cls(notice.code, notice.message, dict(notice.figures) or None)
 
 
 class HostFacts(Record, kw_only=True):
