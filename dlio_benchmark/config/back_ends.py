@@ -14,6 +14,7 @@ class BackEnd(NamedTuple):
     is_direct: bool = False
     is_object_store: bool = False
     hosts_share_files: bool = False
+    requires: tuple[str, ...] = ()  # the arguments of `extras.require`: an extra, what it is for, and its modules
 
 
 BUFFERED, DIRECT = "local_fs", "direct_fs"  # what a file system is opened as, where a workload's own key chooses
@@ -22,7 +23,7 @@ BACK_ENDS = {
     BUFFERED: BackEnd("posix", is_buffered=True),
     "parallel_fs": BackEnd("posix", is_buffered=True, hosts_share_files=True),
     DIRECT: BackEnd("direct", is_direct=True),
-    "s3": BackEnd("s3", is_object_store=True),
+    "s3": BackEnd("s3", is_object_store=True, requires=("s3", "object storage", "botocore")),
     "discard": BackEnd("discard", keeps_data=False),
 }
 

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -106,6 +108,24 @@ def test_a_read_that_delivers_nothing_cannot_pass_on_the_buffers_old_content(tmp
 def test_root_and_folder(root, folder, location):
     storage = open_storage(StorageSettings(storage_root=root), folder, Activity())
     assert storage.locate() == location.format(cwd=os.getcwd(), home=os.path.expanduser("~"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "folder", "modules"),
+    [("local_fs", ".", {"posix"}), ("discard", ".", {"discard"}), ("s3", "file:///", {"posix"})],
+)
+def test_only_the_back_end_in_use_is_imported(kind, folder, modules):
+    script = f"""if True:
+        import sys
+        from dlio_benchmark.activity import Activity
+        from dlio_benchmark.config.schema import StorageSettings
+        from dlio_benchmark.io.storage import find_setup, open_storage
+        settings = StorageSettings({kind!r})
+        open_storage(settings, {folder!r}, Activity(), setup=find_setup(settings, {folder!r}))
+        print(*sys.modules)"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    names = {name.rpartition(".")[2] for name in loaded if name.startswith("dlio_benchmark.io.storage.")}
+    assert names & {"posix", "direct", "discard", "s3", "s3_address", "s3_client"} == modules
 
 
 def test_buffers_stay_within_the_limit(tmp_path):

@@ -1,21 +1,42 @@
-"""Private: the storage interface and its back ends."""
+"""Opening storage. `config/back_ends.py` names each back end's module, and only the one in use is imported.
 
-import os
+Such a module has `open_folder(settings, folder, activity, options)`, which resolves the folder, makes the back end's
+own checks and creates nothing. If it is set up by more than the settings, it also has `find_setup(settings)`.
+"""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple, Protocol
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
-from dlio_benchmark.errors import InputError
 from dlio_benchmark.extras import require
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.storage.direct import DirectStorage
-from dlio_benchmark.io.storage.discard import DiscardStorage
-from dlio_benchmark.io.storage.posix import PosixStorage
-from dlio_benchmark.io.storage.s3_address import Endpoints
+from dlio_benchmark.notices import Notice
+
+
+class Setup(Protocol):
+    """What a back end takes from the environment. A launcher passes on only some variables, so rank 0's is shared."""
+
+    @property
+    def notices(self) -> list[Notice]: ...
+
+
+class OpenOptions(NamedTuple):
+    rank: int
+    write_behind: bool
+    setup: Setup | None  # rank 0's; None outside a job
 
 
 def is_in_object_store(settings: StorageSettings, folder: str) -> bool:
     """A job with its data in a bucket may still keep its checkpoints in a `file://` folder."""
     return settings.back_end.is_object_store and not folder.startswith("file://")
+
+
+def find_setup(settings: StorageSettings, folder: str) -> Setup | None:
+    """On rank 0, for every rank's `open_storage`."""
+    find = getattr(_module_of(_settings_for(settings, folder)), "find_setup", None)
+    return find(settings) if find else None
 
 
 def open_storage(
@@ -24,26 +45,21 @@ def open_storage(
     activity: Activity,
     rank: int = 0,
     write_behind: bool = True,
-    endpoints: Endpoints | None = None,
+    setup: Setup | None = None,
 ) -> Storage:
-    """The one place where settings and a folder become a location. It creates nothing."""
-    if settings.storage_type == "discard":
-        return DiscardStorage()
-    if is_in_object_store(settings, folder):
-        require("s3", "object storage", "botocore")
-        from dlio_benchmark.io.storage.s3 import S3Storage
+    settings, options = _settings_for(settings, folder), OpenOptions(rank, write_behind, setup)
+    storage: Storage = _module_of(settings).open_folder(settings, folder, activity, options)
+    return storage
 
-        return S3Storage(settings, folder, activity, rank, endpoints)
-    if settings.back_end.is_object_store:
-        settings = StorageSettings()
-    for path in (folder,) if os.path.isabs(folder.removeprefix("file://")) else (folder, settings.storage_root):
-        if "://" in path.removeprefix("file://"):
-            kind = settings.storage_type
-            raise InputError(f"{path} is a URL, but storage.storage_type is {kind}. Give a path, or use s3.")
-    root, folder = (os.path.expanduser(path.removeprefix("file://")) for path in (settings.storage_root, folder))
-    # mlpstorage sends a checkpoint folder that already starts with the root, and a data folder that does not.
-    inside_root = f"{os.path.normpath(folder)}/".startswith(f"{os.path.normpath(root)}/")
-    path = os.path.abspath(folder if inside_root else os.path.join(root, folder))
-    if settings.back_end.is_direct:
-        return DirectStorage(path, activity)
-    return PosixStorage(path, activity, settings.storage_type == "parallel_fs", write_behind)
+
+def _settings_for(settings: StorageSettings, folder: str) -> StorageSettings:
+    if settings.back_end.is_object_store and not is_in_object_store(settings, folder):
+        return StorageSettings()
+    return settings
+
+
+def _module_of(settings: StorageSettings) -> ModuleType:
+    back_end = settings.back_end
+    if back_end.requires:
+        require(*back_end.requires)
+    return importlib.import_module(f"{__name__}.{back_end.module}")

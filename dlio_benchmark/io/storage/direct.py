@@ -7,15 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io.buffers import Buffer, round_up
-from dlio_benchmark.io.storage import caches
+from dlio_benchmark.io.storage import OpenOptions, caches
 from dlio_benchmark.io.storage.abilities import LEAST_ALIGNMENT, find_alignment, refusal_of_direct_io, try_mount
-from dlio_benchmark.io.storage.base import Eviction, MountAbilities, Reader, Traits, Writer
+from dlio_benchmark.io.storage.base import Eviction, MountAbilities, Reader, Storage, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_length
-from dlio_benchmark.io.storage.posix import PosixStorage
+from dlio_benchmark.io.storage.posix import PosixStorage, resolve_folder
 from dlio_benchmark.io.storage.posix_files import FileReader, FileWriter
 from dlio_benchmark.units import MIB
+
+
+def open_folder(settings: StorageSettings, folder: str, activity: Activity, options: OpenOptions) -> Storage:
+    return DirectStorage(resolve_folder(settings, folder), activity)
 
 
 def _aligned_block(alignment: int) -> Buffer:

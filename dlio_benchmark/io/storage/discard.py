@@ -2,9 +2,16 @@
 
 from collections.abc import Iterator
 
+from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.io.buffers import Buffer
+from dlio_benchmark.io.storage import OpenOptions
 from dlio_benchmark.io.storage.base import FileStatus, Reader, Storage, Traits, Writer
 from dlio_benchmark.units import MIB
+
+
+def open_folder(settings: StorageSettings, folder: str, activity: Activity, options: OpenOptions) -> Storage:
+    return DiscardStorage()
 
 
 class _Void(Writer, Reader):

@@ -9,8 +9,9 @@ from functools import partial
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.io.storage import caches, small_files
+from dlio_benchmark.io.storage import OpenOptions, caches, small_files
 from dlio_benchmark.io.storage.abilities import try_mount
 from dlio_benchmark.io.storage.base import Eviction, FileStatus, MountAbilities, Reader, Space, Storage, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, wrong_length
@@ -34,6 +35,23 @@ _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_b
 _FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
 _USUAL_BLOCK_BYTES = 4096
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
+
+
+def open_folder(settings: StorageSettings, folder: str, activity: Activity, options: OpenOptions) -> Storage:
+    path = resolve_folder(settings, folder)
+    return PosixStorage(path, activity, settings.back_end.hosts_share_files, options.write_behind)
+
+
+def resolve_folder(settings: StorageSettings, folder: str) -> str:
+    """The absolute path of a folder, which may be given relative to `storage.storage_root`."""
+    for path in (folder,) if os.path.isabs(folder.removeprefix("file://")) else (folder, settings.storage_root):
+        if "://" in path.removeprefix("file://"):
+            kind = settings.storage_type
+            raise InputError(f"{path} is a URL, but storage.storage_type is {kind}. Give a path, or use s3.")
+    root, folder = (os.path.expanduser(path.removeprefix("file://")) for path in (settings.storage_root, folder))
+    # mlpstorage sends a checkpoint folder that already starts with the root, and a data folder that does not.
+    inside_root = f"{os.path.normpath(folder)}/".startswith(f"{os.path.normpath(root)}/")
+    return os.path.abspath(folder if inside_root else os.path.join(root, folder))
 
 
 def _traits_of(mount: machine.Mount) -> Traits:

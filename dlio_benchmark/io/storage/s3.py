@@ -18,15 +18,30 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import CorruptError, InputError, MissingError, StorageError
 from dlio_benchmark.io.buffers import Buffer
+from dlio_benchmark.io.storage import OpenOptions
 from dlio_benchmark.io.storage.base import FileStatus, Reader, Storage, Traits, Upload, UploadPart, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints, resolve
+from dlio_benchmark.io.storage.s3_address import Endpoints, Location, find_endpoints, resolve
 from dlio_benchmark.io.storage.s3_client import Client, ShortBody, asks_to_slow_down
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import MIB
 
 MOST_PARTS = 10_000
 _SLICE_BYTES = MIB  # between two signs of life
+
+
+def find_setup(settings: StorageSettings) -> Endpoints:
+    return find_endpoints(settings)
+
+
+def open_folder(settings: StorageSettings, folder: str, activity: Activity, options: OpenOptions) -> Storage:
+    location, endpoints = resolve(settings.storage_root, folder), find_endpoints(settings)
+    if isinstance(options.setup, Endpoints):
+        endpoints = endpoints.or_stronger(options.setup)
+    else:  # no job is there to put these in a result
+        for notice in endpoints.notices:
+            _tell_once(f"warning [{notice.code}]: {notice.message}")
+    return S3Storage(settings, location, activity, options.rank, endpoints)
 
 
 class _Body(io.RawIOBase):
@@ -249,14 +264,9 @@ class S3Storage(Storage):
     )
 
     def __init__(
-        self, settings: StorageSettings, folder: str, activity: Activity, rank: int, endpoints: Endpoints | None = None
+        self, settings: StorageSettings, location: Location, activity: Activity, rank: int, endpoints: Endpoints
     ) -> None:
-        """A job gives the `endpoints` that its ranks agreed on."""
-        self._location, self._activity = resolve(settings.storage_root, folder), activity
-        if not endpoints:
-            endpoints = find_endpoints(settings)
-            for notice in endpoints.notices:
-                _tell_once(f"warning [{notice.code}]: {notice.message}")
+        self._location, self._activity = location, activity
         self._client = Client(settings, endpoints.of_rank(rank), activity)
         if rank == 0:
             _tell_once(endpoints.describe(self._client.endpoint))
