@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, partial_time, with_waiver
@@ -95,7 +94,7 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
             _with_doubts(Check(requirement, series, value), run, series, policy)
             for run in runs
             for series in run.series.values()
-            if series.is_plain and _speaks_of(requirement, series)
+            if series.is_storage_rate and _speaks_of(requirement, series)
             if (value := _measured(requirement, run, series)) is not None or _is_too_brief(requirement, series)
         ]
         by_name: dict[str, list[Check]] = {}
@@ -170,7 +169,7 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
     if statistic in PERCENTILES:
         return series.phase.latency_seconds.at(statistic) if series.phase.latency_seconds else None
     if requirement.measure == "seconds":
-        return _span_seconds(series, statistic)
+        return series.slowest_seconds if statistic == "slowest" else series.mean_seconds
     if statistic == "variation":
         return series.variation_percent
     rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
@@ -179,16 +178,6 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
         return None
     shares = {"host": run.hosts, "rank": run.ranks} if requirement.measure != "percent" else {}
     return rate * factor / shares.get(requirement.words.get("per", ""), 1)
-
-
-def _span_seconds(series: Series, statistic: str) -> float | None:
-    if not series.durations_seconds:
-        return None
-    if soak := series.soak:
-        return (
-            soak.slowest_seconds if statistic == "slowest" else sum(each.seconds for each in soak.windows) / soak.count
-        )
-    return max(series.durations_seconds) if statistic == "slowest" else fmean(series.durations_seconds)
 
 
 def _rate(requirement: Requirement, run: Run, series: Series) -> float | None:
@@ -366,7 +355,7 @@ class Acceptance:
 
 
 def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
-    runs = [run for run in results.runs if any(series.is_plain for series in run.series.values())]
+    runs = [run for run in results.runs if any(series.is_storage_rate for series in run.series.values())]
     spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
     checks = hold(spec.requirements, runs, policy)
     findings = diagnose(runs, checks)

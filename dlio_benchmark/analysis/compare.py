@@ -216,7 +216,7 @@ def pairs_of(base: list[Run], new: list[Run]) -> list[tuple[Run, Run]]:
 
 
 def unpaired_estimate(before: Measured, after: Measured, metrics: int) -> Estimate:
-    return drifting_estimate(_sittings(before), _sittings(after), metrics, patterned=not before[0][1].is_plain)
+    return drifting_estimate(_sittings(before), _sittings(after), metrics, patterned=not before[0][1].is_storage_rate)
 
 
 def level_of(measured: Measured) -> float:
@@ -243,7 +243,7 @@ def _rates_to_judge(base: list[Run], new: list[Run], question: CompareOptions, w
             "Compare runs of the same workload."
         )
     writes = [run.series["checkpoint.write"] for run in base + new if "checkpoint.write" in run.series]
-    if not question.choices and len({series.is_plain for series in writes}) > 1:
+    if not question.choices and len({series.is_storage_rate for series in writes}) > 1:
         warnings.append("The sides checkpoint in unlike ways. To judge the wait, add --metric checkpoint_time.")
     takes_checkpoints = any(run.summary.training and run.summary.checkpointing for run in base + new)
     if not (takes_checkpoints and WALL_SAMPLES in before and WALL_SAMPLES in after):

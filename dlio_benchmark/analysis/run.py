@@ -1,4 +1,4 @@
-"""One finished run, of this tool or another, as the commands that read results see it."""
+"""One run, of this tool or another, as the commands that read results see it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from dlio_benchmark.config.load import flatten
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
-from dlio_benchmark.results.schema.phases import Series, Trust
+from dlio_benchmark.results.schema.phases import Trust
 from dlio_benchmark.results.schema.summary import Summary, summary_from_json, to_json
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.imported import imported_notices, imported_trust
@@ -43,7 +43,8 @@ class Run:
         if not recorded_back_end(self.settings).keeps_data and "discard" not in self.warning_codes:
             self.warnings.append(symptoms.DISCARDED)
         self.stores_data = "discard" not in self.warning_codes
-        every = self._all_series()
+        shared_facts = {"ranks": self.ranks, "stores_data": self.stores_data}
+        every = [replace(series, workload=series.workload | shared_facts) for series in summary.series()]
         if not self.is_ours:
             self.warnings += imported_notices(summary, every)
         if not self.has_witness:
@@ -69,16 +70,6 @@ class Run:
     @property
     def when(self) -> str:
         return f"{self.started:%Y-%m-%d %H:%M:%S}{' UTC' if self.summary.started_utc else ''}"
-
-    def _all_series(self) -> list[Series]:
-        shared_facts = {"ranks": self.ranks, "stores_data": self.stores_data}
-        every = [
-            replace(series, workload=series.workload | shared_facts)
-            for section in self.summary.sections
-            for series in section.series(self.settings)
-        ]
-        soaks = self.summary.soak or {}
-        return [series.over(soaks[series.name]) if series.name in soaks else series for series in every]
 
 
 def _flat_environment(summary: Summary) -> dict[str, object]:

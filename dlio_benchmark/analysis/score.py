@@ -12,7 +12,7 @@ from dlio_benchmark.analysis.text import as_csv, number, printable
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import parse_as
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, Rule
-from dlio_benchmark.results.schema.phases import NotNegative, Positive, Record, Trust
+from dlio_benchmark.results.schema.phases import NotNegative, Positive, Record, Series, Trust
 from dlio_benchmark.results.schema.training import TrainingSection
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB, MIB, format_seconds, format_size, format_table
@@ -164,12 +164,11 @@ def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
     counts = f"10 writes and 10 reads are required; found {write.count} and {read.count}."
     rules = [Rule("4.7.1", write.count == read.count == RULE_COUNT, counts), *_gap_rules(gap_seconds)]
     mode = writer.section.mode
-    if other := next((half.section for half in halves if not half.section.is_plain), None):
-        rules.append(Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {other.label}."))
-        mode = str(other.strategy)  # which keeps the row out of MLPerf's columns
-    elif engine := writer.section.engine:
-        rules.append(Rule("4.6.3", False, f"MLPerf times its own writer; these checkpoints are {engine}'s."))
-        mode = engine
+    for section in (writer.section, reader.section):
+        if section.variant and section.variant_rule:
+            rules.append(section.variant_rule)
+            mode = section.variant  # which keeps the row out of MLPerf's columns
+            break
     rules += _own_broken_rules(halves, {rule.id for rule in rules if not rule.ok})
     row = _row([half.run for half in halves], writer.section.model, mode, write, read, rules)
     if not any(rule.id == _MODEL_RULE for rule in rules):
@@ -181,16 +180,18 @@ def _checkpoint_row(writer: _CheckpointRun, reader: _CheckpointRun) -> Row:
 
 
 def _partial_row(run: Run, section: CheckpointSection) -> Row:
-    write, read = (
-        _phase_score(phase, run.series[name].trust) if phase else None
-        for name, phase in (("checkpoint.write", section.save), ("checkpoint.read", section.load))
-    )
-    for score, name in ((write, "checkpoint.write"), (read, "checkpoint.read")):
-        if score and (soak := run.series[name].soak):
-            score.count, score.aggregate_gib_per_second = soak.count, run.series[name].aggregate
+    write = _partial_score(section.save, run.series["checkpoint.write"]) if section.save else None
+    read = _partial_score(section.load, run.series["checkpoint.read"]) if section.load else None
     row = _row([run], section.model, "partial", write, read, [Rule("4.7.1", False, "The run did not finish.")])
     row.size_bytes, row.fills_mlperf_columns = section.size_bytes, False
     return row
+
+
+def _partial_score(phase: CheckpointPhase, series: Series) -> PhaseScore:
+    score = _phase_score(phase, series.trust)
+    if series.count > len(phase.spans):  # the phase has only those that were listed
+        score.count, score.aggregate_gib_per_second = series.count, series.aggregate
+    return score
 
 
 def _own_broken_rules(halves: list[_CheckpointRun], already_broken: set[str]) -> list[Rule]:

@@ -17,7 +17,7 @@ from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, t
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.trust.levels import cache_text, worst
@@ -94,9 +94,7 @@ def render(
 def title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
     if (section := run.summary.checkpointing) and not run.summary.training:
-        marks = [
-            mark for mark in (section.mode, section.strategy, section.engine) if mark and mark not in ("full", PLAIN)
-        ]
+        marks = [mark for mark in (section.mode, section.variant) if mark and mark != "full"]
         name = f"{section.model} ({', '.join(marks)})" if marks else section.model
         return f"{name}, {format_size(section.size_bytes)} a checkpoint, {size}"
     return f"{run.settings.get('model.name', run.tool)}, {size}"
@@ -159,7 +157,7 @@ def _detail(run: Run) -> Detail:
 
 def _card(series: Series) -> Card:
     phase = series.phase
-    count = counted(series.soak.count if series.soak else len(series.samples), series.sample_name)
+    count = counted(series.count, series.sample_name)
     notes = [f"{count}: mean {amount(series.mean, series.unit)}, aggregate {number(series.aggregate)}"]
     if soak := series.soak:
         notes.append(f"sustained {amount(soak.sustained, soak.unit)}, after an opening burst of {number(soak.burst)}")
@@ -183,4 +181,4 @@ def _headline_figure(series: Series) -> tuple[str, str]:
         return value, f"{unit} a {'checkpoint' if series.operation == 'write' else 'restore'}"
     if isinstance(phase, BandwidthPhase) and phase.iops and not is_large_transfer(series):
         return number(phase.iops), "IOPS"
-    return number(series.soak.sustained if series.soak else series.mean), series.unit
+    return number(series.sustained), series.unit

@@ -11,7 +11,7 @@ from dlio_benchmark.analysis.report.charts import BLUE, COLOURS, GREEN, ORANGE, 
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results import strategies
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection
 from dlio_benchmark.results.schema.phases import Series
 from dlio_benchmark.results.strategies import CheckpointCost, cost_table
 from dlio_benchmark.units import counted, format_seconds, format_size
@@ -42,7 +42,7 @@ def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
             facts = [section.model, section.size_bytes, run.ranks, *map(run.environment.get, _STORAGE_FACTS)]
             groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append((run, section))
     for alike in groups.values():
-        if not all(section.is_plain for _, section in alike):
+        if any(section.variant for _, section in alike):
             yield _compare(alike)
 
 
@@ -130,25 +130,26 @@ def _payoff(title: str, curves: list[strategies.Curve]) -> Chart:
     return draw(title, "% of the chunks with new content", "seconds of work for a save", plot)
 
 
-_STREAM = "stream"
+_NO_ENGINE = "stream"  # how the benchmark's own writer is shown
 _PHASES = ("write", "read")
 _NEAR = 0.9
 
-ByEngine = dict[str, dict[str, Series]]  # and then by phase
+ByEngine = dict[str | None, dict[str, Series]]  # and then by phase
 
 
 def engines_side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
     """The newest run of each engine counts."""
     groups: dict[str, ByEngine] = {}
     for run in runs:
-        if (section := run.summary.checkpointing) and section.is_plain and not run.summary.training:
+        section, rates = run.summary.checkpointing, [each for each in run.series.values() if each.is_storage_rate]
+        if section and rates and not run.summary.training:
             where = run.environment.get("storage.mount_point") or run.environment.get("storage.endpoint")
             title = f"{section.model} at a scale of {section.scale:g}, {counted(run.ranks, 'rank')}, on {where}"
-            phases = groups.setdefault(title, {}).setdefault(section.engine or _STREAM, {})
-            phases |= {series.operation: series for series in run.series.values()}
+            phases = groups.setdefault(title, {}).setdefault(section.engine, {})
+            phases |= {series.operation: series for series in rates}
     for title, engines in groups.items():
-        if set(engines) != {_STREAM}:
-            ordered = dict(sorted(engines.items(), key=lambda entry: (entry[0] != _STREAM, entry[0])))
+        if any(engines):
+            ordered = dict(sorted(engines.items(), key=lambda entry: entry[0] or ""))
             yield SideBySide(title, _rows(ordered), [_chart(ordered)], list(_gaps(ordered)))
 
 
@@ -156,15 +157,17 @@ def _rows(engines: ByEngine) -> list[list[str]]:
     rows = [["engine", "write GiB/s", "training is blocked", "read GiB/s", "trust"]]
     for engine, phases in engines.items():
         rates = [number(phases[name].aggregate if name in phases else None) for name in _PHASES]
-        saves = phases["write"].phase.spans if "write" in phases else ()
-        blocked = [getattr(save, "blocked_seconds", None) or save.duration_seconds for save in saves]
+        save = phases["write"].phase if "write" in phases else None
+        blocked = save.blocked_mean_seconds if isinstance(save, CheckpointPhase) else None
         trust = " and ".join(dict.fromkeys(str(series.trust) for series in phases.values()))
-        rows.append([printable(engine), rates[0], format_seconds(fmean(blocked)) if blocked else "-", rates[1], trust])
+        rows.append(
+            [printable(engine or _NO_ENGINE), rates[0], format_seconds(blocked) if blocked else "-", rates[1], trust]
+        )
     return rows
 
 
 def _gaps(engines: ByEngine) -> Iterator[str]:
-    if not (stream := engines.get(_STREAM)):
+    if not (stream := engines.get(None)):
         yield "To see whose the limit is, add the same run with run.engine=stream."
         return
     for engine, phases in list(engines.items())[1:]:
@@ -181,7 +184,7 @@ def _chart(engines: ByEngine) -> Chart:
         for shift, name, colour in zip((-0.2, 0.2), _PHASES, (BLUE, GREEN), strict=True):
             rates = [phases[name].aggregate if name in phases else 0 for phases in engines.values()]
             axes.barh(rows + shift, rates, 0.4, color=colour, label=name)
-        axes.set_yticks(rows, [printable(engine)[:20] for engine in engines])
+        axes.set_yticks(rows, [printable(engine or _NO_ENGINE)[:20] for engine in engines])
         axes.invert_yaxis()
 
     return draw("Rate by engine", "GiB/s", "", plot)

@@ -139,9 +139,8 @@ def scaling_charts(runs: list[Run]) -> Iterator[Chart]:
                 shape = {
                     key: value for key, value in series.workload.items() if key not in ("ranks", "size_bytes", "mode")
                 }
-                groups.setdefault(
-                    json.dumps([series.name, shape, getattr(series.section, "engine", None), sweep and sweep.id]), []
-                ).append((run, series))
+                key = json.dumps([series.name, shape, series.engine, sweep and sweep.id])
+                groups.setdefault(key, []).append((run, series))
     curves = [(measured[0][1], scaling_of(measured)) for measured in groups.values()]
     for series, points in [curve for curve in curves if len(curve[1]) > 1 and curve[0].unit != "%"][:_MOST_CHARTS]:
         yield _scaling(series, points)

@@ -70,7 +70,7 @@ _MOST_CHARTS = 24
 
 def likeness(series: Series) -> str:
     """Equal for series that may share a chart."""
-    return json.dumps([series.name, series.workload, getattr(series.section, "engine", None)], sort_keys=True)
+    return json.dumps([series.name, series.workload, series.engine], sort_keys=True)
 
 
 def trends(runs: list[Run], baseline: list[Run], threshold_percent: float) -> tuple[list[Chart], list[Step]]:

@@ -89,6 +89,12 @@ class CheckpointPhase(TransferPhase, kw_only=True):
     def mean_seconds(self) -> float:
         return self.duration_mean_seconds or fmean(self.durations_seconds)
 
+    @property
+    def blocked_mean_seconds(self) -> float:
+        """For which training waits. A drain in the background does not count."""
+        blocked = [span.blocked_seconds for span in self.spans if span.blocked_seconds]
+        return fmean(blocked) if blocked else self.mean_seconds
+
 
 class Totals(Record, kw_only=True):
     """Over all the checkpoints of a run with increments or tiers."""
@@ -174,6 +180,20 @@ class CheckpointSection(Section, kw_only=True):
         return self.load.spans if self.load else ()
 
     @property
+    def variant(self) -> str | None:
+        """The strategy or the engine by which these checkpoints differ from those that MLPerf times."""
+        return self.engine if self.is_plain else self.strategy
+
+    @property
+    def variant_rule(self) -> Rule | None:
+        """The rule that the variant breaks."""
+        if not self.is_plain:
+            return Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {self.label}.")
+        if self.engine:
+            return Rule("4.6.3", False, f"MLPerf times its own writer; these checkpoints are {self.engine}'s.")
+        return None
+
+    @property
     def label(self) -> str:
         """The strategy, with the settings that decide what it stores."""
         name, increments = self.strategy or PLAIN, self.incremental
@@ -196,7 +216,7 @@ class CheckpointSection(Section, kw_only=True):
                 self._workload(self.save),
                 blocked,
                 sample_name="checkpoint",
-                is_plain=False,
+                is_storage_rate=False,
                 given_trust=self.save.trust,
             )
         if self.load:
@@ -206,7 +226,8 @@ class CheckpointSection(Section, kw_only=True):
         durations = phase.durations_seconds
         sizes = [self.size_bytes] * len(durations) if self.is_plain else [span.bytes for span in phase.spans]
         rates = [size / GIB / seconds for size, seconds in zip(sizes, durations, strict=True)]
-        return Series(name, "GiB/s", rates, self, self._workload(phase), durations, phase, "checkpoint", self.is_plain)
+        workload = self._workload(phase)
+        return Series(name, "GiB/s", rates, self, workload, durations, phase, "checkpoint", self.is_plain, self.engine)
 
     def _workload(self, phase: CheckpointPhase) -> dict[str, object]:
         return {

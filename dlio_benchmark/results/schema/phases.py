@@ -263,7 +263,8 @@ class Series:
     durations_seconds: list[float] = field(default_factory=list)  # one for each sample, where they are known
     phase: Phase = field(default_factory=Phase)
     sample_name: str = "iteration"
-    is_plain: bool = True  # if not, it is of increments or tiers, whose rates are not the storage's
+    is_storage_rate: bool = True  # not so with increments or tiers, whose samples also differ by design
+    engine: str | None = None  # the library that did the I/O
     higher_is_better: bool = True
     soak: Soak | None = None  # then the samples are its windows
     given_trust: Trust | None = None  # for a figure that has no phase, or whose phase does not say
@@ -278,23 +279,44 @@ class Series:
         return self.name.rpartition(".")[2]
 
     @property
-    def slowest(self) -> float:
-        return self.soak.slowest if self.soak else min(self.samples)
-
-    @property
-    def variation_percent(self) -> float | None:
-        """The deviation of the samples over their mean."""
-        if (self.soak.count if self.soak else len(self.samples)) < 2:
-            return None
-        return self.soak.variation_percent if self.soak else 100 * pstdev(self.samples) / self.mean
-
-    def over(self, soak: Soak) -> "Series":
-        durations = [window.seconds / window.count for window in soak.windows] if self.durations_seconds else []
-        return replace(self, samples=[window.rate for window in soak.windows], durations_seconds=durations, soak=soak)
+    def count(self) -> int:
+        """Of the spans that were timed."""
+        return self.soak.count if self.soak else len(self.samples)
 
     @property
     def mean(self) -> float:
         return fmean(self.samples)
+
+    @property
+    def sustained(self) -> float:
+        """The mean, less a soak's opening burst."""
+        return self.soak.sustained if self.soak else self.mean
+
+    @property
+    def slowest(self) -> float:
+        return self.soak.slowest if self.soak else min(self.samples)
+
+    @property
+    def mean_seconds(self) -> float | None:
+        """Of one span. Like `slowest_seconds`, it is None where the durations are not known."""
+        if not self.durations_seconds:
+            return None
+        if self.soak:
+            return sum(window.seconds for window in self.soak.windows) / self.count
+        return fmean(self.durations_seconds)
+
+    @property
+    def slowest_seconds(self) -> float | None:
+        if not self.durations_seconds:
+            return None
+        return self.soak.slowest_seconds if self.soak else max(self.durations_seconds)
+
+    @property
+    def variation_percent(self) -> float | None:
+        """The deviation of the samples over their mean."""
+        if self.count < 2:
+            return None
+        return self.soak.variation_percent if self.soak else 100 * pstdev(self.samples) / self.mean
 
     @property
     def aggregate(self) -> float:
@@ -305,3 +327,7 @@ class Series:
         durations = self.durations_seconds or [1 / sample for sample in self.samples]
         work = sum(sample * seconds for sample, seconds in zip(self.samples, durations, strict=True))
         return work / sum(durations)
+
+    def over(self, soak: Soak) -> "Series":
+        durations = [window.seconds / window.count for window in soak.windows] if self.durations_seconds else []
+        return replace(self, samples=[window.rate for window in soak.windows], durations_seconds=durations, soak=soak)

@@ -14,7 +14,7 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json, parse_as
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
-from dlio_benchmark.results.schema.phases import Count, NotNegative, PositiveCount, Record, Section, Soak, Trust
+from dlio_benchmark.results.schema.phases import Count, NotNegative, PositiveCount, Record, Section, Series, Soak, Trust
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.training import TrainingSection
 
@@ -144,6 +144,11 @@ class Summary(Record, kw_only=True):
     def sections(self) -> list[Section]:
         own = [value for value in msgspec.structs.astuple(self) if isinstance(value, Section)]
         return [*own, *(self.acceptance or {}).values()]
+
+    def series(self) -> list[Series]:
+        every = [series for section in self.sections for series in section.series(self.settings)]
+        soaks = self.soak or {}
+        return [series.over(soaks[series.name]) if series.name in soaks else series for series in every]
 
 
 def to_json(record: Record) -> Json:
