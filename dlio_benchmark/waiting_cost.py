@@ -1,4 +1,7 @@
-"""What waiting for storage costs: the data-stall model, and Young's checkpoint interval."""
+"""What waiting for storage costs: the data-stall model, and Young's checkpoint interval.
+
+Every formula behind `dlio stall`, `dlio plan` and a training run's predicted utilisation is here.
+"""
 
 import math
 from dataclasses import dataclass
@@ -42,6 +45,7 @@ class IntervalModel:
     write_seconds: float
     mtbf_seconds: float
     restart_seconds: float = 0.0
+    durable_seconds: float = 0.0  # no interval can be shorter, or a drain would fall behind
 
     def __post_init__(self) -> None:
         if min(self.write_seconds, self.mtbf_seconds) <= 0:
@@ -49,7 +53,7 @@ class IntervalModel:
 
     @property
     def best_interval_seconds(self) -> float:
-        return math.sqrt(2 * self.write_seconds * (self.mtbf_seconds + self.restart_seconds))
+        return max(self.durable_seconds, math.sqrt(2 * self.write_seconds * (self.mtbf_seconds + self.restart_seconds)))
 
     @property
     def holds(self) -> bool:
@@ -59,11 +63,19 @@ class IntervalModel:
         """Time spent writing, plus the restart and the work done again after failures."""
         return self.write_seconds / interval_seconds + (interval_seconds / 2 + self.restart_seconds) / self.mtbf_seconds
 
+    @property
+    def least_lost_fraction(self) -> float:
+        """At the best interval. It is 1 if training would never get ahead of its failures."""
+        return min(1.0, self.lost_fraction(self.best_interval_seconds))
 
-def longest_write_seconds(mtbf_seconds: float, restart_ratio: float, lose: float) -> float:
+    def lost_hours_per_day(self, accelerators: int) -> float:
+        return 24 * accelerators * self.least_lost_fraction
+
+
+def longest_write_seconds(mtbf_seconds: float, restart_ratio: float, lose_fraction: float) -> float:
     """With which that fraction is lost at the best interval, if a restart takes `restart_ratio` times as long."""
     short, long = 0.0, mtbf_seconds
     for _ in range(_BISECTIONS):
         model = IntervalModel(middle := (short + long) / 2, mtbf_seconds, restart_ratio * middle)
-        short, long = (middle, long) if model.lost_fraction(model.best_interval_seconds) <= lose else (short, middle)
+        short, long = (middle, long) if model.least_lost_fraction <= lose_fraction else (short, middle)
     return long
