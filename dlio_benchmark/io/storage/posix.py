@@ -6,15 +6,27 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.io.storage import OpenOptions, caches, small_files
+from dlio_benchmark.io import output_files
+from dlio_benchmark.io.storage import OpenOptions, caches
 from dlio_benchmark.io.storage.abilities import try_mount
-from dlio_benchmark.io.storage.base import Eviction, FileStatus, MountAbilities, Reader, Space, Storage, Traits, Writer
-from dlio_benchmark.io.storage.oserrors import explained, wrong_length
+from dlio_benchmark.io.storage.base import (
+    Eviction,
+    FileStatus,
+    MountAbilities,
+    Reader,
+    Space,
+    Storage,
+    Traits,
+    Writer,
+    draft_of,
+)
+from dlio_benchmark.io.storage.oserrors import NO_ROOM, explained, wrong_length
 from dlio_benchmark.io.storage.posix_files import (
     DraftWriter,
     FileReader,
@@ -234,8 +246,17 @@ class PosixStorage(Storage):
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
         self._activity.before_change()
+        path, draft = Path(self.locate(key)), Path(self.locate(draft_of(key)))
         with explained("write", self.locate(key)):
-            small_files.replace(self.locate(key), content, durable)
+            output_files.remove_if_there(draft)
+            try:
+                output_files.write_atomically(path, content, durable, draft, _open_new)
+            except OSError as error:
+                if error.errno not in NO_ROOM or not os.path.isfile(path):
+                    raise
+                # A full disk must not stop the removals that will free it, and those begin with a new manifest.
+                output_files.overwrite(path, content, durable)
+                output_files.remove_if_there(draft)
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         if self.size(key) is None:
@@ -248,7 +269,7 @@ class PosixStorage(Storage):
     def add(self, key: str, content: bytes) -> None:
         path = self.locate(key)
         with explained("write", path):
-            small_files.write_new(path, content, durable=False)
+            output_files.write_new(Path(path), content, opener=_open_new)
         if content:
             with contextlib.suppress(OSError):  # some mounts have no modes
                 os.chmod(path, 0o644)
@@ -312,7 +333,7 @@ class PosixStorage(Storage):
         with explained("open", path):
             if flags & os.O_CREAT:
                 self._activity.before_change()
-                return small_files.open_new(path, flags)
+                return _open_new(path, flags)
             return caches.retrying(path, partial(os.open, path, flags))
 
     def _growing_writer(self, fd: int, path: str) -> Writer:
@@ -328,6 +349,20 @@ def hidden_draft_of(key: str) -> str:
     """Where `create_whole` writes a file until it is whole."""
     folder, name = os.path.split(key)
     return os.path.join(folder, f".{name}.draft")
+
+
+def _open_new(path: str, flags: int) -> int:
+    """The folder is known to have been made. A host that cannot see it yet makes it too, which asks the server."""
+    try:
+        return os.open(path, flags, 0o666)
+    except OSError as error:
+        # MooseFS says "exists" even without O_EXCL, if another host made the file between the look-up and the create.
+        lost_a_race = error.errno == errno.EEXIST and not flags & os.O_EXCL
+        if error.errno not in caches.STALE_ERRORS and not lost_a_race:
+            raise
+    caches.refresh(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return os.open(path, flags, 0o666)
 
 
 @contextlib.contextmanager
