@@ -1,4 +1,8 @@
-"""Getting past this host's caches of data, names and attributes. None of it needs root."""
+"""Getting past this host's caches of data, names and attributes. None of it needs root.
+
+A client of a shared file system remembers for up to a minute that a name does not exist, which file a name leads to,
+and how long that file is. Another host's change shows only once the client is made to ask the server again.
+"""
 
 import concurrent.futures
 import contextlib
@@ -20,6 +24,10 @@ from dlio_benchmark.io.storage.base import FileStatus
 from dlio_benchmark.machine import proc_table
 from dlio_benchmark.units import MIB
 
+T = TypeVar("T")
+
+STALE_ERRORS = (errno.ENOENT, errno.ESTALE)  # what an outdated cache can wrongly answer
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
@@ -28,6 +36,13 @@ _WRITE = 2
 _WAIT_WRITE_WAIT = 7
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP)
 _WINDOW_BYTES = 64 * MIB
+
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_AT_EMPTY_PATH = 0x1000
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_TYPE_SIZE_AND_TIMES = 0x1 | 0x40 | 0x80 | 0x200
+_STATX = struct.Struct("=28xH10xQ48xqI4xqI132x")  # mode, size, ctime and mtime
 
 
 def _range_call(name: str, *arguments: object) -> None:
@@ -103,34 +118,31 @@ def resident_bytes(fd: int, size_bytes: int, alive: Callable[[], None]) -> int |
     return total
 
 
-# Getting past what this host has cached about names and attributes on a shared file system.
-#
-# A client remembers for up to a minute that a name does not exist, which file a name leads to, and how long
-# that file is. Another host's change shows only once the client is made to ask the server again.
-
-T = TypeVar("T")
-
-STALE_ERRORS = (errno.ENOENT, errno.ESTALE)  # what an outdated cache can wrongly answer
-
-
-_AT_FDCWD = -100
-_AT_SYMLINK_NOFOLLOW = 0x100
-_AT_STATX_FORCE_SYNC = 0x2000
-_STATX_TYPE_SIZE_AND_TIMES = 0x1 | 0x40 | 0x80 | 0x200
-_STATX = struct.Struct("=28xH10xQ48xqI4xqI132x")  # mode, size, ctime and mtime
-
-
 def refresh(path: str) -> None:
     """Have every name on the way to `path`, and the names in it if it is a folder, looked up anew."""
     for spelling in dict.fromkeys((path, os.path.realpath(path))):
         for step in (*map(str, reversed(PurePath(spelling).parents)), spelling):
-            forget(step)
-            # NFS checks a directory with the server when it is opened, and drops its names if it has changed.
-            with contextlib.suppress(OSError):
-                os.close(os.open(step, os.O_RDONLY | os.O_DIRECTORY))
+            _forget(step)
+            reopen_folder(step)
 
 
-def forget(path: str) -> None:
+def refresh_step(path: str, is_fuse: bool) -> bool:
+    """Refresh only the last name of a path, and the names in it. False unless it is a folder, and no link to one."""
+    if is_fuse:
+        _forget(path)
+    return reopen_folder(path, os.O_NOFOLLOW)
+
+
+def reopen_folder(path: str, flags: int = 0) -> bool:
+    """NFS checks a directory with the server when it is opened, and drops its names if it has changed."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY | flags))
+    except OSError:
+        return False
+    return True
+
+
+def _forget(path: str) -> None:
     """FUSE looks a name up anew only to create it. A hard link to a directory gets that far, and always fails."""
     with contextlib.suppress(OSError):
         os.link("/", path)
@@ -140,7 +152,7 @@ def forget_file(path: str) -> None:
     """Also in the FUSE client's own cache. GlusterFS's learns that a file was replaced only from a call that fails."""
     with contextlib.suppress(OSError):
         os.getxattr(path, "user.dlio_benchmark.absent", follow_symlinks=False)
-    forget(path)
+    _forget(path)
 
 
 def retrying(path: str, call: Callable[[], T]) -> T:
@@ -154,21 +166,23 @@ def retrying(path: str, call: Callable[[], T]) -> T:
     return call()
 
 
-def local_status(path: str, follow_links: bool) -> FileStatus:
-    found = os.stat(path, follow_symlinks=follow_links)
+def local_status(file: str | int, follow_links: bool = True) -> FileStatus:
+    """Of a path, or of an open descriptor."""
+    found = os.stat(file, follow_symlinks=follow_links)
     return _status(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-def server_status(path: str, follow_links: bool) -> FileStatus:
+def server_status(file: str | int, follow_links: bool = True) -> FileStatus:
     """Unlike stat, statx can insist on the server's answer. That also renews the cached attributes."""
     if not hasattr(_libc, "statx"):
-        return local_status(path, follow_links)
+        return local_status(file, follow_links)
     answer = ctypes.create_string_buffer(_STATX.size)
     flags = _AT_STATX_FORCE_SYNC | (0 if follow_links else _AT_SYMLINK_NOFOLLOW)
-    if _libc.statx(_AT_FDCWD, os.fsencode(path), flags, _STATX_TYPE_SIZE_AND_TIMES, answer):
+    place = (file, b"", flags | _AT_EMPTY_PATH) if isinstance(file, int) else (_AT_FDCWD, os.fsencode(file), flags)
+    if _libc.statx(*place, _STATX_TYPE_SIZE_AND_TIMES, answer):
         code = ctypes.get_errno()
         if code in (errno.ENOSYS, errno.EPERM):  # an old kernel, or an old container's system-call filter
-            return local_status(path, follow_links)
+            return local_status(file, follow_links)
         raise OSError(code, os.strerror(code))
     mode, size_bytes, changed, changed_ns, modified, modified_ns = _STATX.unpack(answer.raw)
     return _status(mode, size_bytes, modified * 10**9 + modified_ns, changed * 10**9 + changed_ns)

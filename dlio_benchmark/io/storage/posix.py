@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from dlio_benchmark import machine
@@ -46,6 +47,7 @@ _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_b
 # A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
 _FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
 _USUAL_BLOCK_BYTES = 4096
+_REMEMBERED_FOLDERS = 4096
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
 
 
@@ -87,6 +89,8 @@ class PosixStorage(Storage):
         self._write_behind = write_behind and not self._mount.is_memory
         self._dirty_limit_bytes = machine.memory_limit_bytes() // 16  # other ranks need their share of a container
         self._abilities = MountAbilities()
+        self._real_folder = ""  # without links; known from the first refresh on
+        self._refreshed: set[str] = set()
         # A bucket's client streams a file only while it is written in order. Then it turns, unseen, to a local copy.
         traits = _NETWORK if network else _traits_of(self._mount)
         self.traits = replace(traits, is_file_system=True, prefers_order=self._mount.is_bucket)
@@ -103,8 +107,15 @@ class PosixStorage(Storage):
         self.traits = replace(self.traits, random_writes=abilities.random_writes, whole_files=abilities.rename)
 
     def refresh(self, key: str = "") -> None:
-        if not self._mount.is_local:
-            caches.refresh(self.locate(key))
+        """The folders above ours are looked up anew only the first time, and when something is not where it was."""
+        if self._mount.is_local:
+            return
+        if not (self._real_folder and self._refresh_downward(key)):
+            self._refresh_whole_path(key)
+            self._real_folder = self._real_folder or os.path.realpath(self._folder)
+        if len(self._refreshed) >= _REMEMBERED_FOLDERS:
+            self._refreshed.clear()
+        self._refreshed.add(key)
 
     def refresh_length(self, key: str) -> None:
         """GlusterFS's client gives the length from the server's last reply, even to statx. A sync gets a new reply."""
@@ -142,7 +153,7 @@ class PosixStorage(Storage):
             on_failure.callback(os.close, fd)
             found_bytes = os.fstat(fd).st_size
             if size_bytes not in (None, found_bytes):  # FUSE does not renew a cached length on open
-                found_bytes = self._status(path, follow_links=True).size_bytes
+                found_bytes = self._status(fd).size_bytes
             if size_bytes is not None and found_bytes != size_bytes:
                 raise wrong_length(path, found_bytes, size_bytes)
             if cold:
@@ -151,14 +162,9 @@ class PosixStorage(Storage):
         return self._reader(fd, path, found_bytes)
 
     def read_pieces(self, key: str, pieces: Iterable[range]) -> Sequence[bytes]:
-        path = self.locate(key)
-        with explained("read", path):
-            fd = caches.retrying(path, partial(os.open, path, os.O_RDONLY))
-            try:
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-                return [os.pread(fd, len(piece), piece.start) for piece in pieces]
-            finally:
-                os.close(fd)
+        with _opened(self.locate(key), "read") as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            return [os.pread(fd, len(piece), piece.start) for piece in pieces]
 
     def read_ahead(self, key: str, size_bytes: int) -> None:
         """Over a network the open is what takes long, and there threads keep several in flight."""
@@ -171,18 +177,16 @@ class PosixStorage(Storage):
                     os.close(fd)
 
     def skip_hole(self, key: str, offset: int, size_bytes: int) -> int:
-        with explained("read", self.locate(key)), open(self.locate(key), "rb", 0) as file:
-            try:
-                return file.seek(offset, os.SEEK_DATA)
-            except OSError as error:
-                return size_bytes if error.errno == errno.ENXIO else offset
+        with _opened(self.locate(key), "read") as fd:
+            return _next_data(fd, offset, size_bytes)
 
     def hole_bytes(self, key: str) -> int:
         """Ask after an eviction: space that was only reserved counts as data while it is cached."""
-        holes, offset, size_bytes = 0, 0, self.size(key) or 0
+        holes = offset = 0
         with contextlib.suppress(OSError), open(self.locate(key), "rb", 0) as file:
+            size_bytes = self._status(file.fileno()).size_bytes
             while offset < size_bytes and (start := file.seek(offset, os.SEEK_HOLE)) < size_bytes:
-                offset = max(self.skip_hole(key, start, size_bytes), start + 1)
+                offset = max(_next_data(file.fileno(), start, size_bytes), start + 1)
                 holes += offset - start
                 self._activity.advance()
         return holes
@@ -191,14 +195,18 @@ class PosixStorage(Storage):
         return self._status_if_there(self.locate(key), follow_links=False)
 
     def size(self, key: str) -> int | None:
-        self.refresh(key)
+        # Leases and manifests are hidden files. They decide what may be removed, so they never take the short way.
+        is_hidden = os.path.basename(key).startswith(".")
+        if not (self._mount.is_local or is_hidden) and (status := self._status_of_plain_file(key)):
+            return status.size_bytes
+        self._refresh_whole_path(key)
         status = self._status_if_there(self.locate(key), follow_links=True)
         if status and not status.is_file:
             raise InputError("a file belongs here, but this is something else. Move it away.", self.locate(key))
         return status.size_bytes if status else None
 
     def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
-        self.refresh(folder)
+        self._refresh_whole_path(folder)
         path = self.locate(folder)
         with explained("list", path), contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
             for entry in entries:
@@ -229,7 +237,7 @@ class PosixStorage(Storage):
             try:
                 caches.retrying(path, partial(os.makedirs, path))
             except FileExistsError:
-                self.refresh(folder)
+                self._refresh_whole_path(folder)
                 if not os.path.isdir(path):
                     raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
                 return False
@@ -241,7 +249,7 @@ class PosixStorage(Storage):
             os.rmdir(self.locate(folder))
 
     def is_folder(self, folder: str = "") -> bool:
-        self.refresh(folder)
+        self._refresh_whole_path(folder)
         return os.path.isdir(self.locate(folder))
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
@@ -278,14 +286,16 @@ class PosixStorage(Storage):
         path = self.locate(key)
         if self._mount.is_fuse:
             caches.forget_file(path)
-        with explained("cache eviction", path), caches.retrying(path, lambda: open(path, "rb", 0)) as file:
-            size_bytes = self._status(path, follow_links=True).size_bytes
-            caches.evict(file.fileno(), size_bytes, self._activity.advance)
+        with _opened(path, "cache eviction") as fd:
+            if (status := self._status(fd)).is_folder:
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+            size_bytes = status.size_bytes
+            caches.evict(fd, size_bytes, self._activity.advance)
             # For a file that the caller could not write, mincore claims that every page is resident.
-            is_writable = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(path, os.W_OK)
+            is_writable = os.fstat(fd).st_uid == os.geteuid() or os.access(path, os.W_OK)
             if self._mount.type in _OWN_CACHE or not is_writable:
                 return Eviction(size_bytes, None)
-            return Eviction(size_bytes, caches.resident_bytes(file.fileno(), size_bytes, self._activity.advance))
+            return Eviction(size_bytes, caches.resident_bytes(fd, size_bytes, self._activity.advance))
 
     def free_space(self) -> Space:
         with explained("statvfs", self._folder):
@@ -316,8 +326,30 @@ class PosixStorage(Storage):
             "striping": machine.striping_of(self._folder),
         }
 
-    def _status(self, path: str, follow_links: bool) -> FileStatus:
-        return (caches.local_status if self._mount.is_local else caches.server_status)(path, follow_links)
+    def _refresh_whole_path(self, key: str) -> None:
+        if not self._mount.is_local:
+            caches.refresh(self.locate(key))
+
+    def _refresh_downward(self, key: str) -> bool:
+        """From our folder to the key. False if a step is missing or is no plain folder."""
+        steps = accumulate(filter(None, key.split("/")), os.path.join, initial=self._real_folder)
+        return all(caches.refresh_step(step, self._mount.is_fuse) for step in steps)
+
+    def _status_of_plain_file(self, key: str) -> FileStatus | None:
+        """The server's answer, with one walk for each folder and not for each file. None says nothing for certain.
+
+        A folder that has been removed since that walk holds no files, so an outdated way to it can only give None.
+        """
+        folder = os.path.dirname(key)
+        if folder not in self._refreshed:
+            self.refresh(folder)
+        elif not self._mount.is_fuse and not caches.reopen_folder(self.locate(folder)):
+            return None
+        status = self._status_if_there(self.locate(key), follow_links=False)
+        return status if status and status.is_file else None
+
+    def _status(self, file: str | int, follow_links: bool = True) -> FileStatus:
+        return (caches.local_status if self._mount.is_local else caches.server_status)(file, follow_links)
 
     def _status_if_there(self, path: str, follow_links: bool) -> FileStatus | None:
         if self._mount.is_fuse:
@@ -349,6 +381,24 @@ def hidden_draft_of(key: str) -> str:
     """Where `create_whole` writes a file until it is whole."""
     folder, name = os.path.split(key)
     return os.path.join(folder, f".{name}.draft")
+
+
+@contextlib.contextmanager
+def _opened(path: str, purpose: str) -> Iterator[int]:
+    """A descriptor for reading through the page cache, whatever the back end."""
+    with explained(purpose, path):
+        fd = caches.retrying(path, partial(os.open, path, os.O_RDONLY))
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def _next_data(fd: int, offset: int, size_bytes: int) -> int:
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA)
+    except OSError as error:
+        return size_bytes if error.errno == errno.ENXIO else offset
 
 
 def _open_new(path: str, flags: int) -> int:

@@ -212,8 +212,13 @@ class FileReader(Reader):
             raise translate(error, f"read at offset {offset}", self._path) from error
 
     def for_thread(self) -> Reader:
-        with explained("open", self._path):
-            return FileReader(os.open(self._path, os.O_RDONLY), self._path, self.size_bytes)
+        """Through the open descriptor, so that it is the same file and its path is not looked up again."""
+        try:
+            fd = os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY)
+        except OSError:
+            with explained("open", self._path):
+                fd = os.open(self._path, os.O_RDONLY)
+        return FileReader(fd, self._path, self.size_bytes)
 
     def close(self) -> None:
         with explained("close", self._path):
