@@ -5,10 +5,11 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.workloads.bandwidth.checks import NeedsRandomWrites, make_pattern
+from dlio_benchmark.workloads.bandwidth.pattern import NeedsRandomWrites, make_pattern
 from dlio_benchmark.workloads.bandwidth.run import BandwidthProbe
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.metadata.run import MetadataProbe, make_shape, operations_on
+from dlio_benchmark.workloads.metadata.run import MetadataProbe
+from dlio_benchmark.workloads.metadata.tree import make_shape, operations_on
 
 
 class Probes(Workload):

@@ -6,8 +6,8 @@ from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Se
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.bandwidth.background import background_pattern
-from dlio_benchmark.workloads.bandwidth.checks import make_pattern
-from dlio_benchmark.workloads.metadata.run import make_shape
+from dlio_benchmark.workloads.bandwidth.pattern import make_pattern
+from dlio_benchmark.workloads.metadata.tree import make_shape
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.schedule import schedules_of
 

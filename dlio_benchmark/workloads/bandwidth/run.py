@@ -26,11 +26,10 @@ from dlio_benchmark.trust.other_host import OtherHosts, Shift, Tail, all_held
 from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
-from dlio_benchmark.workloads.bandwidth.checks import check_order_of_writes, make_pattern, make_tuning
 from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, preparation_step, preparation_tuning
-from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
-from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
+from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern, check_order_of_writes, make_pattern
+from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer, make_tuning
 from dlio_benchmark.workloads.bandwidth.wear_out import Stonewall
 from dlio_benchmark.workloads.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
 

@@ -10,16 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.config.schema import BandwidthSettings, StreamingSettings
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.buffers import Slots
 from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Payload, sector_words_in
-from dlio_benchmark.io.storage.base import Reader, Writer
+from dlio_benchmark.io.storage.base import Reader, Traits, Writer
 from dlio_benchmark.io.streaming import Tuning, wrong_data
 from dlio_benchmark.io.thread_pool import ThreadPool
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.permutation import Indices
-from dlio_benchmark.units import KIB
+from dlio_benchmark.units import KIB, counted
 from dlio_benchmark.workloads.bandwidth.pattern import Pattern
 from dlio_benchmark.workloads.batches import BatchSize
 
@@ -30,6 +32,16 @@ _PLANNED_TRANSFERS = 16384
 
 def batch_bytes(transfer_bytes: int) -> int:
     return transfer_bytes * min(max(1, _BATCH_BYTES // transfer_bytes), _MOST_SLOTS)
+
+
+def make_tuning(options: BandwidthSettings, streaming: StreamingSettings, traits: Traits) -> Tuning:
+    """As in IOR, a rank has one thread unless it is told otherwise."""
+    if options.transfer_size % traits.alignment:
+        raise InputError(f"O_DIRECT needs a transfer size that is a multiple of {traits.alignment}. Change it.")
+    threads, chunk_bytes = streaming.threads or 1, batch_bytes(options.transfer_size)
+    if (threads > 1 or traits.least_part_bytes) and threads * chunk_bytes > streaming.memory_limit:
+        raise InputError(f"streaming.memory_limit cannot hold {counted(threads, 'transfer')}. Raise it.")
+    return Tuning(chunk_bytes, threads, max(streaming.memory_limit, chunk_bytes))
 
 
 @dataclass(frozen=True)

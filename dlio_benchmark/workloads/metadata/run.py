@@ -28,48 +28,12 @@ from dlio_benchmark.workloads.metadata.figures import (
 )
 from dlio_benchmark.workloads.metadata.items import Items
 from dlio_benchmark.workloads.metadata.stored_tree import StoredTree
-from dlio_benchmark.workloads.metadata.tree import MAX_FOLDERS, Shape, TreeManifest
+from dlio_benchmark.workloads.metadata.tree import TreeManifest, make_shape, operations_on
 from dlio_benchmark.workloads.metadata.wear_out import Stonewall
 from dlio_benchmark.workloads.side_files import METADATA_COLUMNS, RankTable, StatusFile
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}
-
-
-def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
-    shape = Shape(
-        ranks,
-        options.items,
-        options.files,
-        options.directories,
-        options.directory_per_rank,
-        options.depth,
-        options.branching,
-        options.write_size,
-        options.iterations,
-        options.leaves_only and options.depth > 0,
-    )
-    if not any(operations_on(options, kind) for kind in shape.kinds):
-        raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
-    if shape.folders > MAX_FOLDERS or len(shape.holders) > shape.items:
-        raise InputError(
-            f"the tree has more folders than items, or than {MAX_FOLDERS:,}. Lower its depth or branching."
-        )
-    if options.deadline and len(shape.holders) > 1:
-        raise InputError("a deadline needs all of a rank's items in one folder. Leave out the depth (-z).")
-    return replace(shape, items=max(len(shape.holders), round(shape.items * scale)))
-
-
-def operations_on(options: MetadataSettings, kind: str) -> list[str]:
-    """Those that are turned on for files or for directories, in the order in which they run."""
-    is_on = {
-        "create": options.create,
-        "stat": options.stat,
-        "list": options.list,
-        "read": options.read and kind == "file",
-        "remove": options.remove,
-    }
-    return [operation for operation in is_on if is_on[operation]]
 
 
 class MetadataProbe:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +11,8 @@ import msgspec
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.fields import Flag
 from dlio_benchmark.config.load import load_section
-from dlio_benchmark.config.schema import Iterations, Ways
+from dlio_benchmark.config.schema import Iterations, MetadataSettings, Ways
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Format, checked_recipe
@@ -88,6 +89,42 @@ class Shape:
         """The least that a listing of the folder must show, once that many ranks have made their items in it."""
         children = self.branching if node * self.branching + 1 < self.folders else 0
         return children + (makers * self.items_per_folder if node in self.holders else 0)
+
+
+def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
+    shape = Shape(
+        ranks,
+        options.items,
+        options.files,
+        options.directories,
+        options.directory_per_rank,
+        options.depth,
+        options.branching,
+        options.write_size,
+        options.iterations,
+        options.leaves_only and options.depth > 0,
+    )
+    if not any(operations_on(options, kind) for kind in shape.kinds):
+        raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
+    if shape.folders > MAX_FOLDERS or len(shape.holders) > shape.items:
+        raise InputError(
+            f"the tree has more folders than items, or than {MAX_FOLDERS:,}. Lower its depth or branching."
+        )
+    if options.deadline and len(shape.holders) > 1:
+        raise InputError("a deadline needs all of a rank's items in one folder. Leave out the depth (-z).")
+    return replace(shape, items=max(len(shape.holders), round(shape.items * scale)))
+
+
+def operations_on(options: MetadataSettings, kind: str) -> list[str]:
+    """Those that are turned on for files or for directories, in the order in which they run."""
+    is_on = {
+        "create": options.create,
+        "stat": options.stat,
+        "list": options.list,
+        "read": options.read and kind == "file",
+        "remove": options.remove,
+    }
+    return [operation for operation in is_on if is_on[operation]]
 
 
 def iteration_folder(root: str, iteration: int) -> str:
