@@ -78,8 +78,8 @@ class Probes(Workload):
 
 def _operations(options: BandwidthSettings | MetadataSettings) -> list[str]:
     if isinstance(options, BandwidthSettings):
-        return ["write"] * options.write + ["read"] * options.read
-    kinds = ["directory"] * options.directories + ["file"] * options.files
+        return [name for name, is_on in (("write", options.write), ("read", options.read)) if is_on]
+    kinds = [kind for kind, is_on in (("directory", options.directories), ("file", options.files)) if is_on]
     return [f"{kind}_{operation}" for kind in kinds for operation in operations_on(options, kind)]
 
 

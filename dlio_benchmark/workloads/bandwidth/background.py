@@ -1,6 +1,5 @@
 """Writes that go on, untimed, while a probe reads: as when a checkpoint lands during training."""
 
-import math
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
@@ -18,6 +17,7 @@ from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, WrittenFiles
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
 from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
+from dlio_benchmark.workloads.stonewall import WorkRange
 
 _TRANSFER_BYTES = 8 * MIB
 _MOST_FILE_BYTES = 256 * MIB
@@ -83,7 +83,7 @@ class BackgroundWrites:
                 checker.remove(written.files(slice(rank, rank + 1)), self._fail_on)
             writer = self._storage.update(key, _TRANSFER_BYTES)
             try:
-                transferrer.write(writer, transfers, math.inf, watch)
+                transferrer.write(writer, transfers, WorkRange(), watch)
                 writer.commit(True)
             except BaseException:
                 writer.abort()

@@ -16,7 +16,6 @@ from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthSection
-from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.cold import flush_caches, is_warmed_by_lookup, make_cold, small_data
 from dlio_benchmark.runtime.context import RunContext, require_buffer_memory, warn_if_reducible
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
@@ -30,8 +29,8 @@ from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidt
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, preparation_step, preparation_tuning
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern, check_order_of_writes, make_pattern
 from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer, make_tuning
-from dlio_benchmark.workloads.bandwidth.wear_out import Stonewall
 from dlio_benchmark.workloads.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
+from dlio_benchmark.workloads.stonewall import Stonewall, Task, WorkRange
 
 
 class BandwidthProbe:
@@ -91,7 +90,7 @@ class BandwidthProbe:
         if options.prepare and not options.write:
             self._write_for_reading(0)
         transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
-        context.recorder.outline(options.name, to_json(self._outline()))
+        context.recorder.outline(options.name, self._outline())
         context.group.defer(lambda: self._writers[0].abort() if self._writers else None)
         self._rank_table.begin(BANDWIDTH_COLUMNS)
         if self._background:
@@ -237,24 +236,28 @@ class BandwidthProbe:
         return self._files.announce(BandwidthManifest(pattern, recipe, hosts, tuple(cluster.host_index)), durable)
 
     def _timed(
-        self, label: str, opening: TimedStep, stonewall: Stonewall, ending: list[TimedStep], writes: bool
+        self, label: str, opening: TimedStep, tasks: list[Task], deadline: float, ending: list[TimedStep], writes: bool
     ) -> tuple[Stopwatch, Tally]:
         """The `ending` is a step that follows the transfers at once, if there is one, and then the closing."""
         options, total = self._options, self._pattern.rank_bytes * self._pattern.ranks
-        wears_out = options.wear_out and stonewall.deadline
-        parts: list[list[TimedStep]] = [[opening], []] if options.barriers else [[opening]]
-        parts[-1].append(stonewall.until_deadline)
-        parts += [[stonewall.catch_up]] if wears_out else []
-        parts[-1] += ending[:-1]
+        stonewall = Stonewall(self._context.group, tasks, deadline)
+        wears_out = options.wear_out and deadline
+        stages = [[opening]]  # the ranks meet between each two
         if options.barriers:
-            parts.append([])
-        parts[-1].append(ending[-1])
+            stages.append([])
+        stages[-1].append(stonewall.until_deadline)
+        if wears_out:
+            stages.append([stonewall.wear_out])
+        stages[-1] += ending[:-1]
+        if options.barriers:
+            stages.append([])
+        stages[-1].append(ending[-1])
         return time_span(
             self._context,
             label,
             total,
             self._tuning.threads,
-            *(partial(_in_turn, steps) for steps in parts),
+            *(partial(_in_turn, steps) for steps in stages),
             observer=self._observers[writes],
             between=stonewall.agree if wears_out else None,
         )
@@ -270,8 +273,9 @@ class BandwidthProbe:
             with watch.part("open_seconds"):
                 opened.append(storage.update(key, pattern.transfer_bytes))
 
-        def transfer(place: int, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
-            transferrer.write(opened[0], transfers, deadline, watch)
+        def transfer(work: WorkRange, watch: Stopwatch) -> int:
+            with watch.part("transfer_seconds"):
+                return transferrer.write(opened[0], own, work, watch)
 
         def sync(watch: Stopwatch) -> None:
             with watch.part("sync_seconds"):
@@ -283,8 +287,7 @@ class BandwidthProbe:
             opened.clear()
 
         own = RankTransfers(pattern, rank, pattern.transfers, written.payload_of(rank))
-        stonewall = Stonewall(context.group, [own], transfer, self._options.deadline)
-        watch, tally = self._timed(label, open_file, stonewall, [sync, close], writes=True)
+        watch, tally = self._timed(label, open_file, [transfer], self._options.deadline, [sync, close], writes=True)
         count = watch.settled_bytes() // pattern.transfer_bytes
         self._files.refresh_length()
         self._confirm_on_other_hosts(count)
@@ -335,17 +338,18 @@ class BandwidthProbe:
             with watch.part("open_seconds"):
                 opened.extend(map(storage.open, keys))
 
-        def transfer(place: int, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
+        def transfer(place: int, work: WorkRange, watch: Stopwatch) -> int:
             path = context.activity.file = storage.locate(keys[place])
-            transferrer.read(opened[place], path, transfers, deadline, watch)
+            with watch.part("transfer_seconds"):
+                return transferrer.read(opened[place], path, assignments[place], work, watch)
 
         def close(watch: Stopwatch) -> None:
             with watch.part("close_seconds"):
                 for reader in opened:
                     reader.close()
 
-        stonewall = Stonewall(context.group, assignments, transfer, deadline)
-        return self._timed(label, open_files, stonewall, [close], writes=False)
+        tasks: list[Task] = [partial(transfer, place) for place in range(len(assignments))]
+        return self._timed(label, open_files, tasks, deadline, [close], writes=False)
 
     def _make_cold(self, label: str, keys: list[str]) -> Counter[str]:
         context, storage = self._context, self._storage
@@ -378,7 +382,7 @@ class BandwidthProbe:
         context = self._context
         if self._options.rank_file:
             own = watch.tally(context.rank, 0)
-            times = own.seconds, own.peaks["transfer_seconds"]
+            times = own.seconds, own.peaks.get("transfer_seconds", 0.0)
             rates = [own.size_bytes / seconds if seconds else 0 for seconds in times]
             self._rank_table.add([phase, context.rank, *times, *rates, own.size_bytes])
         if context.is_root:

@@ -23,7 +23,7 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.permutation import Indices
 from dlio_benchmark.units import KIB, counted
 from dlio_benchmark.workloads.bandwidth.pattern import Pattern
-from dlio_benchmark.workloads.batches import BatchSize
+from dlio_benchmark.workloads.stonewall import BatchSize, WorkRange
 
 _BATCH_BYTES = 512 * KIB
 _MOST_SLOTS = 512
@@ -54,7 +54,9 @@ class RankTransfers:
     payload: Payload | None = None  # for a read, None means that nothing is checked
     written_as: Pattern | None = None
     every_byte: bool = False
-    first: int = 0  # those before it were made already
+
+    def numbers_in(self, work: WorkRange) -> range:
+        return range(self.count)[work.first : work.end]
 
 
 class _Batch(NamedTuple):
@@ -70,10 +72,10 @@ class Transferrer:
         self._slots = [Slots(buffer, transfer_bytes) for buffer in buffers.allocate(tuning.threads, tuning.chunk_bytes)]
         self._pool = ThreadPool(tuning.threads)
 
-    def write(self, writer: Writer, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
+    def write(self, writer: Writer, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
         assert transfers.payload
         size, fill = BatchSize(len(self._slots[0].views)), transfers.payload.fill
-        batches = self._pool.share(self._batches(transfers, size, deadline))
+        batches = self._pool.share(self._batches(transfers, size, work))
 
         def fill_and_write(member: int) -> None:
             slots, meter = self._slots[member], watch.meters[member]
@@ -92,10 +94,11 @@ class Transferrer:
                 self._activity.advance(size_bytes)
 
         self._pool.run(fill_and_write)
+        return self._dealt
 
-    def read(self, reader: Reader, path: str, transfers: RankTransfers, deadline: float, watch: Stopwatch) -> None:
+    def read(self, reader: Reader, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
         size = BatchSize(len(self._slots[0].views))
-        batches = self._pool.share(self._batches(transfers, size, deadline))
+        batches = self._pool.share(self._batches(transfers, size, work))
 
         def read_and_check(member: int) -> None:
             slots, meter = self._slots[member], watch.meters[member]
@@ -115,19 +118,21 @@ class Transferrer:
                 self._activity.advance(len(batch.offsets) * self._transfer_bytes)
 
         self._pool.run(read_and_check)
+        return self._dealt
 
     def close(self) -> None:
         self._pool.close()
 
-    def _batches(self, transfers: RankTransfers, size: BatchSize, deadline: float) -> Iterator[_Batch]:
+    def _batches(self, transfers: RankTransfers, size: BatchSize, work: WorkRange) -> Iterator[_Batch]:
         """In order, and never after the deadline: so what was done is always the first so many."""
         pattern, step = transfers.pattern, self._transfer_bytes
         source = transfers.written_as or pattern
         scattered = bool(transfers.payload) and source != pattern and (pattern.random or source.random)
         quick = scattered and not transfers.every_byte and step % BLOCK_BYTES == 0
         window = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if quick else _PLANNED_TRANSFERS
-        for first in range(transfers.first, transfers.count, window):
-            positions = pattern.positions(transfers.rank, first, min(first + window, transfers.count))
+        numbers, self._dealt = transfers.numbers_in(work), work.first
+        for first in numbers[::window]:
+            positions = pattern.positions(transfers.rank, first, min(first + window, numbers.stop))
             offsets, stream, words = pattern.offsets(transfers.rank, positions).tolist(), None, None
             if scattered and transfers.payload:
                 stream = source.stream_offsets(transfers.rank, positions)
@@ -136,9 +141,10 @@ class Transferrer:
                     words = transfers.payload.sector_words(blocks.reshape(-1)).reshape(len(stream), -1)
             done = 0
             while done < len(offsets):
-                if clock() >= deadline and first + done:
+                if clock() >= work.stop_at and first + done:
                     return
                 part = slice(done, done + size.count)
+                self._dealt = first + min(part.stop, len(offsets))
                 if stream is None:
                     yield _Batch(offsets[part], (first + done) * step)
                 else:

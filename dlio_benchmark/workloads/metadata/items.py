@@ -1,9 +1,7 @@
 """The metadata probe's loops: one operation on all of one rank's items."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +16,8 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter
 from dlio_benchmark.permutation import Permutation
 from dlio_benchmark.units import KIB
-from dlio_benchmark.workloads.batches import BatchSize
 from dlio_benchmark.workloads.metadata.tree import TreeManifest, item_names
+from dlio_benchmark.workloads.stonewall import BatchSize, WorkRange
 
 _BATCH_BYTES = 512 * KIB
 _MOST_CALLS = 512
@@ -28,15 +26,7 @@ _MOST_CALLS = 512
 _Act = Callable[[Directory, list[bytes], range], tuple[float, list[float]]]
 
 
-class ItemRange(NamedTuple):
-    """Of the items in a tree's one folder."""
-
-    first: int = 0
-    end: int | None = None
-    deadline: float = math.inf
-
-
-_ALL = ItemRange()
+_ALL = WorkRange()
 
 
 class Items:
@@ -52,8 +42,8 @@ class Items:
         self._contents = [row.data for row in self._rows]
         self._targets = [row[: options.read_size].data for row in self._rows]
 
-    def create(self, kind: str, iteration: int, rank: int, meter: Meter, part: ItemRange = _ALL) -> int:
-        """It returns the number of the item after the last that it made."""
+    def create(self, kind: str, iteration: int, rank: int, meter: Meter, work: WorkRange = _ALL) -> int:
+        """It returns the number of the item after the last that it made. Less than all `work` needs one folder."""
         payload = self._manifest.payload_of(iteration, rank)
 
         def write(directory: Directory, names: list[bytes], numbers: range) -> tuple[float, list[float]]:
@@ -62,7 +52,7 @@ class Items:
             return clock(), directory.create_files(names, self._contents, self._options.fsync)
 
         act = write if kind == "file" else _plain(Directory.make_directories)
-        return self._for_all(kind, iteration, rank, meter, act, part)
+        return self._for_all(kind, iteration, rank, meter, act, work)
 
     def stat(self, kind: str, iteration: int, rank: int, meter: Meter) -> None:
         each = self._shape.items_per_folder
@@ -117,10 +107,10 @@ class Items:
         for folder, numbers in self._shape.spread(self._root, iteration, rank):
             yield from (f"{folder}/file.{rank}.{number}" for number in numbers)
 
-    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act, part: ItemRange = _ALL) -> int:
-        size, reached = BatchSize(self._most), part.first
+    def _for_all(self, kind: str, iteration: int, rank: int, meter: Meter, act: _Act, work: WorkRange = _ALL) -> int:
+        size, reached = BatchSize(self._most), work.first
         for folder, all_numbers in self._shape.spread(self._root, iteration, rank):
-            numbers = all_numbers[part.first : part.end]
+            numbers = all_numbers[work.first : work.end]
             path = self._activity.file = self._storage.locate(folder)
             self._activity.before_change()
             with Directory(path) as directory:
@@ -130,7 +120,7 @@ class Items:
                     size.took(ends[-1] - began)
                     self._activity.advance(len(batch))
                     numbers, reached = numbers[len(batch) :], batch.stop
-                    if ends[-1] >= part.deadline:
+                    if ends[-1] >= work.stop_at:
                         return reached
         return reached
 

@@ -13,7 +13,6 @@ from dlio_benchmark.ownership.proof import Usage
 from dlio_benchmark.results.figures import add_read_evidence
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase, OperationSpan
-from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
@@ -29,8 +28,8 @@ from dlio_benchmark.workloads.metadata.figures import (
 from dlio_benchmark.workloads.metadata.items import Items
 from dlio_benchmark.workloads.metadata.stored_tree import StoredTree
 from dlio_benchmark.workloads.metadata.tree import TreeManifest, make_shape, operations_on
-from dlio_benchmark.workloads.metadata.wear_out import Stonewall
 from dlio_benchmark.workloads.side_files import METADATA_COLUMNS, RankTable, StatusFile
+from dlio_benchmark.workloads.stonewall import Stonewall, WorkRange
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}
@@ -79,7 +78,7 @@ class MetadataProbe:
             tree.clear_earlier()
         if options.create or options.remove:
             tree.announce(self._manifest)
-        context.recorder.outline(options.name, to_json(self._outline()))
+        context.recorder.outline(options.name, self._outline())
         for lap in self._laps:
             iteration = lap % options.iterations  # a soak goes round the folders that the manifest names
             wait_for(context, options.delay)
@@ -226,13 +225,16 @@ class MetadataProbe:
             context.activity.enter("eviction before the reads")
             cache_counts = make_cold(context, self._storage, items.file_keys(iteration, maker))
 
-        stonewall = Stonewall(context.group, partial(items.create, kind, iteration, maker), self._deadline)
+        def create(work: WorkRange, watch: Stopwatch) -> int:
+            return items.create(kind, iteration, maker, watch.meters[0], work)
+
+        stonewall = Stonewall(context.group, [create], self._deadline)
         has_deadline = operation == "create" and self._deadline
 
         def step(watch: Stopwatch) -> None:
             watch.totals += cache_counts
             if has_deadline:
-                stonewall.catch_up(watch)
+                stonewall.wear_out(watch)
             else:
                 self._operate(items, kind, operation, iteration, maker, watch.meters[0])
             if options.sync:
@@ -249,7 +251,7 @@ class MetadataProbe:
             between=stonewall.agree,
         )
         if has_deadline:
-            self._settle_on(stonewall.count)
+            self._settle_on(stonewall.agreed_count)
         self._confirm_on_other_hosts(kind, operation, iteration)
         if options.rank_file:
             own = watch.tally(context.rank, 0)
@@ -265,7 +267,7 @@ class MetadataProbe:
         self._shape, self._deadline = replace(self._shape, items=items), 0
         self._manifest = replace(self._manifest, shape=self._shape)
         self._tree.announce(self._manifest)
-        self._context.recorder.outline(self._options.name, to_json(self._outline()))
+        self._context.recorder.outline(self._options.name, self._outline())
 
     def _operate(self, items: Items, kind: str, operation: str, iteration: int, maker: int, meter: Meter) -> None:
         shape = self._manifest.shape
