@@ -1,4 +1,4 @@
-"""The size of a run that has not been made, and MLPerf's rules for it. It does no I/O, and needs no numpy."""
+"""The size of a run that has not been made, and MLPerf's rules for it. It does no I/O."""
 
 from functools import cache
 
@@ -12,9 +12,6 @@ from dlio_benchmark.units import MIB, format_size
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
 from dlio_benchmark.workloads.checkpoint.plan import Plan, make_plan
 from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules, flush_required, official_model
-from dlio_benchmark.workloads.sizing import DataNeed, parts_of, space_needed_bytes
-from dlio_benchmark.workloads.training.schedule import schedules_of
-from dlio_benchmark.workloads.training.workload import checkpoint_names
 
 _PROCESS_BYTES = 80 * MIB  # Python, numpy and MPI, with a margin; see docs/performance.md
 
@@ -138,10 +135,21 @@ def size_checkpoint_run(
 
 
 def size_run(request: Request, ranks: int, hosts: int, memory_bytes: int | None) -> RunSize:
-    parts = parts_of(request, ranks) + _training_checkpoints(request, ranks)
+    # These bring in numpy, which the plan of a checkpoint run does without.
+    from dlio_benchmark.workloads.sizing import DataNeed, parts_of, space_needed_bytes
+    from dlio_benchmark.workloads.training.schedule import schedules_of
+    from dlio_benchmark.workloads.training.workload import checkpoint_names
+
+    settings, parts = request.settings, parts_of(request, ranks)
+    names = checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps) if request.workflow.train else []
+    if names:
+        (plan, _), versions = make_plan(settings, ranks), Versions(settings, len(names))
+        space_bytes = sum(map(versions.space_bytes, plan.bytes_by_rank))
+        note = f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each"
+        parts.append(DataNeed("checkpoints", space_bytes, versions.keep * plan.file_count, note, True))
     largest_bytes = max(part.size_bytes for part in parts)
     return RunSize(
-        model=request.settings.model.name,
+        model=settings.model.name,
         ranks=ranks,
         hosts=hosts,
         size_bytes=sum(part.size_bytes for part in parts),
@@ -151,15 +159,3 @@ def size_run(request: Request, ranks: int, hosts: int, memory_bytes: int | None)
         parts=[PartSize(part.name, part.size_bytes, part.files, part.note) for part in parts],
         rules=[],
     )
-
-
-def _training_checkpoints(request: Request, ranks: int) -> list[DataNeed]:
-    settings = request.settings
-    if not request.workflow.train:
-        return []
-    if not (count := len(checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps))):
-        return []
-    (plan, _), versions = make_plan(settings, ranks), Versions(settings, count)
-    space_bytes = sum(map(versions.space_bytes, plan.bytes_by_rank))
-    note = f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each"
-    return [DataNeed("checkpoints", space_bytes, versions.keep * plan.file_count, note, True)]
