@@ -148,7 +148,7 @@ class Comparison:
         return max(len(metric.pairs) for metric in self.metrics)
 
 
-def compare(base: list[Run], new: list[Run], question: CompareOptions) -> Comparison:
+def compare(base: list[Run], new: list[Run], options: CompareOptions) -> Comparison:
     in_base, warnings = {run.identity for run in base}, []
     own = [run for run in new if run.identity not in in_base]
     obstacles = [] if own else ["Every run of the new side is in the base too, so there is nothing new to judge."]
@@ -161,14 +161,14 @@ def compare(base: list[Run], new: list[Run], question: CompareOptions) -> Compar
             warnings.append(f"Only the newest job's whole pairs count, which leaves out {counted(left_out, 'run')}.")
         base, new = [a for a, _ in pairs], [b for _, b in pairs]
     before, after = by_name(base), by_name(new)
-    thresholds = question.thresholds(_rates_to_judge(base, new, question, warnings))
+    thresholds = options.thresholds(_rates_to_judge(base, new, options, warnings))
     if not (shared := [name for name in thresholds if name in before and name in after]):
         raise InputError(f"the two sides did not both record {', '.join(thresholds)}. Choose another --metric.")
     metrics = [
-        _metric(before[name], after[name], thresholds[name], len(shared), bool(pairs), question.policy)
+        _metric(before[name], after[name], thresholds[name], len(shared), bool(pairs), options.policy)
         for name in shared
     ]
-    missing = [name for name in thresholds if name not in shared and (name in before or question.choices)]
+    missing = [name for name in thresholds if name not in shared and (name in before or options.choices)]
     changes = changes_between(base, new)
     warnings += [f"{name} is in the base, but the new side did not measure it." for name in missing if name in before]
     warnings += _doubt_warnings(metrics, base)
@@ -182,7 +182,7 @@ def compare(base: list[Run], new: list[Run], question: CompareOptions) -> Compar
     old_codes = {code for run in base for code in run.warning_codes}
     fresh = {notice.code: notice.message for run in new for notice in run.warnings if notice.code not in old_codes}
     warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
-    return Comparison(question.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles)
+    return Comparison(options.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles)
 
 
 def detectable_drops(baseline: list[Run]) -> dict[str, float | None]:
@@ -235,7 +235,7 @@ def _sittings(measured: Measured) -> list[list[list[float]]]:
     return sittings
 
 
-def _rates_to_judge(base: list[Run], new: list[Run], question: CompareOptions, warnings: list[str]) -> list[str]:
+def _rates_to_judge(base: list[Run], new: list[Run], options: CompareOptions, warnings: list[str]) -> list[str]:
     before, after = (list(dict.fromkeys(name for run in runs for name in run.series)) for runs in (base, new))
     if not set(before) & set(after):
         raise InputError(
@@ -243,7 +243,7 @@ def _rates_to_judge(base: list[Run], new: list[Run], question: CompareOptions, w
             "Compare runs of the same workload."
         )
     writes = [run.series["checkpoint.write"] for run in base + new if "checkpoint.write" in run.series]
-    if not question.choices and len({series.is_storage_rate for series in writes}) > 1:
+    if not options.choices and len({series.is_storage_rate for series in writes}) > 1:
         warnings.append("The sides checkpoint in unlike ways. To judge the wait, add --metric checkpoint_time.")
     takes_checkpoints = any(run.summary.training and run.summary.checkpointing for run in base + new)
     if not (takes_checkpoints and WALL_SAMPLES in before and WALL_SAMPLES in after):
@@ -252,7 +252,7 @@ def _rates_to_judge(base: list[Run], new: list[Run], question: CompareOptions, w
     warnings.append(
         f"{' and '.join(flattered)} stop the clock for checkpoints while the readers go on, so they are no guide."
     )
-    return before if question.choices else [name for name in before if name not in flattered]
+    return before if options.choices else [name for name in before if name not in flattered]
 
 
 def _metric(

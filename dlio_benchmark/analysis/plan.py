@@ -141,8 +141,7 @@ def size_run(request: Request, ranks: int, hosts: int, memory_bytes: int | None)
     from dlio_benchmark.workloads.training.workload import checkpoint_names
 
     settings, parts = request.settings, parts_of(request, ranks)
-    names = checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps) if request.workflow.train else []
-    if names:
+    if request.workflow.train and (names := checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps)):
         (plan, _), versions = make_plan(settings, ranks), Versions(settings, len(names))
         space_bytes = sum(map(versions.space_bytes, plan.bytes_by_rank))
         note = f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each"

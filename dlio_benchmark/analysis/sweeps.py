@@ -52,7 +52,7 @@ class SweepResult:
         best = {name: self.best(name) for name in self.rates}
         rows = [[*self.points[0].values, *(f"{name} ({unit})" for name, unit in self.rates.items()), "trust"]]
         for point in self.points:
-            rates = [number(point.rate(name)) + " *" * (point is best[name]) for name in self.rates]
+            rates = [number(point.rate(name)) + (" *" if point is best[name] else "") for name in self.rates]
             rows.append([*point.values.values(), *rates, str(worst(run.trust for run in point.runs))])
         return [list(map(printable, row)) for row in rows]
 

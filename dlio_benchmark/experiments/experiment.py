@@ -101,12 +101,12 @@ class Experiment:
     def serve(self, lead: Callable[["Experiment"], int]) -> int:
         return self._main.serve(partial(lead, self))
 
-    def check(self, request: Request, question: CompareOptions) -> None:
+    def check(self, request: Request, options: CompareOptions) -> None:
         """Refuse what cannot work, before any I/O."""
         self._main.call(partial(self._runner.check, [request]))
         if not (rates := [name for workload in workloads_for(request) for name in workload.rate_names()]):
             raise InputError("this workload only generates data, so it measures nothing. Choose one that trains.")
-        question.thresholds(rates)
+        options.thresholds(rates)
 
     def run(self, request: Request, folder: Path, ranks: int | None = None) -> Run:
         """On the first so many ranks, or on all."""

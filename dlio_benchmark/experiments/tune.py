@@ -194,10 +194,10 @@ def tune(
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
     if winner and (winner.request.settings, winner.request.probes) != (default.settings, default.probes):
-        sides, question = {"a": default, "b": winner.request}, CompareOptions(choices=[Choice(metric)], policy=policy)
+        sides, options = {"a": default, "b": winner.request}, CompareOptions(choices=[Choice(metric)], policy=policy)
         part = budget.part(_CONFIRMATION_SHARE)
         confirmation = take_turns(
-            experiment, sides, question, part, top / "confirmation", {}, _MOST_PAIRS, warms_up=False
+            experiment, sides, options, part, top / "confirmation", {}, _MOST_PAIRS, warms_up=False
         )
         best = winner.overrides if _is_better(confirmation, policy) else []
     rate = metric.rpartition(".")[0] if metric.endswith(tuple(f".{cost}" for cost in COSTS)) else metric

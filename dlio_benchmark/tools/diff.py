@@ -1,13 +1,16 @@
-"""Where two files differ. Only the chunks whose digests differ are read again, and judged value by value."""
+"""What `dlio diff` does. Only the chunks whose digests differ are read again, and judged value by value."""
 
+import codecs
 import contextlib
 import hashlib
 import json
 import math
 import os
+import re
 import sys
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +18,17 @@ import numpy as np
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.output_files import write_atomically
-from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, raw_tensor
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, sources_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
+from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, digests_of_each
+from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
 
 _FORMAT = "dlio_benchmark tree"
 _VERSION = 2
 _MEMORY_BYTES_PER_CHUNK = 40  # for one side, with working space
+_ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b\x08")  # zip, which torch.save writes, and gzip
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
     return np.where(np.isfinite(floors), floors, np.where(np.isnan(values), np.nan, values)).tobytes()
 
 
-class HashedSource:
+class _HashedSet:
     def __init__(self, source: TensorSet, method: Method) -> None:
         self.path, self.reader, self._method = source.paths[0], TensorReader(), method
         self._statuses = [path.stat() for path in source.paths]
@@ -108,6 +115,7 @@ class HashedSource:
 class Difference:
     """In one tensor, or in one raw file."""
 
+    file: str
     tensor: str
     as_bytes: bool = False  # then its elements are bytes, and it has no error
     differing_elements: int = 0
@@ -124,33 +132,88 @@ class Difference:
             self.first_element, self.first_offset = element, next(places, end)
 
 
-def compare_files(
-    first: TensorSet, second: TensorSet, method: Method, kept_in: Path | None
-) -> tuple[list[Difference], int]:
-    """The differences, and the bytes of data that were read to find them."""
-    with closing(HashedSource(first, method)) as ours, closing(HashedSource(second, method)) as theirs:
-        own_digests, other_digests, differences = ours.digests(kept_in), theirs.digests(kept_in), []
-        for name in ours.tensors | theirs.tensors:
-            own, other, found = ours.tensors.get(name), theirs.tensors.get(name), Difference(name)
-            found.as_bytes = not any(tensor and tensor.dtype for tensor in (own, other))
-            if not own or not other or own.layout != other.layout:
-                found.mismatch = " against ".join(
-                    (tensor.layout or "raw") if tensor else "absent" for tensor in (own, other)
-                )
-                found.differing_elements = max(
-                    tensor.size_bytes // tensor.item_bytes for tensor in (own, other) if tensor
-                )
-            else:
-                for number in _differing_chunks(own_digests[name], other_digests[name]):
-                    start = number * method.chunk_bytes // own.item_bytes
-                    _judge(found, own, start, ours.chunk(own, number), theirs.chunk(other, number), method.tolerance)
-                if own.size_bytes != other.size_bytes:
-                    found.mismatch = f"{own.size_bytes} bytes against {other.size_bytes}"
-                    found.differing_elements += abs(own.size_bytes - other.size_bytes) // own.item_bytes
-                    found.note_first(own, min(own.size_bytes, other.size_bytes) // own.item_bytes)
-            if found.differing_elements or found.mismatch:
-                differences.append(found)
-        return differences, ours.reader.bytes_read + theirs.reader.bytes_read
+@dataclass
+class Differences:
+    files: int
+    bytes_read: int = 0  # of data, to find them
+    differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def differing_elements(self) -> int:
+        return sum(each.differing_elements for each in self.differences)
+
+    @property
+    def largest_error(self) -> float:
+        return max((each.largest_error for each in self.differences), default=0.0)
+
+    @property
+    def first_diverging(self) -> str | None:
+        return self.differences[0].file if self.differences else None
+
+
+def compare_paths(first: Path, second: Path, method: Method, kept_in: Path | None) -> Differences:
+    """Two files, or two folders. The digests are kept in `kept_in`, for the next comparison."""
+    pairs = _pairs(first, second, kept_in)
+    mark_files_as_read(side.paths[0] for pair in pairs.values() for side in pair if side)
+    found = Differences(len(pairs))
+    for name, (own, other) in pairs.items():
+        if not own or not other:
+            found.differences.append(Difference(name, "", mismatch=f"only in {first if own else second}"))
+            continue
+        is_side_file = first.is_dir() and _are_side_files([own.paths[0], other.paths[0]], method.raw_dtype)
+        own_method = replace(method, raw_dtype=None) if is_side_file else method
+        with closing(_HashedSet(own, own_method)) as ours, closing(_HashedSet(other, own_method)) as theirs:
+            found.differences += _compare_sets(name, ours, theirs, own_method, kept_in)
+            found.bytes_read += ours.reader.bytes_read + theirs.reader.bytes_read
+    return found
+
+
+def _pairs(first: Path, second: Path, kept_in: Path | None) -> dict[str, tuple[TensorSet | None, TensorSet | None]]:
+    """By relative path."""
+    if not first.is_dir() and not second.is_dir():
+        return {first.name: (TensorSet((first,)), TensorSet((second,)))}
+    own, other = (sources_under(folder, kept_in) for folder in (first, second))
+    if not own and not other:
+        raise InputError("neither folder holds a file. Check the paths.")
+    return {name: (own.get(name), other.get(name)) for name in sorted(own | other, key=in_order)}
+
+
+def _are_side_files(paths: list[Path], raw_dtype: str | None) -> bool:
+    """The settings and notes that lie beside the tensors, to which --dtype does not apply."""
+    item_bytes = Tensor("", raw_dtype, "").item_bytes
+    return any(path.stat().st_size % item_bytes for path in paths) or all(map(_is_text_or_archive, paths))
+
+
+def _is_text_or_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(4 * KIB)
+    try:
+        return head.startswith(_ARCHIVES) or not _CONTROL_BYTE.search(codecs.utf_8_decode(head)[0].encode())
+    except UnicodeDecodeError:
+        return False
+
+
+def _compare_sets(
+    file: str, ours: _HashedSet, theirs: _HashedSet, method: Method, kept_in: Path | None
+) -> Iterator[Difference]:
+    own_digests, other_digests = ours.digests(kept_in), theirs.digests(kept_in)
+    for name in ours.tensors | theirs.tensors:
+        own, other, found = ours.tensors.get(name), theirs.tensors.get(name), Difference(file, name)
+        found.as_bytes = not any(tensor and tensor.dtype for tensor in (own, other))
+        if not own or not other or own.layout != other.layout:
+            layouts = ((tensor.layout or "raw") if tensor else "absent" for tensor in (own, other))
+            found.mismatch = " against ".join(layouts)
+            found.differing_elements = max(tensor.size_bytes // tensor.item_bytes for tensor in (own, other) if tensor)
+        else:
+            for number in _differing_chunks(own_digests[name], other_digests[name]):
+                start = number * method.chunk_bytes // own.item_bytes
+                _judge(found, own, start, ours.chunk(own, number), theirs.chunk(other, number), method.tolerance)
+            if own.size_bytes != other.size_bytes:
+                found.mismatch = f"{own.size_bytes} bytes against {other.size_bytes}"
+                found.differing_elements += abs(own.size_bytes - other.size_bytes) // own.item_bytes
+                found.note_first(own, min(own.size_bytes, other.size_bytes) // own.item_bytes)
+        if found.differing_elements or found.mismatch:
+            yield found
 
 
 def _differing_chunks(ours: Digests, theirs: Digests) -> list[int]:

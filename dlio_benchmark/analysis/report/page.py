@@ -1,14 +1,16 @@
-"""Lays out the report: one HTML file with no scripts and nothing to fetch."""
+"""Chooses what the report shows, and writes it: one HTML file with no scripts and nothing to fetch."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
 from dlio_benchmark import __version__
-from dlio_benchmark.analysis.acceptance import Acceptance, Finding, diagnose, is_large_transfer
-from dlio_benchmark.analysis.compare import Comparison
+from dlio_benchmark.analysis.acceptance import Acceptance, Finding, accept, diagnose, is_large_transfer
+from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
+from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.charts import Chart
 from dlio_benchmark.analysis.report.strategies import engines_side_by_side, side_by_side
@@ -17,6 +19,8 @@ from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, t
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
+from dlio_benchmark.config.redact import redact_text
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
@@ -24,6 +28,7 @@ from dlio_benchmark.trust.levels import cache_text, worst
 from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_DETAILED_RUNS = 6
+_OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,51 @@ class Detail:
     findings: list[Finding]
 
 
-def render(
+def write_report(
+    path: Path, sides: list[Found], baseline: list[Run], spec_path: Path | None, options: CompareOptions
+) -> Acceptance | None:
+    """Each side is what one of the user's folders holds. With a spec, it returns the verdict on that."""
+    runs = sorted((run for side in sides for run in side.runs), key=lambda run: run.started)
+    skipped = [reason for side in sides for reason in side.skipped]
+    notes = [f"Skipped {reason}" for side in sides for reason in side.unread]
+    acceptance = accept(Found(runs, skipped), spec_path, options.policy) if spec_path else None
+    base, new = _sides_to_compare(runs, sides, baseline)
+    comparison = None
+    if base:
+        try:
+            comparison = compare(base, new.runs, options)
+            comparison.obstacles.extend(new.skipped)
+        except InputError as error:
+            notes.append(f"There is no verdict, as {error}")
+    _write(path, _render(runs, base, comparison, acceptance, options.threshold_percent, notes))
+    return acceptance
+
+
+def _sides_to_compare(runs: list[Run], sides: list[Found], baseline: list[Run]) -> tuple[list[Run], Found]:
+    """The base, which is empty if there is nothing to compare, and the new side."""
+    if baseline:  # a history's verdict is about where it stands now
+        newest_by_metric = {name: run for run in runs for name in run.series}
+        return baseline, Found(list(dict.fromkeys(newest_by_metric.values())))
+    metrics = [{name for run in side.runs for name in run.series} for side in sides]
+    if len(sides) == 2 and metrics[0] & metrics[1]:
+        return sides[0].runs, sides[1]
+    a, b = ([run for run in runs if run.summary.pair and run.summary.pair.side == side] for side in "ab")
+    return (a, Found(b)) if a and b and len(a) + len(b) == len(runs) else ([], Found())
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if _OUR_MARK not in file.read(1024):
+                    raise InputError("exists, and is not a report. Choose another name with -o.", str(path))
+        os.makedirs(path.parent, exist_ok=True)
+        path.write_text(redact_text(page), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}. Choose another place with -o.", str(path)) from None
+
+
+def _render(
     runs: list[Run],
     baseline: list[Run],
     comparison: Comparison | None,

@@ -1,4 +1,4 @@
-"""What the commands that give a verdict share: the flags that put the question, and the answer."""
+"""What the commands that give a verdict share: its flags, and its output."""
 
 import argparse
 import sys

@@ -6,8 +6,7 @@ It exits 1 if a line is missed or was not measured, or a run failed. Otherwise i
 import argparse
 from pathlib import Path
 
-from dlio_benchmark.analysis.acceptance import Acceptance, accept
-from dlio_benchmark.analysis.discover import Found
+from dlio_benchmark.analysis.acceptance import accept
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_policy_flags, exit_status, policy_of
 from dlio_benchmark.cli.program import print_json
@@ -29,12 +28,9 @@ def add_spec_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add_policy_flags(parser)
 
 
-def acceptance_of(results: Found, arguments: argparse.Namespace) -> Acceptance:
-    return accept(results, arguments.spec, policy_of(arguments))
-
-
 def run(arguments: argparse.Namespace) -> int:
-    acceptance = acceptance_of(find_runs(arguments.folders, arguments.baselines, with_partial=True), arguments)
+    results = find_runs(arguments.folders, arguments.baselines, with_partial=True)
+    acceptance = accept(results, arguments.spec, policy_of(arguments))
     if arguments.json:
         print_json(acceptance.as_json())
     else:

@@ -50,23 +50,25 @@ def _what_it_can_detect(runs: list[Run]) -> list[str]:
     """Said now, while more runs can still be taken."""
     if not find_spec("scipy"):
         return ["To see what drop it can detect, install the compare extra."]
-    lines, is_coarse = [], False
-    for name, drop in detectable_drops(runs).items():
-        what = (
-            f"can detect a drop of about {drop:.{0 if drop >= 10 else 1}f}%"
-            if drop and drop < _HOPELESS_PERCENT
-            else "is too noisy to detect any drop"
-            if drop
-            else "has too few samples to detect any drop"
-        )
-        lines.append(f"{name}: it {what}.")
-        is_coarse |= not drop or drop > _COARSE_PERCENT
-    advice = "To see smaller drops, add longer runs or runs that are hours apart, or use dlio ab."
-    return lines + [advice] * is_coarse
+    drops = detectable_drops(runs)
+    lines = [f"{name}: it {_detection(drop)}." for name, drop in drops.items()]
+    if any(not drop or drop > _COARSE_PERCENT for drop in drops.values()):
+        lines.append("To see smaller drops, add longer runs or runs that are hours apart, or use dlio ab.")
+    return lines
+
+
+def _detection(drop_percent: float | None) -> str:
+    if not drop_percent:
+        return "has too few samples to detect any drop"
+    if drop_percent >= _HOPELESS_PERCENT:
+        return "is too noisy to detect any drop"
+    return f"can detect a drop of about {drop_percent:.{0 if drop_percent >= 10 else 1}f}%"
 
 
 def _mixed(runs: list[Run]) -> list[str]:
-    mixed = mixed_settings(runs) + ["the number of ranks"] * (len({run.ranks for run in runs}) > 1)
+    mixed = mixed_settings(runs)
+    if len({run.ranks for run in runs}) > 1:
+        mixed.append("the number of ranks")
     return [f"warning: the runs differ in {', '.join(mixed)}. A baseline should hold one set-up."] if mixed else []
 
 

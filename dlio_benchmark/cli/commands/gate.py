@@ -5,18 +5,12 @@ It exits 1 if a metric regressed, and 3 if the runs cannot tell or a figure is n
 
 import argparse
 
-from dlio_benchmark.analysis.changes import mixed_settings
-from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.cli.commands._experiments import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
 from dlio_benchmark.cli.commands._verdicts import add_verdict_flags, answer, compare_options
-from dlio_benchmark.errors import InputError
 from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment
-from dlio_benchmark.experiments.gate import run_against
+from dlio_benchmark.experiments.gate import checkpoint_counts, require_repeatable, run_against
 from dlio_benchmark.extras import require
-from dlio_benchmark.units import counted
-
-_COUNTS = ("checkpoint.num_checkpoints_write", "checkpoint.num_checkpoints_read")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,28 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _lead(experiment: Experiment, arguments: argparse.Namespace) -> int:
     from dlio_benchmark.cli.requests import request_again
 
-    budget, question = Budget(arguments.budget), compare_options(arguments)
+    budget, options = Budget(arguments.budget), compare_options(arguments)
     baseline = find_runs([arguments.baseline], arguments.baselines).runs
-    _require_repeatable(baseline, experiment.ranks)
-    newest = baseline[-1].summary
-    # mlpstorage writes in one run and reads in another.
-    counts = {key: max((run.settings.get(key) for run in baseline), key=bool) for key in _COUNTS}
+    require_repeatable(baseline, experiment.ranks)
+    newest, counts = baseline[-1].summary, checkpoint_counts(baseline)
     request = request_again(command_line(), newest, counts, arguments.overrides, arguments.config_dir)
-    experiment.check(request, question)
+    experiment.check(request, options)
     folder = folder_for("gate", arguments)
-    comparison, runs = run_against(experiment, baseline, request, question, budget, folder)
-    if mixed := mixed_settings(baseline):
-        comparison.warnings.append(f"The baseline's runs differ in {', '.join(mixed)}. Its newest run's were used.")
+    comparison, runs = run_against(experiment, baseline, request, options, budget, folder)
     experiment.say(f"Results: {folder}")
     return answer(comparison, arguments, runs=runs)
-
-
-def _require_repeatable(baseline: list[Run], ranks: int) -> None:
-    for run in baseline:
-        if not run.is_ours:
-            raise InputError(f"{run.tool} made this baseline. Make one with this tool, or use dlio compare.")
-        if run.ranks != ranks:
-            raise InputError(
-                f"the baseline ran on {counted(run.ranks, 'rank')}, and this job has {ranks}. "
-                f"Start it with mpirun -n {run.ranks}."
-            )
