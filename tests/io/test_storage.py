@@ -128,6 +128,15 @@ def test_only_the_back_end_in_use_is_imported(kind, folder, modules):
     assert names & {"posix", "direct", "discard", "s3", "s3_address", "s3_client"} == modules
 
 
+@pytest.mark.parametrize(("cache", "chunk_bytes"), [("512K", MIB), ("1280K", MIB // 2), ("2048K", MIB), (None, MIB)])
+def test_a_chunk_for_tmpfs_suits_the_cores_cache(tmpfs, tmp_path, monkeypatch, cache, chunk_bytes):
+    if cache:
+        (tmp_path / "size").write_text(f"{cache}\n")
+    monkeypatch.setattr("dlio_benchmark.io.storage.posix._CORE_CACHE_SIZE", tmp_path / "size")
+    traits = open_storage(StorageSettings(), str(tmpfs), Activity()).traits
+    assert tune(StreamingSettings(), traits, 1).chunk_bytes == chunk_bytes
+
+
 def test_buffers_stay_within_the_limit(tmp_path):
     local, network, direct = (
         open_storage(StorageSettings(kind), str(tmp_path), Activity()).traits

@@ -36,7 +36,7 @@ from dlio_benchmark.io.storage.posix_files import (
     WatchedFlushWriter,
     WriteBehindWriter,
 )
-from dlio_benchmark.units import MIB
+from dlio_benchmark.units import KIB, MIB
 
 # A local call is a memory copy: a larger chunk falls out of the core's cache, and a smaller one costs more calls.
 _MEMORY = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4)
@@ -46,6 +46,7 @@ _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_thre
 _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
 # A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
 _FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
+_CORE_CACHE_SIZE = "/sys/devices/system/cpu/cpu0/cache/index2/size"
 _USUAL_BLOCK_BYTES = 4096
 _REMEMBERED_FOLDERS = 4096
 _OWN_CACHE = ("gpfs", "zfs", "beegfs")  # these cache outside the page cache, where mincore cannot look
@@ -73,7 +74,22 @@ def _traits_of(mount: machine.Mount) -> Traits:
         return _FUSE
     if mount.is_network:
         return _NETWORK
-    return _MEMORY if mount.is_memory else _DISK
+    return replace(_MEMORY, chunk_bytes=_memory_chunk_bytes(_core_cache_bytes())) if mount.is_memory else _DISK
+
+
+def _memory_chunk_bytes(cache_bytes: int) -> int:
+    """The kernel's copy passes as many bytes again through the cache, so a chunk must leave half of it free.
+
+    Under 512 KiB the calls cost more than the cache saves, so a cache that is too small for that is not aimed at.
+    """
+    return MIB // 2 if MIB <= cache_bytes < 2 * MIB else MIB
+
+
+def _core_cache_bytes() -> int:
+    """The size of the second-level cache, or 0 if the kernel does not say."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path(_CORE_CACHE_SIZE).read_text().strip().removesuffix("K")) * KIB
+    return 0
 
 
 def _limit(free: int, total: int) -> int | None:
