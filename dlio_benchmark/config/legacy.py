@@ -1,4 +1,4 @@
-"""DLIO's keys that are not in the schema: other names for ours, and keys with nothing to do here."""
+"""DLIO's keys that are not in the schema: other names for ours, keys with no effect here, and storage options."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -91,6 +91,31 @@ IGNORED_KEYS = {
     ),
 }
 
+SECTION = "storage.storage_options"
+
+OBEYED_OPTIONS = (
+    "endpoint_url",
+    "region",
+    "s3_region",
+    "ca_bundle",
+    "s3_force_path_style",
+    "access_key_id",
+    "secret_access_key",
+    "session_token",
+)
+SILENT_OPTIONS = ("storage_library", "uri_scheme")  # mlpstorage sends them
+IGNORED_OPTIONS = {
+    "s3_max_attempts": "the benchmark has its own rule for retries",
+    "prefetch_workers": "reader.read_threads sets the requests in flight",
+    "prefetch_window": "reader.prefetch_size sets how far the readers go ahead",
+    "secure": "the endpoint's scheme decides whether TLS is used",
+}
+PUBLIC_OPTIONS = {*OBEYED_OPTIONS, *SILENT_OPTIONS, *IGNORED_OPTIONS} - {
+    "access_key_id",
+    "secret_access_key",
+    "session_token",
+}
+
 
 def modernised(workload: Mapping[str, Any]) -> tuple[dict[str, Any], list[Notice]]:
     """A copy in today's layout: the model is a section, and holds what older files had under `checkpoint`."""
@@ -145,29 +170,3 @@ def with_modern_keys(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any
         own = name if modern in tree else modern
         renamed[own] = with_modern_keys(value, f"{prefix}{own}.") if isinstance(value, Mapping) else value
     return renamed
-
-
-SECTION = "storage.storage_options"
-
-OBEYED_OPTIONS = (
-    "endpoint_url",
-    "region",
-    "s3_region",
-    "ca_bundle",
-    "s3_force_path_style",
-    "access_key_id",
-    "secret_access_key",
-    "session_token",
-)
-SILENT_OPTIONS = ("storage_library", "uri_scheme")  # mlpstorage sends them
-IGNORED_OPTIONS = {
-    "s3_max_attempts": "the benchmark has its own rule for retries",
-    "prefetch_workers": "reader.read_threads sets the requests in flight",
-    "prefetch_window": "reader.prefetch_size sets how far the readers go ahead",
-    "secure": "the endpoint's scheme decides whether TLS is used",
-}
-PUBLIC_OPTIONS = {*OBEYED_OPTIONS, *SILENT_OPTIONS, *IGNORED_OPTIONS} - {
-    "access_key_id",
-    "secret_access_key",
-    "session_token",
-}

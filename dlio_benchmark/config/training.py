@@ -2,14 +2,39 @@
 
 import random
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.fields import FileName, Flag, Positive, Text, choice, list_of, real, seconds, unless, whole
 from dlio_benchmark.units import GIB, KIB, size_unit, split_quantity
 
-INDEXED_FORMATS = ("indexed_binary", "mmap_indexed_binary")
-FORMATS = ("npz", "npy", "jpeg", "png", "tfrecord", "parquet", "hdf5", "csv", "synthetic", *INDEXED_FORMATS)
+
+class FormatEntry(NamedTuple):
+    """What is known of a data format without loading its code."""
+
+    place: str  # MODULE:NAME of its `DataFormat`, in workloads/training/dataset/formats/
+    library: str = ""
+    extra: str = ""  # that installs the library
+    reads_with_library: bool = True
+    has_indexes: bool = False  # two files beside each data file
+    holds_samples: bool = True  # if not, its files are never opened
+
+
+_INDEXED = FormatEntry("indexed_binary:INDEXED_BINARY", has_indexes=True)
+
+FORMATS = {
+    "npz": FormatEntry("arrays:NPZ"),
+    "npy": FormatEntry("arrays:NPY"),
+    "jpeg": FormatEntry("images:JPEG", "PIL", "images", reads_with_library=False),
+    "png": FormatEntry("images:PNG", "PIL", "images", reads_with_library=False),
+    "tfrecord": FormatEntry("tfrecord:TFRECORD", "crc32c", "tfrecord"),
+    "parquet": FormatEntry("parquet:PARQUET", "pyarrow", "parquet"),
+    "hdf5": FormatEntry("hdf5:HDF5", "h5py", "hdf5"),
+    "csv": FormatEntry("text:CSV"),
+    "synthetic": FormatEntry("text:SYNTHETIC", holds_samples=False),
+    "indexed_binary": _INDEXED,
+    "mmap_indexed_binary": _INDEXED,  # the files are the same, and no reader here maps them
+}
 ELEMENT_TYPES = tuple(
     f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64) if (kind, bits) != ("float", 8)
 )
@@ -108,6 +133,10 @@ class DatasetSettings:
     file_prefix: FileName = "img"
     keep_files: Flag = True
     parquet: Parquet = field(default_factory=Parquet)
+
+    @property
+    def format_entry(self) -> FormatEntry:
+        return FORMATS[self.format]
 
 
 @dataclass(frozen=True)

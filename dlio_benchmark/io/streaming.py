@@ -23,6 +23,10 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.units import GIB, MIB, counted, format_size
 
+_MOST_PART_BYTES = 5 * GIB
+
+DataCheck = Callable[[Buffer, int], int | None]  # gives the offset of a wrong byte
+
 
 class Regions:
     """Each thread starts with an equal stretch. One that runs out takes the far half of the longest that is left."""
@@ -47,11 +51,6 @@ class Regions:
                     return -1
             offset, left[thread] = left[thread][0], left[thread][1:]
             return offset
-
-
-_MOST_PART_BYTES = 5 * GIB
-
-DataCheck = Callable[[Buffer, int], int | None]  # gives the offset of a wrong byte
 
 
 @dataclass(frozen=True)

@@ -12,19 +12,24 @@ from operator import add
 
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.measure.clock import clock, sleep
-from dlio_benchmark.measure.statscounter import Meter, Stopwatch
+from dlio_benchmark.measure.histogram import Histogram
+from dlio_benchmark.measure.statscounter import Meter, Stopwatch, Tally
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.runtime.cold import make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import start_progress
 from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.workloads.training.dataset.loader import Dataset, Loader, Share
-from dlio_benchmark.workloads.training.figures import PassTally
 from dlio_benchmark.workloads.training.schedule import Schedule
 
 _PR_SET_TIMERSLACK = 29
 _UNWATCHED_SECONDS = 0.05
 _MOST_OWED_SECONDS = 0.005  # a longer delay is a hold-up of the host, which later steps must not make up
+# Each rank evicts this many files before a pass; more would make start-up grow with the dataset. The loader evicts
+# each later one as it opens it.
+_EVICTED_FILES = 2048
+_RECORDED_STEPS = 10_000
+_BARRIER_SPIN_SECONDS = 200e-6
 
 
 class Pacer:
@@ -55,13 +60,6 @@ class Pacer:
         self._owed_seconds = 0.0
 
 
-# Each rank evicts this many files before a pass; more would make start-up grow with the dataset. The loader evicts
-# each later one as it opens it.
-_EVICTED_FILES = 2048
-_RECORDED_STEPS = 10_000
-_BARRIER_SPIN_SECONDS = 200e-6
-
-
 @dataclass
 class OwnSteps:
     """This rank's pass and its first steps, for DLIO's per-rank files."""
@@ -70,6 +68,43 @@ class OwnSteps:
     seconds: float = 0.0
     load_seconds: list[float] = field(default_factory=list)
     compute_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PassTally:
+    """One pass, for any set of ranks."""
+
+    reads: Tally  # of the whole pass, checkpoints included: the readers go on during them
+    ranks: int
+    # Of the counted steps, summed over the ranks:
+    step_seconds: Histogram
+    utilisation: float
+    compute_seconds: float
+    stall_seconds: float
+    barrier_seconds: float
+    counted_samples_read: int  # while those steps ran, whichever step used them
+    # The largest of any rank:
+    seconds: float  # of the counted steps
+    io_seconds: float  # that the readers need for one batch
+    busiest_reader_seconds: float
+    # The least of any rank:
+    checkpoint_seconds: float
+
+    def __add__(self, other: "PassTally") -> "PassTally":
+        return PassTally(
+            self.reads + other.reads,
+            self.ranks + other.ranks,
+            self.step_seconds + other.step_seconds,
+            self.utilisation + other.utilisation,
+            self.compute_seconds + other.compute_seconds,
+            self.stall_seconds + other.stall_seconds,
+            self.barrier_seconds + other.barrier_seconds,
+            self.counted_samples_read + other.counted_samples_read,
+            max(self.seconds, other.seconds),
+            max(self.io_seconds, other.io_seconds),
+            max(self.busiest_reader_seconds, other.busiest_reader_seconds),
+            min(self.checkpoint_seconds, other.checkpoint_seconds),
+        )
 
 
 class Pass:

@@ -16,10 +16,9 @@ from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import time_span
 from dlio_benchmark.units import counted, format_rate, format_seconds, format_size
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.training.dataset.files import DatasetFiles
+from dlio_benchmark.workloads.training.dataset.files import DatasetFiles, DatasetManifest, content_of
 from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
-from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest, content_of
 from dlio_benchmark.workloads.training.dataset.streams import Sink
 from dlio_benchmark.workloads.training.stored_files import REMEDY, claim_dataset, find_earlier, refresh_folders
 
@@ -94,7 +93,7 @@ class Generation(Workload):
         block_bytes = self._context.run(self._storage.free_space).block_bytes
         own_files = len(range(split.files)[self.claim.share])
         file_bytes = math.ceil(split.record_bytes * split.settings.num_samples_per_file)
-        file_bytes = buffers.round_up(1 if split.settings.format == "synthetic" else file_bytes, block_bytes)
+        file_bytes = buffers.round_up(file_bytes if split.settings.format_entry.holds_samples else 1, block_bytes)
         if self._can_resume(split, old):
             old_bytes = min(own_files, found.files // len(split.suffixes)) * file_bytes
         else:

@@ -1,14 +1,15 @@
-"""Rank 0's record of a training run's passes, and its part of the result."""
+"""Rank 0's record of a training run: the figures of each pass, their trust, and their part of the result."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import add
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
+from dlio_benchmark.results import figures
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.results.schema.training import WALL_SAMPLES, Epoch, Passes, TrainingSection
@@ -18,17 +19,96 @@ from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_table
+from dlio_benchmark.waiting_cost import StallModel
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
-from dlio_benchmark.workloads.training.epoch import OwnSteps
-from dlio_benchmark.workloads.training.figures import PassTally, dlio_metrics, epoch_figures, passes_figures
+from dlio_benchmark.workloads.training.epoch import OwnSteps, PassTally
 from dlio_benchmark.workloads.training.schedule import Schedule
 
 _COMPUTE_BOUND_PERCENT = 90
 _BARRIER_SHARE = 0.05
 _BARRIER_RATIO = 2
 
+_LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
 
-def judge_passes(
+_FEW_STEPS = 10
+_LEAST_SHARE_READ = 0.8
+_HEADINGS = [
+    "",
+    "passes",
+    "AU",
+    "predicted",
+    "samples/s",
+    "by the wall",
+    "MiB/s",
+    "measured MiB/s",
+    "p99 step",
+    "dropped",
+]
+# What a split is called in our result, in DLIO's metrics, and in DLIO's per-rank files.
+_LABELS = {"train": "train", "valid": "evaluation"}
+_DLIO_PREFIXES = {"train": "train", "valid": "eval"}
+_DLIO_BLOCKS = {"train": "block1", "valid": "eval"}
+
+
+def _epoch_figures(number: int, tally: PassTally, schedule: Schedule, overlapped: bool) -> Epoch:
+    counted_samples, all_samples = (
+        tally.step_seconds.count * schedule.batch,
+        schedule.steps * schedule.batch * tally.ranks,
+    )
+    model = StallModel(tally.compute_seconds / tally.step_seconds.count, max(tally.io_seconds, 1e-12))
+    return Epoch(
+        epoch=number,
+        duration_seconds=tally.reads.seconds - tally.checkpoint_seconds,
+        wall_seconds=tally.reads.seconds,
+        bytes=tally.reads.size_bytes,
+        samples_per_second=counted_samples / tally.seconds,
+        wall_samples_per_second=all_samples / tally.reads.seconds,
+        au_percent=100 * tally.utilisation / tally.ranks if tally.compute_seconds else None,
+        predicted_au_percent=100 * (1 - model.stall_fraction(overlapped)) if tally.compute_seconds else None,
+        stall_seconds=tally.stall_seconds / tally.ranks,
+        barrier_seconds=max(0.0, tally.barrier_seconds / tally.ranks),
+        counted_io_fraction=min(1.0, tally.counted_samples_read / counted_samples),
+        compute_seconds_per_step=model.compute_seconds,
+        io_seconds_per_step=model.io_seconds,
+        step_seconds=figures.latency_of(tally.step_seconds),
+        cached_fraction=figures.cached_fraction([tally.reads]),
+    )
+
+
+def _passes_figures(log: SpanLog[tuple[Epoch, PassTally]], cluster: Cluster) -> Passes:
+    reads, epochs = log.tallies, [epoch for epoch, _ in log.records]
+    size_bytes, seconds = sum(tally.size_bytes for tally in reads), sum(tally.seconds for tally in reads)
+    passes = Passes(
+        epochs=epochs, measured_mib_per_second=size_bytes / MIB / seconds, hosts=figures.host_transfers(reads, cluster)
+    )
+    passes.count = log.count if log.is_sampled else None
+    figures.add_call_figures(passes, reads)
+    fractions = [figures.cached_fraction([tally]) for tally in reads]
+    passes.cached_fraction = None if None in fractions else max(fraction or 0.0 for fraction in fractions)
+    return passes
+
+
+def _dlio_metrics(prefix: str, passes: Passes, record_bytes: float, least_au: float) -> Json:
+    """DLIO's keys, whose MB is MiB, and whose bandwidth is samples times their nominal size."""
+    rates = [epoch.samples_per_second for epoch in passes.epochs]
+    metric: Json = {
+        f"{prefix}_throughput_samples_per_second": rates,
+        f"{prefix}_throughput_mean_samples_per_second": fmean(rates),
+        f"{prefix}_throughput_stdev_samples_per_second": pstdev(rates),
+        f"{prefix}_io_mean_MB_per_second": fmean(rates) * record_bytes / MIB,
+        f"{prefix}_io_stdev_MB_per_second": pstdev(rates) * record_bytes / MIB,
+    }
+    if percents := [epoch.au_percent for epoch in passes.epochs if epoch.au_percent]:
+        metric |= {
+            f"{prefix}_au_percentage": percents,
+            f"{prefix}_au_mean_percentage": fmean(percents),
+            f"{prefix}_au_stdev_percentage": pstdev(percents),
+            f"{prefix}_au_meet_expectation": "success" if fmean(percents) >= 100 * least_au else "fail",
+        }
+    return metric
+
+
+def _judge_passes(
     passes: Passes, log: SpanLog[tuple[Epoch, PassTally]], samples: int, cluster: Cluster, evidence: Evidence
 ) -> list[Notice]:
     """Set the trust and the limit, and return the warnings that go with them. A pass has that many `samples`."""
@@ -56,28 +136,6 @@ def _slow_barrier(tallies: Sequence[PassTally], label: str) -> list[Notice]:
     return [Notice("slow_barrier", f"In the {label}, {share:.0%} of the time went to ranks waiting for each other.")]
 
 
-LOADER = "This loader stands in for PyTorch's and TensorFlow's: it reads and checks samples, but decodes none."
-
-_FEW_STEPS = 10
-_LEAST_SHARE_READ = 0.8
-_HEADINGS = [
-    "",
-    "passes",
-    "AU",
-    "predicted",
-    "samples/s",
-    "by the wall",
-    "MiB/s",
-    "measured MiB/s",
-    "p99 step",
-    "dropped",
-]
-# What a split is called in our result, in DLIO's metrics, and in DLIO's per-rank files.
-_LABELS = {"train": "train", "valid": "evaluation"}
-_DLIO_PREFIXES = {"train": "train", "valid": "eval"}
-_DLIO_BLOCKS = {"train": "block1", "valid": "eval"}
-
-
 class TrainingRecord:
     """`name` is always that of a split."""
 
@@ -99,7 +157,7 @@ class TrainingRecord:
         context = self._context
         if not context.is_root:
             return
-        epoch = epoch_figures(number, tally, self._schedules[name], self._overlapped)
+        epoch = _epoch_figures(number, tally, self._schedules[name], self._overlapped)
         self._logs[name].add(tally.reads, (epoch, tally))
         if name == "train":
             self._note_rates(epoch, tally)
@@ -121,7 +179,7 @@ class TrainingRecord:
         passes = {name: self._passes(name) for name in self._logs}
         summary.training = TrainingSection(
             model=settings.model.name,
-            loader=LOADER,
+            loader=_LOADER,
             read_threads=self._tuning.threads if self._overlapped else 0,
             verified=self._verification != "none",
             verification=self._verification,
@@ -132,26 +190,25 @@ class TrainingRecord:
         summary.num_files_train = settings.dataset.num_files_train
         summary.num_files_eval = settings.dataset.num_files_eval
         split = self._schedules["train"].split
-        for name, figures in passes.items():
-            outcome.metric |= dlio_metrics(_DLIO_PREFIXES[name], figures, split.record_bytes, settings.metric.au)
-            outcome.notices += self._notices(name, figures) + self._judge(name, figures)
+        for name, each in passes.items():
+            outcome.metric |= _dlio_metrics(_DLIO_PREFIXES[name], each, split.record_bytes, settings.metric.au)
+            outcome.notices += self._notices(name, each) + self._judge(name, each)
         total_bytes = split.samples * split.record_bytes
         bytes_by_host = [round(total_bytes * len(host.ranks) / context.ranks) for host in context.cluster.hosts]
         report_data_size(outcome, context.cluster, bytes_by_host, is_stored=bool(dataset.storage))
         outcome.epoch_stats |= self._epoch_stats
         outcome.rank_output |= self._rank_output
-        rows = [_HEADINGS, *(self._row(name, figures) for name, figures in passes.items())]
-        outcome.tables.append(f"{self.title}\n{format_table(rows)}\n{LOADER}")
-        outcome.tables.append(trust_table({_LABELS[name]: figures for name, figures in passes.items()}, fsync=False))
+        rows = [_HEADINGS, *(self._row(name, each) for name, each in passes.items())]
+        outcome.tables.append(f"{self.title}\n{format_table(rows)}\n{_LOADER}")
+        outcome.tables.append(trust_table({_LABELS[name]: each for name, each in passes.items()}, fsync=False))
 
     @property
     def _verification(self) -> str:
         """`content` also shows that each file holds its own bytes, which checksums cannot."""
-        dataset, traits = self._dataset, self._dataset.format.TRAITS
-        settings = self._context.settings.dataset
-        if not dataset.check or settings.format == "csv" or not (dataset.ours or traits.own_checksums):
+        dataset, format = self._dataset, self._dataset.format
+        if not (dataset.check and format.is_checked and (dataset.ours or format.own_checksums)):
             return "none"
-        return "content" if dataset.recipe and traits.holds_payload and not dataset.is_compressed else "checksums"
+        return "content" if dataset.recipe and format.holds_payload and not dataset.is_compressed else "checksums"
 
     def _judge(self, name: str, passes: Passes) -> list[Notice]:
         dataset, verification = self._dataset, self._verification
@@ -162,7 +219,7 @@ class TrainingRecord:
             label = f"{_LABELS[name]} epoch {max(passes.epochs, key=lambda epoch: epoch.cached_fraction or 0).epoch}"
         evidence = Evidence(label, "read", bool(dataset.storage), dataset.is_reducible, unchecked=unchecked)
         samples = self._samples_taken(self._schedules[name])
-        return judge_passes(passes, self._logs[name], samples, self._context.cluster, evidence)
+        return _judge_passes(passes, self._logs[name], samples, self._context.cluster, evidence)
 
     def _add_to_dlio_files(self, block: str, epoch: Epoch, own: OwnSteps) -> None:
         span = {
@@ -183,7 +240,7 @@ class TrainingRecord:
 
     def _passes(self, name: str) -> Passes:
         schedule = self._schedules[name]
-        passes = passes_figures(self._logs[name], self._context.cluster)
+        passes = _passes_figures(self._logs[name], self._context.cluster)
         passes.steps, passes.counted_steps = schedule.steps, len(schedule.counted_steps)
         passes.dropped_samples = schedule.split.samples - self._samples_taken(schedule)
         return passes

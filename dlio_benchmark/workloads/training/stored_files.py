@@ -12,15 +12,26 @@ from dlio_benchmark.io.storage.posix import hidden_draft_of
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.ownership.proof import NotOurs, foreign_manifests, require_own_manifest
 from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
-from dlio_benchmark.workloads.training.dataset import manifest
-from dlio_benchmark.workloads.training.dataset.files import DatasetFiles, stored_indices
-from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
+from dlio_benchmark.workloads.training.dataset.files import (
+    DatasetFiles,
+    DatasetManifest,
+    content_of,
+    describes_first_file,
+    load_manifest,
+    split_as_generated,
+    stored_indices,
+)
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
-from dlio_benchmark.workloads.training.dataset.manifest import DatasetManifest
 
 SCOPE = "dataset"
 REMEDY = "It was not generated here. Use the dataset as it is, or choose another data_folder."
+
+# These are read from the files, and DLIO's workloads give them only for generation.
+_GENERATION_ONLY_KEYS = ("row_group_size", "compression")
+# These shape the files, but no figure of a run's is worked out from them. Scripts often give them only for generation.
+_SHAPING_KEYS = ("record_length_bytes_stdev", "record_element_type")
 
 
 def claim_dataset(context: RunContext, storage: Storage, splits: Iterable[Split]) -> Claim:
@@ -65,12 +76,6 @@ def refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:
         activity.advance()
 
 
-# These are read from the files, and DLIO's workloads give them only for generation.
-_GENERATION_ONLY_KEYS = ("row_group_size", "compression")
-# These shape the files, but no figure of a run's is worked out from them. Scripts often give them only for generation.
-_SHAPING_KEYS = ("record_length_bytes_stdev", "record_element_type")
-
-
 class FoundSplit(NamedTuple):
     split: Split  # as it is stored
     dataset: Dataset
@@ -102,8 +107,7 @@ def find_data(
 def _dataset(
     storage: Storage, format: DataFormat, check: bool, split: Split, generated: DatasetManifest | None
 ) -> Dataset:
-    # Text compresses, and so do the small integers that parquet widens.
-    is_reducible = split.settings.format in ("csv", "parquet") or bool(generated and generated.recipe.is_reducible)
+    is_reducible = format.is_reducible or bool(generated and generated.recipe.is_reducible)
     if not generated:
         return Dataset(storage, format, check, ours=False, is_reducible=is_reducible)
     recipe = None if generated.mixed_seeds else generated.recipe
@@ -114,24 +118,24 @@ def _look_at(storage: Storage, wanted: Split) -> tuple[Split, DatasetManifest | 
     if not (split := wanted.as_stored(storage)):
         message = "there is no such dataset. Generate it first, or correct the dataset's folder, format and counts."
         raise InputError(message, storage.locate(wanted.key(0)))
-    generated = manifest.load(storage, split)
+    generated = load_manifest(storage, split)
     if not generated or max(1, generated.subfolders) != split.folders:  # then it speaks of other files
         return split, None
     if not generated.complete:
         raise CorruptError("its generation did not finish. Run that again; it resumes.", storage.locate(split.name))
-    if not manifest.describes(generated, storage, split):
+    if not describes_first_file(generated, storage, split):
         remedy = f"If another dataset was put here, remove {storage.locate(split.manifest_key)}."
         message = f"the file is damaged, or is not the one that was generated. {remedy}"
         raise CorruptError(message, storage.locate(split.key(0)))
     free = {*_GENERATION_ONLY_KEYS, *_SHAPING_KEYS} - ({"record_element_type"} if split.settings.record_dims else set())
-    if details := _differences(split, generated, manifest.content_of(split).keys() - free):
+    if details := _differences(split, generated, content_of(split).keys() - free):
         raise InputError(f"it was generated otherwise ({details}). Give the same settings.", storage.locate(split.name))
-    made = manifest.split_as_generated(split, generated).settings
+    made = split_as_generated(split, generated).settings
     return replace(
         split, settings=replace(split.settings, **{key: getattr(made, key) for key in _SHAPING_KEYS})
     ), generated
 
 
 def _differences(split: Split, generated: DatasetManifest, keys: Collection[str]) -> str:
-    asked, made = manifest.content_of(split), generated.content
+    asked, made = content_of(split), generated.content
     return "; ".join(f"{key} was {made.get(key)!s:.60}" for key in asked if key in keys and asked[key] != made.get(key))

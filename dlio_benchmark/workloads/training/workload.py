@@ -58,7 +58,7 @@ class Training(Workload):
             self._generation.prepare(context)
         self._format = context.run(lambda: load_format(settings.dataset, writing=False))
         self._storage = context.open_storage(settings.dataset.data_folder, settings.reader.odirect or None)
-        is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
+        is_synthetic = not settings.dataset.format_entry.holds_samples or settings.reader.data_loader == "synthetic"
         self._reads_files = self._storage.traits.keeps_data and not is_synthetic
         if self._generation:
             self._storage.adapt(self._generation.claim.abilities)

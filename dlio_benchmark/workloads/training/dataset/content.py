@@ -14,8 +14,7 @@ from dlio_benchmark.io.buffers import MOST_ALIGNMENT, Buffer, round_up
 from dlio_benchmark.io.payload import BLOCK_BYTES, ROW_BYTES, Payload, Recipe
 from dlio_benchmark.io.storage.base import FileStatus, Storage, Writer
 from dlio_benchmark.ownership.proof import GLANCE_BYTES, LEAST_PROOF_BYTES, SMALL_FILE_BYTES, THOROUGH_BYTES, pieces_of
-from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
-from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat, load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Checksum, Sink, crc32
 
@@ -60,7 +59,7 @@ class Generator:
 
     def content(self, number: int, key: str) -> "_Content":
         """Of the stored file with that number and key."""
-        return (_FramedContent if self.format.TRAITS.size_varies else _Content)(self, number, key)
+        return (_FramedContent if self.format.size_varies else _Content)(self, number, key)
 
     def start(self, number: int, payload: Payload, limit_bytes: int) -> bytes:
         return bytes(self._write(self.split, number, _StartSink(payload, limit_bytes)).kept.content)
@@ -69,7 +68,7 @@ class Generator:
         """For a format whose size does not vary."""
         split, part = self.split, number // self.split.total
         if not (layout := self._layouts.get(part)):
-            records = split.settings.num_samples_per_file if self.format.TRAITS.repeats else 1
+            records = split.settings.num_samples_per_file if self.format.repeats else 1
             settings = replace(split.settings, num_samples_per_file=split.settings.num_samples_per_file // records)
             self._write(replace(split, settings=settings), number, sink := _WholeSink(Payload(self.recipe, "")))
             layout = _Layout(sink.tell(), records, tuple(sink.runs))
@@ -126,7 +125,7 @@ class _Content:
                     return False
                 evidence += each.stop - each.start
         # Comparing the frames too takes several times as long, and another version of a library may frame otherwise.
-        needs_frames = evidence < LEAST_PROOF_BYTES or (thorough and not self.generator.format.TRAITS.by_library)
+        needs_frames = evidence < LEAST_PROOF_BYTES or (thorough and not self.generator.format.by_library)
         return not needs_frames or self._starts_alike(storage, key, min(status.size_bytes, THOROUGH_BYTES))
 
     def _is_cut_off(self, storage: Storage, key: str, status: FileStatus, size_bytes: int) -> bool:
@@ -183,9 +182,7 @@ class _FramedContent(_Content):
             return True
         if self._is_cut_off(storage, key, status, exact_bytes):
             return True
-        may_be_framed_otherwise = (
-            generator.format.TRAITS.by_library and not thorough and _are_near(size_bytes, exact_bytes)
-        )
+        may_be_framed_otherwise = generator.format.by_library and not thorough and _are_near(size_bytes, exact_bytes)
         return may_be_framed_otherwise and self._shares_noise(storage, key, size_bytes)
 
     def _has_usual_size(self, size_bytes: int) -> bool:

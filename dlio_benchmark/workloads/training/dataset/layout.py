@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from dlio_benchmark.config.training import INDEXED_FORMATS, DatasetSettings
+from dlio_benchmark.config.training import DatasetSettings
 from dlio_benchmark.io.storage.base import Storage
 
 OFFSETS_SUFFIX = ".off.idx"
@@ -54,7 +54,7 @@ class Split:
     @property
     def suffixes(self) -> tuple[str, ...]:
         """Of the stored files that make up one file of the dataset: itself, and any indexes."""
-        return ("", OFFSETS_SUFFIX, ".sz.idx") if self.settings.format in INDEXED_FORMATS else ("",)
+        return ("", OFFSETS_SUFFIX, ".sz.idx") if self.settings.format_entry.has_indexes else ("",)
 
     @property
     def stored_files(self) -> int:

@@ -21,7 +21,7 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.clock import clock, sleep
 from dlio_benchmark.measure.statscounter import Meter
 from dlio_benchmark.permutation import Permutation
-from dlio_benchmark.workloads.training.dataset.formats.base import DataFormat, SampleSelection
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Source
 

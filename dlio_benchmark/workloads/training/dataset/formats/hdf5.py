@@ -8,14 +8,12 @@ import tempfile
 import h5py
 import numpy as np
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection, read_sealed
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat, SampleSelection, read_sealed
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
-TRAITS = FormatTraits(holds_payload=True, by_library=True, size_varies=True, compressions=("gzip",))
 
-
-def write(sink: Sink, split: Split, index: int) -> None:
+def _write(sink: Sink, split: Split, index: int) -> None:
     """HDF5 goes back over what it wrote, which an object store cannot; so the file is made locally first."""
     shape, count = split.shape(index), split.settings.num_samples_per_file
     packing = (
@@ -37,7 +35,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         shutil.copyfileobj(spool, sink)
 
 
-def read(source: Source, reading: SampleSelection) -> None:
+def _read(source: Source, reading: SampleSelection) -> None:
     """h5py holds one lock for all threads, so it only says where the samples are, and they are read without it."""
     order = list(reading.samples)
     if reading.shuffle_seed:
@@ -65,3 +63,6 @@ def read(source: Source, reading: SampleSelection) -> None:
             source.select(offset + number * size_bytes, offset + (last + 1) * size_bytes)
             read_sealed(source, size_bytes, reading.check and reading.ours, number * size_bytes)
         reading.deliver(1)
+
+
+HDF5 = DataFormat(_write, _read, holds_payload=True, by_library=True, size_varies=True, compressions=("gzip",))

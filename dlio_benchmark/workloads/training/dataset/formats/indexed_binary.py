@@ -5,16 +5,14 @@ import math
 import numpy as np
 
 from dlio_benchmark.permutation import Permutation
-from dlio_benchmark.workloads.training.dataset.formats.base import (
-    FormatTraits,
+from dlio_benchmark.workloads.training.dataset.formats import (
+    DataFormat,
     SampleSelection,
     read_sealed,
     write_sealed,
 )
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
-
-TRAITS = FormatTraits(holds_payload=True, repeats=True)
 
 _PLANNED_SAMPLES = 8192
 
@@ -23,14 +21,14 @@ def _sample_bytes(split: Split, index: int) -> int:
     return math.prod(split.shape(index)) * split.element.itemsize
 
 
-def write(sink: Sink, split: Split, index: int) -> None:
+def _write(sink: Sink, split: Split, index: int) -> None:
     size_bytes, count = _sample_bytes(split, index), split.settings.num_samples_per_file
     sink.expected_bytes = size_bytes * count
     for _ in range(count):
         write_sealed(sink, size_bytes)
 
 
-def write_index(sink: Sink, split: Split, index: int, holds_offsets: bool) -> None:
+def _write_index(sink: Sink, split: Split, index: int, holds_offsets: bool) -> None:
     size_bytes, count = _sample_bytes(split, index), split.settings.num_samples_per_file
     for first in range(0, count, _PLANNED_SAMPLES):
         numbers = np.arange(first, min(first + _PLANNED_SAMPLES, count), dtype="<u8")
@@ -38,7 +36,7 @@ def write_index(sink: Sink, split: Split, index: int, holds_offsets: bool) -> No
         sink.write(numbers * size_bytes if holds_offsets else np.full_like(numbers, size_bytes))
 
 
-def read(source: Source, reading: SampleSelection) -> None:
+def _read(source: Source, reading: SampleSelection) -> None:
     """A shuffle makes one call for each sample. In order, they are read a buffer at a time."""
     split, samples = reading.split, reading.samples
     count = split.settings.num_samples_per_file
@@ -56,3 +54,6 @@ def read(source: Source, reading: SampleSelection) -> None:
                 source.select(samples[place] * size_bytes, (samples[place] + 1) * size_bytes)
             read_sealed(source, size_bytes, reading.check and reading.ours)
             reading.deliver(1)
+
+
+INDEXED_BINARY = DataFormat(_write, _read, holds_payload=True, repeats=True, write_index=_write_index)

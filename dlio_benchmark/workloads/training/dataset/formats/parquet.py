@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dlio_benchmark.config.training import Column
 from dlio_benchmark.units import MIB
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
@@ -23,8 +23,12 @@ _INTEGERS = (4, 5, 6)
 _FIXED_BYTES = {1: 0, 2: 0, 3: 1, 7: 8}
 _BINARY, _STRUCT = 8, 12
 
+_MAGIC = b"PAR1"
+_STORED_SIZE, _CRC = 3, 4  # fields of a page's header
+_HEADER_BYTES = (64, 2**14)  # at most, without statistics and with them
 
-def read_struct(data: bytes) -> tuple[dict[int, int], int]:
+
+def _read_struct(data: bytes) -> tuple[dict[int, int], int]:
     """The integer fields at the top of the struct that starts `data`, by number; and the struct's length.
 
     Raises IndexError if the data ends first, and ValueError if it is no such struct.
@@ -53,13 +57,6 @@ def read_struct(data: bytes) -> tuple[dict[int, int], int]:
     return found, at
 
 
-TRAITS = FormatTraits(by_library=True, size_varies=True, compressions=("gzip", "snappy", "lz4", "zstd"))
-
-_MAGIC = b"PAR1"
-_STORED_SIZE, _CRC = 3, 4  # fields of a page's header
-_HEADER_BYTES = (64, 2**14)  # at most, without statistics and with them
-
-
 def _values(sink: Sink, column: Column, rows: int) -> Any:
     if column.dtype == "bool":
         return pa.array(sink.noise(rows) > 127)
@@ -73,7 +70,7 @@ def _values(sink: Sink, column: Column, rows: int) -> Any:
     return values if column.size == 1 else pa.FixedSizeListArray.from_arrays(values, column.size)
 
 
-def write(sink: Sink, split: Split, index: int) -> None:
+def _write(sink: Sink, split: Split, index: int) -> None:
     settings, writer = split.settings, None
     columns = settings.parquet.columns or (Column("data", "binary", math.prod(split.shape(index)), True),)
     for first in range(0, settings.num_samples_per_file, settings.parquet.row_group_size):
@@ -96,7 +93,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         writer.close()
 
 
-def read(source: Source, reading: SampleSelection) -> None:
+def _read(source: Source, reading: SampleSelection) -> None:
     footer = _footer(source)
     if footer.num_rows < reading.samples.stop:
         raise source.damaged(f"it has {footer.num_rows} rows, not {reading.split.settings.num_samples_per_file}")
@@ -107,7 +104,8 @@ def read(source: Source, reading: SampleSelection) -> None:
     groups, first = [], 0
     for group in map(footer.row_group, range(footer.num_row_groups)):
         wanted = min(first + group.num_rows, reading.samples.stop) - max(first, reading.samples.start)
-        groups += [(group, wanted)] if wanted > 0 else []
+        if wanted > 0:
+            groups.append((group, wanted))
         first += group.num_rows
     if reading.shuffle_seed:
         random.Random(reading.shuffle_seed).shuffle(groups)
@@ -146,7 +144,7 @@ def _runs(group: Any, chosen: list[int]) -> list[tuple[int, list[int]]]:
 def _page_header(source: Source, end: int) -> dict[int, int]:
     for most_bytes in _HEADER_BYTES:
         with contextlib.suppress(IndexError, ValueError):
-            page, size_bytes = read_struct(source.peek(min(most_bytes, end - source.position)))
+            page, size_bytes = _read_struct(source.peek(min(most_bytes, end - source.position)))
             source.position += size_bytes
             return page
     return {}
@@ -161,3 +159,9 @@ def _read_column(source: Source, end: int, check: bool) -> None:
         if crc != page.get(_CRC, 0) & 0xFFFFFFFF:
             raise source.damaged("a page's checksum does not match")
     source.digest(end - source.position, None)
+
+
+# The small integers that it widens compress.
+PARQUET = DataFormat(
+    _write, _read, by_library=True, size_varies=True, compressions=("gzip", "snappy", "lz4", "zstd"), is_reducible=True
+)

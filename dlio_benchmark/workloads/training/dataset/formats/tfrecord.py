@@ -5,11 +5,9 @@ import struct
 
 from crc32c import crc32c
 
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
+from dlio_benchmark.workloads.training.dataset.formats import DataFormat, SampleSelection
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source
-
-TRAITS = FormatTraits(own_checksums=True, holds_payload=True, repeats=True)
 
 _FRAME_BYTES = 16
 _MOST_EXAMPLE_BYTES = 80  # before the image
@@ -36,7 +34,7 @@ def _example_start(size_bytes: int) -> bytes:
     return _field(1, size + _field(1, _field(1, b"image") + value, size_bytes), size_bytes)
 
 
-def write(sink: Sink, split: Split, index: int) -> None:
+def _write(sink: Sink, split: Split, index: int) -> None:
     size_bytes = math.prod(split.shape(index)) * split.element.itemsize
     start = _example_start(size_bytes)
     length = struct.pack("<Q", len(start) + size_bytes)
@@ -47,7 +45,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
         sink.write(_masked(sink.write_noise(size_bytes, crc32c, start_crc)))
 
 
-def read(source: Source, reading: SampleSelection) -> None:
+def _read(source: Source, reading: SampleSelection) -> None:
     count = reading.split.settings.num_samples_per_file
     record_bytes, excess = divmod(source.size_bytes, count)
     if excess or record_bytes < _FRAME_BYTES:
@@ -63,3 +61,6 @@ def read(source: Source, reading: SampleSelection) -> None:
         if source.take(4) != _masked(crc) and reading.check:
             raise source.damaged("a record's checksum does not match")
         reading.deliver(1)
+
+
+TFRECORD = DataFormat(_write, _read, own_checksums=True, holds_payload=True, repeats=True)

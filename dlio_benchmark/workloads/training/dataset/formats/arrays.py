@@ -1,20 +1,32 @@
-"""A zip of the arrays `x` and `y`, stored without compression.
+"""NumPy's formats. The samples lie along an array's last axis, as DLIO has it, so a file is read whole.
 
-The zip records are written here, since zipfile would copy every byte twice and checksum it at a fifth of
-the speed. They are always ZIP64, so that one layout serves every size.
+An npz file is a zip of the arrays `x` and `y`, stored without compression. Its records are written here, since zipfile
+would copy every byte twice and checksum it at a fifth of the speed. They are always ZIP64, so that one layout serves
+every size.
 """
 
+import io
+import math
+import re
 import struct
 import zipfile
 import zlib
+from functools import lru_cache
+
+from numpy.lib import format as npy_format
 
 from dlio_benchmark.units import MIB
-from dlio_benchmark.workloads.training.dataset.formats import npy
-from dlio_benchmark.workloads.training.dataset.formats.base import FormatTraits, SampleSelection
+from dlio_benchmark.workloads.training.dataset.formats import (
+    DataFormat,
+    SampleSelection,
+    read_sealed,
+    write_sealed,
+)
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, SourceFile, crc32
 
-TRAITS = FormatTraits(own_checksums=True, holds_payload=True)
+_MAGIC = b"\x93NUMPY"
+_FIELDS = re.compile(rb"'descr':\s*'.[a-zA-Z](\d+)'.*'shape':\s*\(([\d,\s]*)\)")
 
 _HEAD_BYTES = 512
 _LOCAL = struct.Struct("<4s5H3I2H")
@@ -22,10 +34,45 @@ _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _VERSION, _CRC_FOLLOWS, _DATE, _SEE_ZIP64 = 45, 8, 0x21, 0xFFFFFFFF
 
 
-def write(sink: Sink, split: Split, index: int) -> None:
+@lru_cache
+def _header(shape: tuple[int, ...], descr: str) -> bytes:
+    npy_format.write_array_header_1_0(out := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape})
+    return out.getvalue()
+
+
+def _array_of(split: Split, index: int) -> tuple[bytes, int]:
+    """The header of a file's array, and the length of its data."""
+    shape = (*split.shape(index), split.settings.num_samples_per_file)
+    return _header(shape, split.element.str), math.prod(shape) * split.element.itemsize
+
+
+def _write_npy(sink: Sink, split: Split, index: int) -> None:
+    head, size_bytes = _array_of(split, index)
+    sink.write(head)
+    write_sealed(sink, size_bytes)
+
+
+def _data_bytes(head: bytes, source: Source, reading: SampleSelection) -> int:
+    """The length of the array that starts with `head`, which must hold as many samples as the settings say."""
+    if not head.startswith(_MAGIC) or not (fields := _FIELDS.search(head)):
+        raise source.damaged("it has no npy header")
+    shape, wanted = list(map(int, re.findall(rb"\d+", fields[2]))), reading.split.settings.num_samples_per_file
+    if wanted > 1 and shape[-1:] < [wanted]:
+        raise source.damaged(f"an array of shape {tuple(shape)} does not hold {wanted} samples")
+    return int(fields[1]) * math.prod(shape)
+
+
+def _read_npy(source: Source, reading: SampleSelection) -> None:
+    start = source.take(8)
+    head = start + source.take(min(int.from_bytes(source.take(2 if start[6] == 1 else 4), "little"), 2**16))
+    read_sealed(source, _data_bytes(head, source, reading), reading.check and reading.ours)
+    reading.deliver(len(reading.samples))
+
+
+def _write_npz(sink: Sink, split: Split, index: int) -> None:
     count, directory = split.settings.num_samples_per_file, b""
-    labels = npy.header((count,), "<i8") + bytes(8 * count)
-    for name, (head, noise_bytes) in {b"x.npy": npy.array_of(split, index), b"y.npy": (labels, 0)}.items():
+    labels = _header((count,), "<i8") + bytes(8 * count)
+    for name, (head, noise_bytes) in {b"x.npy": _array_of(split, index), b"y.npy": (labels, 0)}.items():
         offset, size_bytes = sink.tell(), len(head) + noise_bytes
         common = (_VERSION, _CRC_FOLLOWS, zipfile.ZIP_STORED, 0, _DATE)
         sink.write(_LOCAL.pack(b"PK\3\4", *common, 0, _SEE_ZIP64, _SEE_ZIP64, len(name), 20))
@@ -44,7 +91,7 @@ def write(sink: Sink, split: Split, index: int) -> None:
     sink.write(struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 2, 2, len(directory), _SEE_ZIP64, 0))
 
 
-def read(source: Source, reading: SampleSelection) -> None:
+def _read_npz(source: Source, reading: SampleSelection) -> None:
     try:
         member = zipfile.ZipFile(SourceFile(source)).getinfo("x.npy")
     except (zipfile.BadZipFile, KeyError, ValueError, OSError, RuntimeError):
@@ -55,7 +102,7 @@ def read(source: Source, reading: SampleSelection) -> None:
     if magic != b"PK\3\4":
         raise source.damaged("the array x has no zip header")
     if member.compress_type == zipfile.ZIP_STORED:
-        array_bytes = npy.data_bytes(source.peek(min(_HEAD_BYTES, member.compress_size)), source, reading)
+        array_bytes = _data_bytes(source.peek(min(_HEAD_BYTES, member.compress_size)), source, reading)
         crc = source.digest(member.compress_size, crc32 if reading.check else None)
         source.confirm_origin(min(array_bytes, member.compress_size))
     else:
@@ -76,8 +123,12 @@ def _inflated_crc(source: Source, size_bytes: int, reading: SampleSelection) -> 
             rest: bytes | memoryview = piece
             while data := inflater.decompress(rest, MIB):
                 if is_first:
-                    npy.data_bytes(data[:_HEAD_BYTES], source, reading)
+                    _data_bytes(data[:_HEAD_BYTES], source, reading)
                 crc, rest, is_first = crc32(data, crc), inflater.unconsumed_tail, False
     except zlib.error:
         raise source.damaged("it cannot be inflated") from None
     return crc
+
+
+NPY = DataFormat(_write_npy, _read_npy, holds_payload=True)
+NPZ = DataFormat(_write_npz, _read_npz, own_checksums=True, holds_payload=True)
