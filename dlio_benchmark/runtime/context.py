@@ -9,9 +9,8 @@ from dlio_benchmark.config.back_ends import BUFFERED, DIRECT
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.payload import Recipe
-from dlio_benchmark.io.storage import is_in_object_store, open_storage
+from dlio_benchmark.io.storage import find_setup, open_storage
 from dlio_benchmark.io.storage.base import Storage, worker_only
-from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.mpi.group import Group
@@ -57,9 +56,10 @@ class RunContext:
         elif direct is False and settings.back_end.is_direct:
             settings = replace(settings, storage_type=BUFFERED)
         self.activity.enter(CHECKS)
-        endpoints = self._agree_on_endpoints() if is_in_object_store(settings, folder) else None
+        if setup := self.group.from_root(lambda: find_setup(settings, folder)):
+            self.warn_of(setup.notices)
         storage = self.run(
-            lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind, endpoints)
+            lambda: open_storage(settings, folder, activity or self.activity, self.rank, write_behind, setup)
         )
         self.group.barrier()
         if is_measured:
@@ -96,11 +96,6 @@ class RunContext:
 
     def warn_of(self, notices: list[Notice]) -> None:
         self.recorder.notices += notices
-
-    def _agree_on_endpoints(self) -> Endpoints:
-        own = self.run(lambda: find_endpoints(self.settings.storage))
-        self.warn_of(own.notices)
-        return own.or_stronger(self.group.broadcast(own))
 
 
 def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:

@@ -13,8 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings, StreamingSettings
 from dlio_benchmark.errors import InputError, StorageError
 from dlio_benchmark.io.storage import open_storage
-from dlio_benchmark.io.storage.s3 import S3Storage
-from dlio_benchmark.io.storage.s3_address import Location, resolve
+from dlio_benchmark.io.storage.s3 import Location, S3Storage, resolve
 from dlio_benchmark.io.streaming import tune
 from dlio_benchmark.workloads.checkpoint.plan import make_plan
 

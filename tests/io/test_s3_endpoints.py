@@ -11,7 +11,7 @@ from support import files_in
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import StorageSettings
 from dlio_benchmark.io.storage import open_storage, s3_client
-from dlio_benchmark.io.storage.s3_address import Endpoints, find_endpoints
+from dlio_benchmark.io.storage.s3_client import Endpoints, find_endpoints
 
 
 def on_s3(folder, **more):

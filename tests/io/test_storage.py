@@ -125,7 +125,7 @@ def test_only_the_back_end_in_use_is_imported(kind, folder, modules):
         print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     names = {name.rpartition(".")[2] for name in loaded if name.startswith("dlio_benchmark.io.storage.")}
-    assert names & {"posix", "direct", "discard", "s3", "s3_address", "s3_client"} == modules
+    assert names & {"posix", "direct", "discard", "s3", "s3_client"} == modules
 
 
 @pytest.mark.parametrize(("cache", "chunk_bytes"), [("512K", MIB), ("1280K", MIB // 2), ("2048K", MIB), (None, MIB)])

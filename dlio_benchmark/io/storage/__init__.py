@@ -28,11 +28,6 @@ class OpenOptions(NamedTuple):
     setup: Setup | None  # rank 0's; None outside a job
 
 
-def is_in_object_store(settings: StorageSettings, folder: str) -> bool:
-    """A job with its data in a bucket may still keep its checkpoints in a `file://` folder."""
-    return settings.back_end.is_object_store and not folder.startswith("file://")
-
-
 def find_setup(settings: StorageSettings, folder: str) -> Setup | None:
     """On rank 0, for every rank's `open_storage`."""
     find = getattr(_module_of(_settings_for(settings, folder)), "find_setup", None)
@@ -53,9 +48,8 @@ def open_storage(
 
 
 def _settings_for(settings: StorageSettings, folder: str) -> StorageSettings:
-    if settings.back_end.is_object_store and not is_in_object_store(settings, folder):
-        return StorageSettings()
-    return settings
+    """A job with its data in a bucket may still keep its checkpoints in a `file://` folder."""
+    return StorageSettings() if settings.back_end.is_object_store and folder.startswith("file://") else settings
 
 
 def _module_of(settings: StorageSettings) -> ModuleType:

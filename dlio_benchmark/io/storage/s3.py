@@ -4,10 +4,12 @@ import contextlib
 import copy
 import http.client
 import io
+import re
 import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
@@ -21,13 +23,51 @@ from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage import OpenOptions
 from dlio_benchmark.io.storage.base import FileStatus, Reader, Storage, Traits, Upload, UploadPart, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.io.storage.s3_address import Endpoints, Location, find_endpoints, resolve
-from dlio_benchmark.io.storage.s3_client import Client, ShortBody, asks_to_slow_down
+from dlio_benchmark.io.storage.s3_client import Client, Endpoints, ShortBody, asks_to_slow_down, find_endpoints
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import MIB
 
-MOST_PARTS = 10_000
+_MOST_PARTS = 10_000
 _SLICE_BYTES = MIB  # between two signs of life
+
+
+_SCHEME = "s3://"
+
+_FIRST_CONTACT_ATTEMPTS = 4
+_FIRST_CONTACT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Location:
+    bucket: str
+    prefix: str
+
+    def object_key(self, key: str) -> str:
+        return "/".join(filter(None, (self.prefix, key)))
+
+    def url(self, key: str = "") -> str:
+        return f"{_SCHEME}{self.bucket}/{self.object_key(key)}"
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.removeprefix(_SCHEME).split("/") if part not in ("", ".")]
+
+
+def resolve(root: str, folder: str) -> Location:
+    """The folder may be `s3://bucket/prefix`, `prefix` or `bucket/prefix`. The root is a bucket, or empty."""
+    for path in (folder,) if folder.startswith(_SCHEME) else (folder, root):
+        if re.match(r"\w[\w+]+:/", path) and not path.startswith(_SCHEME):
+            raise InputError(f"{path} is not in a store that speaks S3. Write s3://BUCKET/PREFIX, or file:///PATH.")
+    base, parts = _parts(root), _parts(folder)
+    if not folder.startswith(_SCHEME) and parts[:1] != base[:1]:
+        parts = base + parts
+    if not parts or not re.fullmatch(r"[\w.-]{3,255}", parts[0], re.ASCII):
+        raise InputError(
+            f"{folder!r} under {root!r} names no bucket. Write s3://BUCKET/PREFIX, or set storage.storage_root."
+        )
+    if not "".join(parts).isprintable():
+        raise InputError(f"{folder!r} is not plain UTF-8 text, as an object's key must be. Choose another prefix.")
+    return Location(parts[0], "/".join(parts[1:]))
 
 
 def find_setup(settings: StorageSettings) -> Endpoints:
@@ -64,17 +104,12 @@ class _Body(io.RawIOBase):
         return piece
 
 
-class ObjectWriter(Writer):
+class _ObjectWriter(Writer):
     """Each write is one part, and all but the last are `part_bytes` long. A lone short one is a plain PUT."""
 
     def __init__(self, client: Client, place: dict[str, str], url: str, part_bytes: int, activity: Activity) -> None:
-        self._client, self._place, self._url, self._part_bytes, self._activity = (
-            client,
-            place,
-            url,
-            part_bytes,
-            activity,
-        )
+        self._client, self._place, self._url = client, place, url
+        self._part_bytes, self._activity = part_bytes, activity
         self._lock = threading.Lock()
         self._upload_id: str | None = None
         self._parts: dict[int, str] = {}
@@ -84,8 +119,8 @@ class ObjectWriter(Writer):
 
     def write_at(self, offset: int, data: Buffer) -> None:
         api, call, number = self._client.api, self._client.call, offset // self._part_bytes + 1
-        if number > MOST_PARTS:
-            raise StorageError(f"an object has at most {MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
+        if number > _MOST_PARTS:
+            raise StorageError(f"an object has at most {_MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
         if offset == 0 and len(data) < self._part_bytes:
             self._activity.before_change()
             call("PUT", self._url, lambda: api.put_object(**self._place, Body=_Body(data, self._activity)))
@@ -128,7 +163,7 @@ class ObjectWriter(Writer):
         """If it fails, the writer stays among the activity's clean-ups, and the job's error says so."""
         with self._lock, contextlib.suppress(StorageError):
             if self._upload_id:
-                abort_upload(self._client, self._place, self._upload_id, self._url)
+                _abort_upload(self._client, self._place, self._upload_id, self._url)
             elif self._may_have_orphans and self.abort in self._activity.on_cancel:
                 self._abort_orphans()
             self._forget()
@@ -174,22 +209,22 @@ class ObjectWriter(Writer):
         earliest = now - (time.monotonic() - self._created_at) - 1  # some stores keep only whole seconds
         for upload in page.get("Uploads", []):
             is_new = "Initiated" in upload and upload["Initiated"].timestamp() >= earliest
-            if is_new and upload["Key"] == place["Key"] and not parts_of(client, place, upload["UploadId"], self._url):
-                abort_upload(client, place, upload["UploadId"], self._url)
+            if is_new and upload["Key"] == place["Key"] and not _parts_of(client, place, upload["UploadId"], self._url):
+                _abort_upload(client, place, upload["UploadId"], self._url)
 
     def _forget(self) -> None:
         self._upload_id = None
         self._activity.on_cancel.discard(self.abort)
 
 
-def abort_upload(client: Client, place: dict[str, str], upload_id: str, url: str) -> None:
+def _abort_upload(client: Client, place: dict[str, str], upload_id: str, url: str) -> None:
     with contextlib.suppress(MissingError):
         client.call(
             "aborting the upload", url, lambda: client.api.abort_multipart_upload(**place, UploadId=upload_id), 5, False
         )
 
 
-def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dict[str, Any]]:
+def _open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dict[str, Any]]:
     def list_all() -> list[dict[str, Any]]:
         pages = client.api.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
         return [upload for page in pages for upload in page.get("Uploads", [])]
@@ -197,7 +232,7 @@ def open_uploads(client: Client, bucket: str, prefix: str, url: str) -> list[dic
     return client.call("listing the open uploads", url, list_all, cancellable=False)
 
 
-def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[UploadPart]:
+def _parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) -> list[UploadPart]:
     """The first thousand."""
     with contextlib.suppress(MissingError):
         page = client.call(
@@ -207,7 +242,7 @@ def parts_of(client: Client, place: dict[str, str], upload_id: str, url: str) ->
     return []
 
 
-class ObjectReader(Reader):
+class _ObjectReader(Reader):
     def __init__(self, client: Client, place: dict[str, str], url: str, size_bytes: int, activity: Activity) -> None:
         self._client, self._place, self._url, self.size_bytes, self._activity = client, place, url, size_bytes, activity
 
@@ -239,10 +274,6 @@ class ObjectReader(Reader):
                 wrapper.release_conn()
 
 
-_FIRST_CONTACT_ATTEMPTS = 4
-_FIRST_CONTACT_SECONDS = 3
-
-
 @cache
 def _tell_once(line: str) -> None:
     tell(line)
@@ -258,7 +289,7 @@ class S3Storage(Storage):
         least_threads=4,
         most_threads=8,
         least_part_bytes=5 * MIB,
-        most_parts=MOST_PARTS,
+        most_parts=_MOST_PARTS,
         client_cache=False,
         is_remote=True,
     )
@@ -284,13 +315,13 @@ class S3Storage(Storage):
         return self.create_whole(key, chunk_bytes)
 
     def create_whole(self, key: str, chunk_bytes: int) -> Writer:
-        return ObjectWriter(self._client, self._place(key), self.locate(key), chunk_bytes, self._activity)
+        return _ObjectWriter(self._client, self._place(key), self.locate(key), chunk_bytes, self._activity)
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         found_bytes = self._head(key).size_bytes
         if size_bytes is not None and found_bytes != size_bytes:
             raise wrong_length(self.locate(key), found_bytes, size_bytes)
-        return ObjectReader(self._client, self._place(key), self.locate(key), found_bytes, self._activity)
+        return _ObjectReader(self._client, self._place(key), self.locate(key), found_bytes, self._activity)
 
     def status(self, key: str) -> FileStatus | None:
         with contextlib.suppress(MissingError):
@@ -346,16 +377,16 @@ class S3Storage(Storage):
                 upload["UploadId"],
                 _nanoseconds(upload["Initiated"]) if "Initiated" in upload else None,
             )
-            for upload in open_uploads(self._client, self._location.bucket, "", self.locate())
+            for upload in _open_uploads(self._client, self._location.bucket, "", self.locate())
             if upload["Key"].startswith(prefix)
         ]
 
     def parts_of(self, upload: Upload) -> Sequence[UploadPart]:
-        return parts_of(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
+        return _parts_of(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
 
     def abort_upload(self, upload: Upload) -> None:
         self._activity.before_change()
-        abort_upload(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
+        _abort_upload(self._client, self._place(upload.key), upload.id, self.locate(upload.key))
 
     def reporting_to(self, activity: Activity) -> Storage:
         other = copy.copy(self)

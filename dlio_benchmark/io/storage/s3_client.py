@@ -1,4 +1,7 @@
-"""botocore, set up for bulk data, with our own retries: bounded, counted, and covering a body's download too."""
+"""The connection to an S3 store: which endpoint a rank uses, and botocore, set up for bulk data.
+
+The retries are our own, so that they are bounded and counted, and cover a body's download too.
+"""
 
 import copy
 import http.client
@@ -7,7 +10,9 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import botocore.config
@@ -17,12 +22,15 @@ import urllib3.exceptions
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.legacy import OBEYED_OPTIONS
+from dlio_benchmark.config.limits import ENDPOINT_FILE_BYTES
 from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.config.yamlfile import read_text
 from dlio_benchmark.errors import InputError, MissingError, StorageError
+from dlio_benchmark.notices import Notice
 
 T = TypeVar("T")
 
-ATTEMPTS = 8
+_ATTEMPTS = 8
 _SLOW_DOWN_ATTEMPTS = 32  # over a minute, even if every pause is at its shortest
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_DOUBLINGS = 6
@@ -50,6 +58,93 @@ _REFUSALS = {
     "RequestTimeTooSkewed": "this host's clock is too far from the store's. Set it.",
     "AccessDenied": "access is denied. Let this key list, read, write and delete under the prefix.",
 }
+
+
+_KEYS = ("storage.endpoint_uris", "storage.storage_options.endpoint_url")
+_VARIABLES = (
+    "S3_ENDPOINT_URIS",
+    "S3_ENDPOINT_TEMPLATE",
+    "S3_ENDPOINT_FILE",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_ENDPOINT_URL",
+    "S3_ENDPOINT",
+)
+_SOURCES = (*_KEYS, *_VARIABLES, "")
+_RANGE = re.compile(r"\{(\d{1,9})\.\.\.(\d{1,9})\}")
+_MOST_ENDPOINTS = 10_000
+_SHOWN_ENDPOINTS = 3
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    source: str = ""  # without one, AWS's configuration files decide, or else it is AWS itself
+    urls: tuple[str, ...] = ()
+    overruled: tuple[str, ...] = ()  # later sources that name other endpoints
+
+    def of_rank(self, rank: int) -> str | None:
+        """Several are dealt to the ranks in turn."""
+        return self.urls[rank % len(self.urls)] if self.urls else None
+
+    def or_stronger(self, other: "Endpoints") -> "Endpoints":
+        """A launcher passes on only some variables, so a rank may lack the one that rank 0 went by."""
+        return min(self, other, key=lambda endpoints: _SOURCES.index(endpoints.source))
+
+    def describe(self, default: str) -> str:
+        more = f" and {len(self.urls) - _SHOWN_ENDPOINTS:,} more" if len(self.urls) > _SHOWN_ENDPOINTS else ""
+        source = f"from {self.source}" if self.source else "as no key or variable names one"
+        return f"S3 endpoint: {' '.join(self.urls[:_SHOWN_ENDPOINTS]) or default}{more} ({source})"
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [
+            Notice("endpoints_disagree", f"{name} names another endpoint than {self.source}, which was used.")
+            for name in self.overruled
+        ]
+
+
+def find_endpoints(settings: StorageSettings) -> Endpoints:
+    given = dict(zip(_KEYS, (settings.endpoint_uris, settings.storage_options.get("endpoint_url")), strict=True))
+    given |= {name: os.environ.get(name, "").strip() for name in _VARIABLES}
+    if not (sources := [name for name, value in given.items() if value]):
+        return Endpoints()
+    first, *others = sources
+    if not (urls := _urls(first, given[first])):
+        raise InputError(f"{first} names no endpoint. Correct it, or unset it.")
+    return Endpoints(first, urls, tuple(name for name in others if not _agrees(name, given[name], urls)))
+
+
+def _agrees(source: str, value: object, urls: tuple[str, ...]) -> bool:
+    try:
+        return {url.rstrip("/") for url in _urls(source, value)} <= {url.rstrip("/") for url in urls}
+    except InputError:
+        return False
+
+
+def _urls(source: str, value: object) -> tuple[str, ...]:
+    listed = list(map(str, value)) if isinstance(value, tuple) else [str(value)]
+    if source == "S3_ENDPOINT_URIS":
+        listed = listed[0].split(",")
+    elif source == "S3_ENDPOINT_TEMPLATE":
+        listed = list(_expanded(listed[0]))
+    elif source == "S3_ENDPOINT_FILE":
+        try:
+            lines = read_text(Path(listed[0]).expanduser(), ENDPOINT_FILE_BYTES).splitlines()
+        except InputError as error:
+            raise InputError(f"S3_ENDPOINT_FILE {error.message}", error.file) from None
+        listed = [line.partition("#")[0] for line in lines]
+    return tuple(filter(None, map(str.strip, listed)))
+
+
+def _expanded(template: str) -> Iterator[str]:
+    """`http://10.0.0.{1...8}:9000` stands for eight endpoints."""
+    if "{" not in template:
+        yield template
+        return
+    match = _RANGE.search(template)
+    if not match or template.count("{") > 1 or not 0 <= int(match[2]) - int(match[1]) < _MOST_ENDPOINTS:
+        raise InputError("S3_ENDPOINT_TEMPLATE must hold one rising range, as in http://10.0.0.{1...8}:9000.")
+    for number in range(int(match[1]), int(match[2]) + 1):
+        yield template.replace(match[0], str(number))
 
 
 class ShortBody(OSError):
@@ -122,7 +217,7 @@ class Client:
         return other
 
     def call(
-        self, verb: str, url: str, request: Callable[[], T], attempts: int = ATTEMPTS, cancellable: bool = True
+        self, verb: str, url: str, request: Callable[[], T], attempts: int = _ATTEMPTS, cancellable: bool = True
     ) -> T:
         """The store's own message is never passed on, as it may quote a key or a signature."""
         tries = slow_downs = 0
