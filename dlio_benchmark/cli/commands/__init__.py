@@ -1,1 +1,1 @@
-"""Private: one module for each subcommand of `dlio`."""
+"""Private: the subcommands of `dlio`. They parse flags and print; the work is done in the layers below."""

@@ -9,7 +9,7 @@ from dlio_benchmark.analysis.compare import detectable_drops
 from dlio_benchmark.analysis.doubts import Policy, allow_flags
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs, name_skipped
+from dlio_benchmark.cli.commands._flags import add_baselines_flag, find_runs, name_skipped
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.units import counted, format_table

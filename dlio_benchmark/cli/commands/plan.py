@@ -14,8 +14,7 @@ from dlio_benchmark.analysis.plan import (
     size_run,
     usual_ranks,
 )
-from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
-from dlio_benchmark.cli.commands._verdicts import percent
+from dlio_benchmark.cli.commands._flags import add_baselines_flag, find_runs, percent
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config import fields

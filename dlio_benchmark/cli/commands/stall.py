@@ -3,7 +3,7 @@
 import argparse
 
 from dlio_benchmark.analysis.cost import interval_cost, step_cost
-from dlio_benchmark.cli.commands._runs import add_baselines_flag, find_runs
+from dlio_benchmark.cli.commands._flags import add_baselines_flag, find_runs
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.errors import EXIT_OK, InputError

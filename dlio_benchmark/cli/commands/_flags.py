@@ -1,17 +1,60 @@
-"""What the commands that give a verdict share: its flags, and its output."""
+"""The flags that several subcommands share, and what follows from them: the runs to read, and a verdict's output."""
 
 import argparse
 import sys
+from pathlib import Path
 
+from dlio_benchmark.analysis import baseline
 from dlio_benchmark.analysis.compare import Choice, CompareOptions, Comparison
 from dlio_benchmark.analysis.compare_output import as_json, as_junit, as_markdown, as_table
+from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.doubts import Policy
-from dlio_benchmark.cli.program import flag_type, print_json
+from dlio_benchmark.analysis.run import Run
+from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.program import flag_type, output_path, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.load import closest
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_OK, InputError
 from dlio_benchmark.notices import REMEDIES
 from dlio_benchmark.terminal import silence
+
+
+def add_baselines_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baselines",
+        type=output_path,
+        default=Path("baselines"),
+        metavar="FOLDER",
+        help="where baselines are kept (./baselines)",
+    )
+
+
+def name_skipped(reasons: list[str]) -> None:
+    for reason in reasons:
+        print(f"skipped {printable(reason)}", file=sys.stderr)
+
+
+def find_runs(sides: list[str], baselines: Path, with_partial: bool = False) -> Found:
+    """Each side is a run, a folder of runs or a baseline, and must hold a finished run."""
+    found = Found()
+    for side in sides:
+        more = baseline.resolve(side, baselines)
+        name_skipped(more.unread if with_partial else more.skipped)
+        if with_partial:
+            more.runs += more.partial
+        if not more.runs:
+            raise InputError("no finished run is here. Give a folder that holds a summary.json.", side)
+        found.runs += more.runs
+        found.skipped += more.skipped
+        found.partial += more.partial
+    without_repeats = {_identity(run): run for run in found.runs}
+    found.runs = sorted(without_repeats.values(), key=lambda run: run.started)
+    return found
+
+
+def _identity(run: Run) -> tuple[object, ...]:
+    """The same for a run that two sides both lead to. One file of IOR's can hold several runs."""
+    return run.source.resolve(), run.identity
 
 
 def add_policy_flags(parser: argparse.ArgumentParser, reads_results: bool = True) -> None:
