@@ -23,6 +23,22 @@ _ONLY_BY_NAME = ("random_writes", "reads_during_writes")
 _METADATA_OPERATIONS = ("create", "stat", "remove")
 _PERIOD_MARGIN = 0.02  # a soak is timed from its first span to its last
 
+# The diagnosis:
+_MOST_CPU_FINDINGS = 3
+_SHARED_RATIO = 3
+_TAIL_RATIO = 20
+_TAIL_LEAST_SECONDS = 0.02
+_TAIL_LEAST_CALLS = 100
+
+_ADVICE = {
+    "slow_large_reads": "Try more ranks or threads, wider striping and more read-ahead; test the network on its own.",
+    "slow_large_writes": "Try more ranks or threads and wider striping; the report shows if sync took the time.",
+    "slow_small_transfers": "Latency binds these: try more ranks or threads; p50 is the cost of one call.",
+    "slow_metadata": "Try a directory for each rank, or more metadata servers; or pack small files into larger ones.",
+    "shared_directory": "Give each rank its own directory, or stripe the directory over metadata servers.",
+    "long_tail": "Look for write-back throttling, other load or retransmits; the figures do not show which.",
+}
+
 
 @dataclass(frozen=True)
 class Check:
@@ -76,10 +92,105 @@ class Check:
         return text
 
 
-def is_large_transfer(series: Series) -> bool:
-    """Checkpoints and training data count as large."""
-    section = series.section
-    return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    evidence: str
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE.get(self.code) or REMEDIES[self.code]
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    spec: Spec
+    checks: list[Check]
+    failed_runs: list[str]
+    findings: list[Finding]
+    warnings: list[Notice]  # one for each code
+
+    @property
+    def verdict(self) -> str:
+        outcomes = {check.outcome for check in self.checks}
+        return "fail" if self.failed_runs or "FAIL" in outcomes else "inconclusive" if "DOUBT" in outcomes else "pass"
+
+    @property
+    def trust(self) -> Trust | None:
+        """Of the figures that the spec uses."""
+        trusts = [check.trust for check in self.checks if check.trust]
+        return worst(trusts) if trusts else None
+
+    @property
+    def doubts(self) -> Doubts:
+        """Of the lines that are met, since no waiver helps the others."""
+        return combined([check.doubts for check in self.checks if check.is_met])
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [
+            ["", "requirement", "metric", "measured", "margin", "trust", "read as"],
+            *map(_cells, self.checks),
+        ]
+
+    @property
+    def headline(self) -> str:
+        passed = sum(check.outcome == "pass" for check in self.checks)
+        text = f"{self.verdict.upper()}: {passed} of {len(self.checks)} checks passed"
+        if self.failed_runs:
+            text += f", but {counted(len(self.failed_runs), 'run')} did not finish"
+        text = with_waiver(text, self.doubts)
+        if standing := self.doubts.standing:
+            text += ". Some figures meet the spec, but are not proved, or are not of what the line asks"
+            if not self.failed_runs:
+                text += f". To pass them anyway, add {allow_flags(standing)}"
+        return text
+
+    def as_text(self) -> str:
+        notes = [f"diagnosis [{found.code}]: {found.evidence} {found.advice}" for found in self.findings]
+        notes += [f"warning [{notice.code}]: {notice.message}" for notice in self.warnings]
+        notes += [f"FAIL {reason}" for reason in self.failed_runs]
+        return "\n\n".join(filter(None, [format_table(self.rows), "\n".join(map(printable, notes)), self.headline]))
+
+    def as_json(self) -> Json:
+        return {
+            "passed": self.verdict == "pass",
+            "verdict": self.verdict,
+            "failed_runs": self.failed_runs,
+            "waived": list(self.doubts.waived),
+            "checks": list(map(_check_as_json, self.checks)),
+            "diagnosis": [
+                {"code": each.code, "evidence": each.evidence, "advice": each.advice} for each in self.findings
+            ],
+            "warnings": [notice.as_json() for notice in self.warnings],
+        }
+
+    def as_junit(self) -> str:
+        problems = {"FAIL": "failure", "DOUBT": "error"}
+        cases = [
+            TestCase("{1} ({2})".format(*row), problems.get(row[0]), "{3}, margin {4}, {5}; {6}".format(*row))
+            for row in self.rows[1:]
+        ]
+        cases += [TestCase("every run finished", "failure", reason) for reason in self.failed_runs]
+        return junit("dlio accept", cases, self.as_text())
+
+
+def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
+    runs = [run for run in results.runs if any(series.is_storage_rate for series in run.series.values())]
+    spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
+    checks = hold(spec.requirements, runs, policy)
+    findings = diagnose(runs, checks)
+    diagnosed = {finding.code for finding in findings}
+    warnings = {notice.code: notice for run in runs for notice in run.warnings if notice.code not in diagnosed}
+    if left_out := len(results.runs) - len(runs):
+        finding = (
+            f"Left out: {counted(left_out, 'run')} of incremental or tiered checkpoints, whose rates are not the "
+            "storage's."
+        )
+        warnings["not_plain"] = Notice("not_plain", finding, "Accept it on full checkpoints.")
+    if any("idle" in check.doubts.standing for check in checks):
+        warnings["idle"] = Notice("idle", "A soak met its line only if the time between its spans is left out.")
+    return Acceptance(spec, checks, results.skipped, findings, list(warnings.values()))
 
 
 def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> list[Check]:
@@ -102,6 +213,20 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
             by_name.setdefault(check.series.name if check.series else "", []).append(check)
         checks += [_worst_of(by_name[name]) for name in sorted(by_name)] or [Check(requirement, None, None)]
     return checks
+
+
+def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
+    findings = [finding for check in checks for finding in _under_spec(check)]
+    findings += [finding for run in runs for series in run.series.values() for finding in _in_figures(series)]
+    findings += _shared_directory([series for run in runs for series in run.series.values()])
+    busy = [finding for finding in findings if finding.code == "client_cpu"]
+    return list(dict.fromkeys(finding for finding in findings if finding not in busy[_MOST_CPU_FINDINGS:]))
+
+
+def is_large_transfer(series: Series) -> bool:
+    """Checkpoints and training data count as large."""
+    section = series.section
+    return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
 
 
 def _with_doubts(check: Check, run: Run, series: Series, policy: Policy) -> Check:
@@ -207,40 +332,6 @@ def _unit_factor(measure: str, series: Series) -> float | None:
     return phase.iops / series.aggregate if isinstance(phase, BandwidthPhase) and phase.iops else None
 
 
-_MOST_CPU_FINDINGS = 3
-_SHARED_RATIO = 3
-_TAIL_RATIO = 20
-_TAIL_LEAST_SECONDS = 0.02
-_TAIL_LEAST_CALLS = 100
-
-_ADVICE = {
-    "slow_large_reads": "Try more ranks or threads, wider striping and more read-ahead; test the network on its own.",
-    "slow_large_writes": "Try more ranks or threads and wider striping; the report shows if sync took the time.",
-    "slow_small_transfers": "Latency binds these: try more ranks or threads; p50 is the cost of one call.",
-    "slow_metadata": "Try a directory for each rank, or more metadata servers; or pack small files into larger ones.",
-    "shared_directory": "Give each rank its own directory, or stripe the directory over metadata servers.",
-    "long_tail": "Look for write-back throttling, other load or retransmits; the figures do not show which.",
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    code: str
-    evidence: str
-
-    @property
-    def advice(self) -> str:
-        return _ADVICE.get(self.code) or REMEDIES[self.code]
-
-
-def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
-    findings = [finding for check in checks for finding in _under_spec(check)]
-    findings += [finding for run in runs for series in run.series.values() for finding in _in_figures(series)]
-    findings += _shared_directory([series for run in runs for series in run.series.values()])
-    busy = [finding for finding in findings if finding.code == "client_cpu"]
-    return list(dict.fromkeys(finding for finding in findings if finding not in busy[_MOST_CPU_FINDINGS:]))
-
-
 def _under_spec(check: Check) -> Iterator[Finding]:
     series = check.series
     if check.is_met or not series or check.requirement.measure not in ("bytes", "calls"):
@@ -279,97 +370,6 @@ def _shared_directory(every: list[Series]) -> Iterator[Finding]:
         if own and is_contended and own.aggregate >= _SHARED_RATIO * shared.aggregate:
             rates = f"{number(shared.aggregate)} a second in a shared directory, and {number(own.aggregate)}"
             yield Finding("shared_directory", f"{shared.operation} ran at {rates} with one for each rank.")
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    spec: Spec
-    checks: list[Check]
-    failed_runs: list[str]
-    findings: list[Finding]
-    warnings: list[Notice]  # one for each code
-
-    @property
-    def verdict(self) -> str:
-        outcomes = {check.outcome for check in self.checks}
-        return "fail" if self.failed_runs or "FAIL" in outcomes else "inconclusive" if "DOUBT" in outcomes else "pass"
-
-    @property
-    def trust(self) -> Trust | None:
-        """Of the figures that the spec uses."""
-        trusts = [check.trust for check in self.checks if check.trust]
-        return worst(trusts) if trusts else None
-
-    @property
-    def doubts(self) -> Doubts:
-        """Of the lines that are met, since no waiver helps the others."""
-        return combined([check.doubts for check in self.checks if check.is_met])
-
-    @property
-    def rows(self) -> list[list[str]]:
-        return [
-            ["", "requirement", "metric", "measured", "margin", "trust", "read as"],
-            *map(_cells, self.checks),
-        ]
-
-    @property
-    def headline(self) -> str:
-        passed = sum(check.outcome == "pass" for check in self.checks)
-        text = f"{self.verdict.upper()}: {passed} of {len(self.checks)} checks passed"
-        if self.failed_runs:
-            text += f", but {counted(len(self.failed_runs), 'run')} did not finish"
-        text = with_waiver(text, self.doubts)
-        if standing := self.doubts.standing:
-            text += ". Some figures meet the spec, but are not proved, or are not of what the line asks"
-            if not self.failed_runs:
-                text += f". To pass them anyway, add {allow_flags(standing)}"
-        return text
-
-    def as_text(self) -> str:
-        notes = [f"diagnosis [{found.code}]: {found.evidence} {found.advice}" for found in self.findings]
-        notes += [f"warning [{notice.code}]: {notice.message}" for notice in self.warnings]
-        notes += [f"FAIL {reason}" for reason in self.failed_runs]
-        return "\n\n".join(filter(None, [format_table(self.rows), "\n".join(map(printable, notes)), self.headline]))
-
-    def as_json(self) -> Json:
-        return {
-            "passed": self.verdict == "pass",
-            "verdict": self.verdict,
-            "failed_runs": self.failed_runs,
-            "waived": list(self.doubts.waived),
-            "checks": list(map(_check_as_json, self.checks)),
-            "diagnosis": [
-                {"code": each.code, "evidence": each.evidence, "advice": each.advice} for each in self.findings
-            ],
-            "warnings": [notice.as_json() for notice in self.warnings],
-        }
-
-    def as_junit(self) -> str:
-        problems = {"FAIL": "failure", "DOUBT": "error"}
-        cases = [
-            TestCase("{1} ({2})".format(*row), problems.get(row[0]), "{3}, margin {4}, {5}; {6}".format(*row))
-            for row in self.rows[1:]
-        ]
-        cases += [TestCase("every run finished", "failure", reason) for reason in self.failed_runs]
-        return junit("dlio accept", cases, self.as_text())
-
-
-def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
-    runs = [run for run in results.runs if any(series.is_storage_rate for series in run.series.values())]
-    spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
-    checks = hold(spec.requirements, runs, policy)
-    findings = diagnose(runs, checks)
-    diagnosed = {finding.code for finding in findings}
-    warnings = {notice.code: notice for run in runs for notice in run.warnings if notice.code not in diagnosed}
-    if left_out := len(results.runs) - len(runs):
-        finding = (
-            f"Left out: {counted(left_out, 'run')} of incremental or tiered checkpoints, whose rates are not the "
-            "storage's."
-        )
-        warnings["not_plain"] = Notice("not_plain", finding, "Accept it on full checkpoints.")
-    if any("idle" in check.doubts.standing for check in checks):
-        warnings["idle"] = Notice("idle", "A soak met its line only if the time between its spans is left out.")
-    return Acceptance(spec, checks, results.skipped, findings, list(warnings.values()))
 
 
 def _cells(check: Check) -> list[str]:

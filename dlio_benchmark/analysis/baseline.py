@@ -15,38 +15,27 @@ from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
 from dlio_benchmark.results.schema.phases import Record
 
-FORMAT = "dlio_benchmark baseline"
-VERSION = 1
-SUFFIX = ".baseline.json"
+_FORMAT = "dlio_benchmark baseline"
+_VERSION = 1
+_SUFFIX = ".baseline.json"
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
-class _StoredRun(Record):
-    path: str
-    summary: Json
-
-
-class _Heading(Record):
-    format: str
-    version: int
-
-
-class _Baseline(_Heading, kw_only=True):
-    saved_utc: str | None = None
-    runs: list[_StoredRun]
-
-
-def path_of(folder: Path, name: str) -> Path:
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"{name!r} cannot name a baseline. Use up to 100 letters, digits, dots, dashes and underscores."
-        )
-    return folder / f"{name}{SUFFIX}"
-
-
-def names_in(folder: Path) -> list[str]:
-    return sorted(path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}"))
+def resolve(side: str, folder: Path) -> Found:
+    """A run, a folder of runs, a baseline's file, or else a baseline's name."""
+    path = Path(side).expanduser()
+    if path.is_file() and side.endswith(_SUFFIX):
+        return Found(load(path))
+    is_baseline = bool(_NAME.fullmatch(side)) and path_of(folder, side).is_file()
+    if is_baseline and path.exists():
+        raise InputError(f"{side} is both a baseline and a path. Write ./{side} or {path_of(folder, side)}.")
+    if is_baseline:
+        return Found(load(path_of(folder, side)))
+    if not path.exists():
+        known = ", ".join(names_in(folder)) or "none"
+        raise InputError(f"{side} is neither a path nor a baseline. The baselines in {folder} are: {known}.")
+    return discover([path])
 
 
 def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
@@ -54,11 +43,11 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
     if path.exists():
         if not replace:
             raise InputError("this baseline exists. Choose another name, or add --force to replace it.", str(path))
-        if _read(path).get("format") != FORMAT:
+        if _read(path).get("format") != _FORMAT:
             raise InputError("is not a baseline, so it is not replaced. Choose another name.", str(path))
     content = _Baseline(
-        FORMAT,
-        VERSION,
+        _FORMAT,
+        _VERSION,
         saved_utc=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         runs=[_StoredRun(str(run.path), run.document) for run in runs],
     )
@@ -76,31 +65,42 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
     return path
 
 
-def _read(path: Path) -> Json:
-    return read_json(path, limits.BASELINE_BYTES, limits.BASELINE_VALUES)
-
-
 def load(path: Path) -> list[Run]:
     document = _read(path)
     heading = parse_as(_Heading, document, path)
-    if heading.format == FORMAT and heading.version > VERSION:
+    if heading.format == _FORMAT and heading.version > _VERSION:
         raise InputError("a newer release wrote this baseline. Upgrade dlio_benchmark.", str(path))
-    if heading.format != FORMAT or not (stored := parse_as(_Baseline, document, path).runs):
+    if heading.format != _FORMAT or not (stored := parse_as(_Baseline, document, path).runs):
         raise damaged(path, "it is no baseline")
     return [Run(Path(run.path), run.summary, path) for run in stored]
 
 
-def resolve(side: str, folder: Path) -> Found:
-    """A run, a folder of runs, a baseline's file, or else a baseline's name."""
-    path = Path(side).expanduser()
-    if path.is_file() and side.endswith(SUFFIX):
-        return Found(load(path))
-    is_baseline = bool(_NAME.fullmatch(side)) and path_of(folder, side).is_file()
-    if is_baseline and path.exists():
-        raise InputError(f"{side} is both a baseline and a path. Write ./{side} or {path_of(folder, side)}.")
-    if is_baseline:
-        return Found(load(path_of(folder, side)))
-    if not path.exists():
-        known = ", ".join(names_in(folder)) or "none"
-        raise InputError(f"{side} is neither a path nor a baseline. The baselines in {folder} are: {known}.")
-    return discover([path])
+def path_of(folder: Path, name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot name a baseline. Use up to 100 letters, digits, dots, dashes and underscores."
+        )
+    return folder / f"{name}{_SUFFIX}"
+
+
+def names_in(folder: Path) -> list[str]:
+    return sorted(path.name.removesuffix(_SUFFIX) for path in folder.glob(f"*{_SUFFIX}"))
+
+
+class _StoredRun(Record):
+    path: str
+    summary: Json
+
+
+class _Heading(Record):
+    format: str
+    version: int
+
+
+class _Baseline(_Heading, kw_only=True):
+    saved_utc: str | None = None
+    runs: list[_StoredRun]
+
+
+def _read(path: Path) -> Json:
+    return read_json(path, limits.BASELINE_BYTES, limits.BASELINE_VALUES)

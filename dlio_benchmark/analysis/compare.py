@@ -1,11 +1,11 @@
-"""Two sets of runs, metric by metric: are they alike, what changed, and what is the verdict?"""
+"""Two sets of runs, metric by metric: are they alike, what changed in their settings, and what is the verdict?"""
 
+import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
-from dlio_benchmark.analysis.changes import Change, changes_between
 from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, partial_time
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.verdict import (
@@ -20,15 +20,46 @@ from dlio_benchmark.analysis.verdict import (
 )
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.phases import Series, Trust
+from dlio_benchmark.results.schema.probes import MetadataSection
 from dlio_benchmark.results.schema.training import WALL_SAMPLES
+from dlio_benchmark.trust.imported import syncs_files
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted
 
 COSTS = ("time", "p50", "p99")  # each rate has these too, as NAME.time and so on; for them, lower is better
 
+# These set how many samples are taken or where results go, or they repeat a setting.
+_NOT_CHANGES = (
+    "checkpoint.num_checkpoints_",
+    "bandwidth.iterations",
+    "metadata.iterations",
+    "train.epochs",
+    "output.folder",
+    "output.log_file",
+    "run.stall_timeout",
+    "run.repeat",
+    "run.model_from",
+    "run.metrics_file",
+    "storage.location",
+    "storage.io_mode",
+)
+
 _OTHER_NAMES = {"checkpoint time": "checkpoint.write.time", "restore time": "checkpoint.read.time"}
 _SYNONYMS = {"save": "write", "load": "read", "seconds": "time", "duration": "time"}
 _FILLERS = ("latency", "rate")
+
+# Worst first. The verdict on the whole is the worst of the metrics' verdicts.
+_VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
+
+Measured = Sequence[tuple[Run, Series]]  # one metric in several runs, oldest first
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str  # setting or environment
+    name: str
+    base: str
+    new: str
 
 
 @dataclass(frozen=True)
@@ -54,46 +85,6 @@ class CompareOptions:
             for choice in self.choices
             for name in matching(choice.name, rates)
         }
-
-
-def matching(wanted: str, rates: Collection[str]) -> list[str]:
-    """A full name, or some of its words: `read` is every read rate, and `p99` every such latency."""
-    costs = [f"{rate}.{cost}" for rate in rates for cost in COSTS]
-    if wanted in (*rates, *costs):
-        return [wanted]
-    words = _words(_OTHER_NAMES.get(" ".join(_words(wanted)), wanted))
-    is_cost = bool(set(words) & set(COSTS))
-    is_vague = not words or ("latency" in wanted and not is_cost)
-    if not is_vague and (found := [name for name in (costs if is_cost else rates) if set(words) <= set(_words(name))]):
-        return found
-    raise InputError(
-        f"--metric {wanted} is none of the metrics here. Choose from {', '.join(rates)}, "
-        f"or add .time, .p50 or .p99 to one of those."
-    )
-
-
-def metrics_of(run: Run) -> dict[str, Series]:
-    """Its rates, and the costs that it recorded."""
-    found = dict(run.series)
-    for name, series in run.series.items():
-        samples = {"time": series.durations_seconds}
-        if (latency := series.phase.latency_seconds) and latency.p50:
-            samples |= {"p50": [latency.p50], "p99": [latency.p99 or latency.p50]}
-        for cost, values in samples.items():
-            if values:
-                own = replace(series, name=f"{name}.{cost}", unit="s", samples=values, durations_seconds=[])
-                found[own.name] = replace(own, higher_is_better=False)
-    return found
-
-
-def _words(name: str) -> list[str]:
-    return [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower()) if word not in _FILLERS]
-
-
-# Worst first. The verdict on the whole is the worst of the metrics' verdicts.
-_VERDICTS = ("regressed", "inconclusive", "improved", "unchanged")
-
-Measured = Sequence[tuple[Run, Series]]  # one metric in several runs, oldest first
 
 
 @dataclass(frozen=True)
@@ -156,7 +147,7 @@ def compare(base: list[Run], new: list[Run], options: CompareOptions) -> Compari
     if 0 < len(own) < len(new):
         warnings.append(f"The new side leaves out {counted(len(new) - len(own), 'run')} that the base has too.")
         new = own
-    if pairs := pairs_of(base, new):
+    if pairs := _pairs_of(base, new):
         if left_out := len(base) + len(new) - 2 * len(pairs):
             warnings.append(f"Only the newest job's whole pairs count, which leaves out {counted(left_out, 'run')}.")
         base, new = [a for a, _ in pairs], [b for _, b in pairs]
@@ -195,24 +186,54 @@ def detectable_drops(baseline: list[Run]) -> dict[str, float | None]:
     }
 
 
+def changes_between(base: list[Run], new: list[Run]) -> list[Change]:
+    return _changes("setting", base, new, _settings_of) + _changes(
+        "environment", base, new, lambda run: run.environment
+    )
+
+
+def mixed_settings(runs: list[Run]) -> list[str]:
+    """The keys that do not have one value in all the runs."""
+    values = _fact_values(runs, _settings_of)
+    return sorted(name for name in values if len(values[name]) > 1 and not name.startswith(_NOT_CHANGES))
+
+
+def matching(wanted: str, rates: Collection[str]) -> list[str]:
+    """A full name, or some of its words: `read` is every read rate, and `p99` every such latency."""
+    costs = [f"{rate}.{cost}" for rate in rates for cost in COSTS]
+    if wanted in (*rates, *costs):
+        return [wanted]
+    words = _words(_OTHER_NAMES.get(" ".join(_words(wanted)), wanted))
+    is_cost = bool(set(words) & set(COSTS))
+    is_vague = not words or ("latency" in wanted and not is_cost)
+    if not is_vague and (found := [name for name in (costs if is_cost else rates) if set(words) <= set(_words(name))]):
+        return found
+    raise InputError(
+        f"--metric {wanted} is none of the metrics here. Choose from {', '.join(rates)}, "
+        f"or add .time, .p50 or .p99 to one of those."
+    )
+
+
+def metrics_of(run: Run) -> dict[str, Series]:
+    """Its rates, and the costs that it recorded."""
+    found = dict(run.series)
+    for name, series in run.series.items():
+        samples = {"time": series.durations_seconds}
+        if (latency := series.phase.latency_seconds) and latency.p50:
+            samples |= {"p50": [latency.p50], "p99": [latency.p99 or latency.p50]}
+        for cost, values in samples.items():
+            if values:
+                own = replace(series, name=f"{name}.{cost}", unit="s", samples=values, durations_seconds=[])
+                found[own.name] = replace(own, higher_is_better=False)
+    return found
+
+
 def by_name(runs: list[Run]) -> dict[str, list[tuple[Run, Series]]]:
     grouped: dict[str, list[tuple[Run, Series]]] = {}
     for run in runs:
         for name, series in metrics_of(run).items():
             grouped.setdefault(name, []).append((run, series))
     return grouped
-
-
-def pairs_of(base: list[Run], new: list[Run]) -> list[tuple[Run, Run]]:
-    """Those of the newest `dlio ab` job, if each side is one of its two."""
-    first, second = base[-1].summary.pair, new[-1].summary.pair
-    if not (first and second and first.id == second.id and first.side != second.side):
-        return []
-    before, after = (
-        {pair.number: run for run in runs if (pair := run.summary.pair) and (pair.id, pair.side) == (own.id, own.side)}
-        for runs, own in ((base, first), (new, second))
-    )
-    return [(before[number], after[number]) for number in sorted(before.keys() & after.keys())]
 
 
 def unpaired_estimate(before: Measured, after: Measured, metrics: int) -> Estimate:
@@ -222,6 +243,59 @@ def unpaired_estimate(before: Measured, after: Measured, metrics: int) -> Estima
 def level_of(measured: Measured) -> float:
     """What a comparison gives for this side."""
     return geometric_mean(geometric_mean(map(geometric_mean, sitting)) for sitting in _sittings(measured))
+
+
+def _settings_of(run: Run) -> Mapping[str, object]:
+    """Every run has a label, so that one is also shown against a tool or a release that has none."""
+    switch = {"switch command": run.summary.pair.switch} if run.summary.pair and run.summary.pair.switch else {}
+    return run.settings | {"run.label": run.label or "none"} | switch | _syncs(run)
+
+
+def _syncs(run: Run) -> dict[str, bool | None]:
+    """A suite's probes have settings of their own."""
+    return {
+        f"{name}.fsync": syncs_files(run.summary, section)
+        for name, section in (run.summary.acceptance or {}).items()
+        if isinstance(section, MetadataSection) and section.write_bytes
+    }
+
+
+def _fact_values(runs: list[Run], facts_of: Callable[[Run], Mapping[str, object]]) -> dict[str, set[str]]:
+    values: dict[str, set[str]] = {}
+    for run in runs:
+        for name, value in facts_of(run).items():
+            values.setdefault(name, set()).add(value if isinstance(value, str) else json.dumps(value))
+    return values
+
+
+def _changes(
+    kind: str, base: list[Run], new: list[Run], facts_of: Callable[[Run], Mapping[str, object]]
+) -> list[Change]:
+    """Different tools record different facts, so between tools only those that both have count."""
+    before, after = _fact_values(base, facts_of), _fact_values(new, facts_of)
+    same_tool = len({run.tool for run in base + new}) == 1
+    names = before.keys() | after.keys() if same_tool else before.keys() & after.keys()
+    return [
+        Change(kind, name, *(" or ".join(sorted(side.get(name, {"not set"}))) for side in (before, after)))
+        for name in sorted(names)
+        if before.get(name) != after.get(name) and not name.startswith(_NOT_CHANGES)
+    ]
+
+
+def _words(name: str) -> list[str]:
+    return [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower()) if word not in _FILLERS]
+
+
+def _pairs_of(base: list[Run], new: list[Run]) -> list[tuple[Run, Run]]:
+    """Those of the newest `dlio ab` job, if each side is one of its two."""
+    first, second = base[-1].summary.pair, new[-1].summary.pair
+    if not (first and second and first.id == second.id and first.side != second.side):
+        return []
+    before, after = (
+        {pair.number: run for run in runs if (pair := run.summary.pair) and (pair.id, pair.side) == (own.id, own.side)}
+        for runs, own in ((base, first), (new, second))
+    )
+    return [(before[number], after[number]) for number in sorted(before.keys() & after.keys())]
 
 
 def _sittings(measured: Measured) -> list[list[list[float]]]:

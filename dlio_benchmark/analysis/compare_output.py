@@ -10,49 +10,6 @@ from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted, format_seconds, format_table
 
-
-def metric_rows(comparison: Comparison) -> list[list[str]]:
-    rows = [["metric", "base", "new", "change", "95% interval", "verdict", "trust", "why"]]
-    for metric in comparison.metrics:
-        found = metric.judgement
-        interval, levels = _interval(metric), [amount(level, metric.unit) for level in (found.base, found.new)]
-        trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
-        change = f"{found.change_percent:+.1f}%"
-        why = with_waiver(printable(metric.reason), metric.doubts)
-        rows.append([printable(metric.name), *levels, change, interval, metric.verdict, trust, why])
-    return rows
-
-
-def amount(value: float, unit: str) -> str:
-    return format_seconds(value) if unit == "s" else f"{number(value)} {unit}"
-
-
-def _interval(metric: Metric) -> str:
-    interval = metric.judgement.interval_percent
-    return "{:+.1f}% to {:+.1f}%".format(*interval) if interval else "-"
-
-
-def progress_line(comparison: Comparison) -> str:
-    """Of many metrics, only the two that are furthest from passing."""
-    shown = sorted(comparison.metrics, key=lambda metric: metric.judgement.verdict in ("unchanged", "improved"))
-    return ", ".join(
-        f"{printable(metric.name)} {metric.judgement.change_percent:+.1f}%"
-        + (f" ({_interval(metric)})" if metric.judgement.interval_percent else "")
-        for metric in (shown[:2] if len(shown) > 2 else comparison.metrics)
-    )
-
-
-def change_rows(comparison: Comparison) -> list[list[str]]:
-    rows = [[printable(cell)[:100] for cell in (change.name, change.base, change.new)] for change in comparison.changes]
-    return [["what changed", "base", "new"], *rows]
-
-
-def _headline(comparison: Comparison) -> str:
-    thresholds = " and ".join(dict.fromkeys(f"{metric.goal.threshold_percent:g}%" for metric in comparison.metrics))
-    pairs = f" after {counted(comparison.pairs, 'pair')}" if comparison.pairs else ""
-    return with_waiver(f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})", comparison.doubts)
-
-
 _NO_CHANGE = "No recorded setting or fact of the environment changed."
 
 
@@ -108,3 +65,45 @@ def as_junit(comparison: Comparison) -> str:
     cases += [TestCase(name, "error", "not measured on the new side") for name in comparison.missing]
     cases += [TestCase("the new side's runs", "error", reason) for reason in comparison.obstacles]
     return junit("dlio compare", cases, as_table(comparison))
+
+
+def metric_rows(comparison: Comparison) -> list[list[str]]:
+    rows = [["metric", "base", "new", "change", "95% interval", "verdict", "trust", "why"]]
+    for metric in comparison.metrics:
+        found = metric.judgement
+        interval, levels = _interval(metric), [amount(level, metric.unit) for level in (found.base, found.new)]
+        trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
+        change = f"{found.change_percent:+.1f}%"
+        why = with_waiver(printable(metric.reason), metric.doubts)
+        rows.append([printable(metric.name), *levels, change, interval, metric.verdict, trust, why])
+    return rows
+
+
+def amount(value: float, unit: str) -> str:
+    return format_seconds(value) if unit == "s" else f"{number(value)} {unit}"
+
+
+def progress_line(comparison: Comparison) -> str:
+    """Of many metrics, only the two that are furthest from passing."""
+    shown = sorted(comparison.metrics, key=lambda metric: metric.judgement.verdict in ("unchanged", "improved"))
+    return ", ".join(
+        f"{printable(metric.name)} {metric.judgement.change_percent:+.1f}%"
+        + (f" ({_interval(metric)})" if metric.judgement.interval_percent else "")
+        for metric in (shown[:2] if len(shown) > 2 else comparison.metrics)
+    )
+
+
+def change_rows(comparison: Comparison) -> list[list[str]]:
+    rows = [[printable(cell)[:100] for cell in (change.name, change.base, change.new)] for change in comparison.changes]
+    return [["what changed", "base", "new"], *rows]
+
+
+def _interval(metric: Metric) -> str:
+    interval = metric.judgement.interval_percent
+    return "{:+.1f}% to {:+.1f}%".format(*interval) if interval else "-"
+
+
+def _headline(comparison: Comparison) -> str:
+    thresholds = " and ".join(dict.fromkeys(f"{metric.goal.threshold_percent:g}%" for metric in comparison.metrics))
+    pairs = f" after {counted(comparison.pairs, 'pair')}" if comparison.pairs else ""
+    return with_waiver(f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})", comparison.doubts)

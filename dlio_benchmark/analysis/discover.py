@@ -1,4 +1,7 @@
-"""Finds the runs in any tree. One that cannot be used is named, and never stops the rest."""
+"""Finds the runs in any tree: our result folders and DLIO's, and the logs of IOR and mdtest.
+
+A run that cannot be used is named, and never stops the rest.
+"""
 
 import codecs
 import contextlib
@@ -28,59 +31,6 @@ _LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # those of str.splitlines
 _TEST_MARKS = (": MPI Coordinated", "Options:", "Summary:", '"Options"', "access,bw", " was launched with ", " tasks, ")
 _IOR_ROWS = (re.compile(r"write[ ,]+\d"), re.compile(r"read[ ,]+\d"))  # apart, as a plain start is quick to find
 _MDTEST_TABLE = re.compile(r"\(of (\d{1,18}) iterations\)")
-
-
-def readers_of(path: Path) -> list[Callable[[], list[Run]]]:
-    """One for each run that was started, so that a failed one does not hide the others."""
-    text, size_bytes = _text_of(path)
-    if not any(sign in text for sign in _SIGNS):
-        return []
-    try:
-        _check_limits(text, size_bytes, path)
-    except InputError as refusal:
-        return [partial(_refuse, refusal)]
-    runs = split_at(without_tags(text), *ior.RUN_STARTS, *mdtest.RUN_STARTS)
-    return [partial(_read, path, run) for run in runs]
-
-
-def _check_limits(text: str, size_bytes: int, path: Path) -> None:
-    """By counting marks, which builds nothing. One table of mdtest's can stand for thousands of samples."""
-    limits.LOG_BYTES.check(size_bytes, path)
-    limits.LOG_LINES.check(sum(map(text.count, _LINE_ENDS)) - text.count("\r\n"), path)
-    limits.LOG_TESTS.check(max(map(text.count, _TEST_MARKS)), path)
-    most = limits.LOG_ITERATIONS.most + 1
-    for row in _IOR_ROWS:
-        limits.LOG_ITERATIONS.check(len(list(itertools.islice(row.finditer(text), most))), path)
-    tables = itertools.islice(_MDTEST_TABLE.finditer(text), most)
-    limits.LOG_ITERATIONS.check(sum(min(int(table[1]), mdtest.MOST_SAMPLES) for table in tables), path)
-
-
-def _text_of(path: Path) -> tuple[str, int]:
-    """Empty for a file of data. It also gives the bytes read, which stop just past the limit."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        start = head.decode(encoding, errors="replace")
-        if start.count("\0") + start.count("\N{REPLACEMENT CHARACTER}") <= len(start) // 10:
-            content = head + file.read(limits.LOG_BYTES.most + 1 - len(head))
-            return content.decode(encoding, errors="replace"), len(content)
-    return "", 0
-
-
-def _read(path: Path, run: str) -> list[Run]:
-    translate = ior.translate if any(start.match(run) for start in ior.RUN_STARTS) else mdtest.translate
-    with parsing(path, _unusable):
-        documents = list(map(to_json, translate(run, datetime.fromtimestamp(path.stat().st_mtime))))
-    return [Run(path, document, path) for document in documents]
-
-
-def _unusable(path: Path, detail: object) -> InputError:
-    return InputError(f"a run in it cannot be used ({detail!s:.200}). Give the output of a whole run.", str(path))
-
-
-def _refuse(refusal: InputError) -> list[Run]:
-    raise refusal
-
 
 _LOG_SUFFIX = re.compile(r"(?i)|\.(txt|out|log|json|csv|stdout|o\d+)")
 _OWN_NAME = re.compile(r"(^summary|\d_output|_per_epoch_stats|\.baseline)\.json$|^\._")  # or a Mac's twin of a file
@@ -123,7 +73,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
             found.attempt(_read_folder, Path(folder), set(names))
             found.partial += _read_partial(Path(folder), set(names))
             for file in (Path(folder, name) for name in sorted(names) if not _OWN_NAME.search(name)):
-                for read in readers_of(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
+                for read in _log_readers(file) if _LOG_SUFFIX.fullmatch(file.suffix) and file.is_file() else ():
                     found.attempt(read)
         found.skipped += [f"{error.filename}: {error.strerror}" for error in trouble]
     found.runs.sort(key=lambda run: run.started)
@@ -131,7 +81,7 @@ def discover(paths: Iterable[str | Path]) -> Found:
 
 
 def _read_named_file(path: Path, found: Found) -> None:
-    if not (readers := readers_of(path)):
+    if not (readers := _log_readers(path)):
         if path.suffix.lower() != ".json" and not read_bytes(path, limits.RESULT_BYTES).lstrip().startswith(b"{"):
             raise InputError("is neither a summary.json nor IOR's or mdtest's output. Check the path.", str(path))
         found.runs += _read_summary(path)
@@ -145,14 +95,6 @@ def _read_named_file(path: Path, found: Found) -> None:
     found.skipped += own.skipped
 
 
-def _read_summary(path: Path) -> list[Run]:
-    document = read_json(path)
-    if "schema_version" not in document:
-        with parsing(path):
-            document = to_json(dlio.translate(path.parent, document))
-    return [Run(path.parent, document, path)]
-
-
 def _read_folder(folder: Path, names: set[str]) -> list[Run]:
     if FAILURE in names:
         reason = read_failure_message(folder / FAILURE).partition("\n")[0]
@@ -162,6 +104,14 @@ def _read_folder(folder: Path, names: set[str]) -> list[Run]:
     if UNFINISHED in names or (("dlio.log" in names) and not _only_generated_data(folder)):
         raise InputError("the run was cut off, or is still going: it has no summary.json.", str(folder))
     return []
+
+
+def _read_summary(path: Path) -> list[Run]:
+    document = read_json(path)
+    if "schema_version" not in document:
+        with parsing(path):
+            document = to_json(dlio.translate(path.parent, document))
+    return [Run(path.parent, document, path)]
 
 
 def _read_partial(folder: Path, names: set[str]) -> list[Run]:
@@ -178,3 +128,55 @@ def _read_partial(folder: Path, names: set[str]) -> list[Run]:
 def _only_generated_data(folder: Path) -> bool:
     settings, _ = dlio.recorded_settings(folder) or ({}, "")
     return bool(settings.get("workflow.generate_data")) and not settings.get("workflow.train", True)
+
+
+def _log_readers(path: Path) -> list[Callable[[], list[Run]]]:
+    """One for each run of IOR or mdtest that the file shows, so that a failed one does not hide the others."""
+    text, size_bytes = _log_text(path)
+    if not any(sign in text for sign in _SIGNS):
+        return []
+    try:
+        _check_log_limits(text, size_bytes, path)
+    except InputError as refusal:
+        return [partial(_refuse, refusal)]
+    runs = split_at(without_tags(text), *ior.RUN_STARTS, *mdtest.RUN_STARTS)
+    return [partial(_read_logged_run, path, run) for run in runs]
+
+
+def _check_log_limits(text: str, size_bytes: int, path: Path) -> None:
+    """By counting marks, which builds nothing. One table of mdtest's can stand for thousands of samples."""
+    limits.LOG_BYTES.check(size_bytes, path)
+    limits.LOG_LINES.check(sum(map(text.count, _LINE_ENDS)) - text.count("\r\n"), path)
+    limits.LOG_TESTS.check(max(map(text.count, _TEST_MARKS)), path)
+    most = limits.LOG_ITERATIONS.most + 1
+    for row in _IOR_ROWS:
+        limits.LOG_ITERATIONS.check(len(list(itertools.islice(row.finditer(text), most))), path)
+    tables = itertools.islice(_MDTEST_TABLE.finditer(text), most)
+    limits.LOG_ITERATIONS.check(sum(min(int(table[1]), mdtest.MOST_SAMPLES) for table in tables), path)
+
+
+def _log_text(path: Path) -> tuple[str, int]:
+    """Empty for a file of data. It also gives the bytes read, which stop just past the limit."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        start = head.decode(encoding, errors="replace")
+        if start.count("\0") + start.count("\N{REPLACEMENT CHARACTER}") <= len(start) // 10:
+            content = head + file.read(limits.LOG_BYTES.most + 1 - len(head))
+            return content.decode(encoding, errors="replace"), len(content)
+    return "", 0
+
+
+def _read_logged_run(path: Path, run: str) -> list[Run]:
+    translate = ior.translate if any(start.match(run) for start in ior.RUN_STARTS) else mdtest.translate
+    with parsing(path, _unusable):
+        documents = list(map(to_json, translate(run, datetime.fromtimestamp(path.stat().st_mtime))))
+    return [Run(path, document, path) for document in documents]
+
+
+def _unusable(path: Path, detail: object) -> InputError:
+    return InputError(f"a run in it cannot be used ({detail!s:.200}). Give the output of a whole run.", str(path))
+
+
+def _refuse(refusal: InputError) -> list[Run]:
+    raise refusal

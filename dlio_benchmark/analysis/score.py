@@ -1,4 +1,7 @@
-"""MLPerf's figures for each checkpoint benchmark in a tree: a combined run, or a write paired with its read."""
+"""MLPerf's figures for a tree of runs, as rows, a table or mlpstorage's CSV.
+
+A row is a training run, a checkpoint run that wrote and read, or a write paired with its read.
+"""
 
 import os
 import re
@@ -18,10 +21,20 @@ from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB, MIB, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.rules import RULE_COUNT, Official, official_named
 
-MAX_GAP_SECONDS = 30
+_MAX_GAP_SECONDS = 30
 
 _MODEL_RULE = "4.3.3"
 _SIZE_TOLERANCE = 0.05  # the size varies a little with the number of ranks, and between releases of DLIO
+
+_MODELS = {f"llama3-{label.lower()}": label for label in ("8B", "70B", "405B", "1T")}
+_PHASE_COLUMNS = (
+    "Mean of Rates (GiB/s)",
+    "Aggregate (GiB/s)",
+    "Gap (%)",
+    "Duration (secs)",
+    "Timing",
+    "All-Rank Estimate (GiB/s)",
+)
 
 
 class PhaseScore(Record, kw_only=True):
@@ -62,34 +75,6 @@ class Row(Record, kw_only=True):
     rules: list[Rule]
 
 
-class _TrainingFacts(Record, rename={"least_au": "metric.au"}):
-    """What a training score takes from DLIO's `metric` and from the settings."""
-
-    train_io_mean_MB_per_second: Positive
-    least_au: NotNegative = 0.9
-
-
-@dataclass(frozen=True)
-class _CheckpointRun:
-    run: Run
-    section: CheckpointSection
-
-    @property
-    def pairing_key(self) -> tuple[object, ...]:
-        """Equal for a write-only run and the run that read its checkpoints."""
-        run, section = self.run, self.section
-        shape = section.model, section.mode, section.size_bytes, run.ranks
-        if section.payload and section.payload.seed:  # it names the very checkpoints, wherever they are mounted
-            return *shape, section.payload.seed
-        folder = run.environment.get("storage.location") or run.settings.get("checkpoint.checkpoint_folder", "")
-        return *shape, system_folder(run), os.path.normpath(str(folder))
-
-    @property
-    def unpaired(self) -> str:
-        own, other = ("write", "later read") if self.section.save else ("read", "earlier write")
-        return f"{self.run.path}: a {own}-only run, unpaired: no {other} has the same system, model, size and folder."
-
-
 def score(runs: list[Run]) -> tuple[list[Row], list[str]]:
     """The rows, and the runs that were skipped. `runs` come oldest first."""
     rows, skipped, checkpoint_runs = [], [], []
@@ -111,7 +96,68 @@ def score(runs: list[Run]) -> tuple[list[Row], list[str]]:
     return rows, skipped + [run.unpaired for run in alone]
 
 
-def system_folder(run: Run) -> Path:
+def score_table(rows: list[Row]) -> str:
+    figures_of_phase = ["mean GiB/s", "aggregate", "gap", "mean time", "trust", "timed by"]
+    checkpoints = [["system", "model", "mode", "size", "ranks", "", *figures_of_phase]]
+    training = [["system", "model", "mode", "ranks", "AU %", "samples/s", "read GiB/s", "measured GiB/s", "trust"]]
+    notes = []
+    for row in rows:
+        names = [printable(name) for name in (row.system, row.model, row.mode)]
+        if row.size_bytes:
+            lead = [*names, format_size(row.size_bytes), str(row.ranks)]
+            for name, phase in (("write", row.write), ("read", row.read)):
+                if phase:
+                    checkpoints.append([*lead, name, *_table_cells(phase)])
+                    lead = [""] * len(lead)
+        elif row.read:
+            rates = row.read.rate_mean_gib_per_second, row.read.aggregate_gib_per_second
+            figures = map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])
+            training.append([*names, *figures, printable(row.trust)])
+        findings = [f"rule {rule}" for rule in _broken_rules(row)]
+        if row.warnings:
+            findings.append(f"warnings: {', '.join(row.warnings)}")
+        notes += [printable(f"{row.system} {row.model}, {row.start}: {finding}") for finding in findings]
+    tables = [format_table(table) for table in (checkpoints, training) if len(table) > 1]
+    return "\n\n".join(filter(None, [*tables, "\n".join(notes)]))
+
+
+def score_csv(rows: list[Row]) -> str:
+    header = ["System", "Model", "Mode", "Start", "Ranks", "Hosts", "Checkpoint Size (GiB)"]
+    header += [f"{label} - {phase} B/W (GiB/s)" for label in _MODELS.values() for phase in ("Write", "Read")]
+    header += [f"{phase} {column}" for phase in ("Write", "Read") for column in _PHASE_COLUMNS]
+    header += ["AU (%)", "Samples per Second", "Broken Rules", "Warnings", "Trust"]
+    return as_csv([header, *map(_csv_line, rows)])
+
+
+class _TrainingFacts(Record, rename={"least_au": "metric.au"}):
+    """What a training score takes from DLIO's `metric` and from the settings."""
+
+    train_io_mean_MB_per_second: Positive
+    least_au: NotNegative = 0.9
+
+
+@dataclass(frozen=True)
+class _CheckpointRun:
+    run: Run
+    section: CheckpointSection
+
+    @property
+    def pairing_key(self) -> tuple[object, ...]:
+        """Equal for a write-only run and the run that read its checkpoints."""
+        run, section = self.run, self.section
+        shape = section.model, section.mode, section.size_bytes, run.ranks
+        if section.payload and section.payload.seed:  # it names the very checkpoints, wherever they are mounted
+            return *shape, section.payload.seed
+        folder = run.environment.get("storage.location") or run.settings.get("checkpoint.checkpoint_folder", "")
+        return *shape, _system_folder(run), os.path.normpath(str(folder))
+
+    @property
+    def unpaired(self) -> str:
+        own, other = ("write", "later read") if self.section.save else ("read", "earlier write")
+        return f"{self.run.path}: a {own}-only run, unpaired: no {other} has the same system, model, size and folder."
+
+
+def _system_folder(run: Run) -> Path:
     """SYSTEM in mlpstorage's SYSTEM/checkpointing/MODEL/STAMP; elsewhere, the folder that holds the run."""
     parents = Path(os.path.abspath(run.path)).parents
     for parent in list(parents)[:3]:
@@ -218,11 +264,11 @@ def _size_rule(model: str, section: CheckpointSection, ranks: int) -> list[Rule]
 def _gap_rules(gap_seconds: float | None) -> list[Rule]:
     if gap_seconds is None:
         return [Rule("2.1.23", True, "One or two runs are allowed; this is one.")]
-    message = f"At most {MAX_GAP_SECONDS} s may pass between the two runs; found {gap_seconds:.1f} s."
+    message = f"At most {_MAX_GAP_SECONDS} s may pass between the two runs; found {gap_seconds:.1f} s."
     if gap_seconds < 0:
         in_time = Rule("4.7.1", None, f"{message} The hosts' clocks or time zones disagree.")
     else:
-        in_time = Rule("4.7.1", gap_seconds <= MAX_GAP_SECONDS, message)
+        in_time = Rule("4.7.1", gap_seconds <= _MAX_GAP_SECONDS, message)
     return [Rule("2.1.23", True, "One or two runs are allowed; this is two."), in_time]
 
 
@@ -259,7 +305,7 @@ def _row(
 ) -> Row:
     first = runs[0]
     return Row(
-        system=system_folder(first).name,
+        system=_system_folder(first).name,
         model=re.sub(r"^llama3?[_-](8b|70b|405b|1t)$", r"llama3-\1", model),
         mode=mode if first.stores_data else "discard",
         tool=first.tool,
@@ -274,64 +320,6 @@ def _row(
         partial=first.summary.partial,
         rules=rules,
     )
-
-
-_MODELS = {f"llama3-{label.lower()}": label for label in ("8B", "70B", "405B", "1T")}
-_PHASE_COLUMNS = (
-    "Mean of Rates (GiB/s)",
-    "Aggregate (GiB/s)",
-    "Gap (%)",
-    "Duration (secs)",
-    "Timing",
-    "All-Rank Estimate (GiB/s)",
-)
-
-
-def score_table(rows: list[Row]) -> str:
-    checkpoints = [
-        [
-            "system",
-            "model",
-            "mode",
-            "size",
-            "ranks",
-            "",
-            "mean GiB/s",
-            "aggregate",
-            "gap",
-            "mean time",
-            "trust",
-            "timed by",
-        ]
-    ]
-    training = [["system", "model", "mode", "ranks", "AU %", "samples/s", "read GiB/s", "measured GiB/s", "trust"]]
-    notes = []
-    for row in rows:
-        names = [printable(name) for name in (row.system, row.model, row.mode)]
-        if row.size_bytes:
-            lead = [*names, format_size(row.size_bytes), str(row.ranks)]
-            for name, phase in (("write", row.write), ("read", row.read)):
-                if phase:
-                    checkpoints.append([*lead, name, *_table_cells(phase)])
-                    lead = [""] * len(lead)
-        elif row.read:
-            rates = row.read.rate_mean_gib_per_second, row.read.aggregate_gib_per_second
-            figures = map(number, [row.ranks, row.au_percent or None, row.samples_per_second, *rates])
-            training.append([*names, *figures, printable(row.trust)])
-        findings = [f"rule {rule}" for rule in _broken_rules(row)]
-        if row.warnings:
-            findings.append(f"warnings: {', '.join(row.warnings)}")
-        notes += [printable(f"{row.system} {row.model}, {row.start}: {finding}") for finding in findings]
-    tables = [format_table(table) for table in (checkpoints, training) if len(table) > 1]
-    return "\n\n".join(filter(None, [*tables, "\n".join(notes)]))
-
-
-def score_csv(rows: list[Row]) -> str:
-    header = ["System", "Model", "Mode", "Start", "Ranks", "Hosts", "Checkpoint Size (GiB)"]
-    header += [f"{label} - {phase} B/W (GiB/s)" for label in _MODELS.values() for phase in ("Write", "Read")]
-    header += [f"{phase} {column}" for phase in ("Write", "Read") for column in _PHASE_COLUMNS]
-    header += ["AU (%)", "Samples per Second", "Broken Rules", "Warnings", "Trust"]
-    return as_csv([header, *map(_csv_line, rows)])
 
 
 def _broken_rules(row: Row) -> list[str]:

@@ -19,6 +19,8 @@ from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import format_seconds, parse_seconds, size_unit
 
+PERCENTILES = ("p50", "p90", "p99", "p99.9", "max")
+
 _WORDS = {
     "operation": {
         "read": "read reads reading load restore restart",
@@ -57,99 +59,19 @@ _WORDS = {
         "": "a at per each of the s sec second rate latency bandwidth throughput aggregate total spec job requirements"
     },
 }
-MEANINGS = {
+_MEANINGS = {
     word: (role, meaning) for role, by in _WORDS.items() for meaning, words in by.items() for word in words.split()
 }
 
-_SHARERS = {word for word, (role, _) in MEANINGS.items() if role == "per"}
+_SHARERS = {word for word, (role, _) in _MEANINGS.items() if role == "per"}
 _PLURAL_SHARERS = {word for word in _SHARERS if word.endswith("s")} - {"process"}
 _COUNTS = {"k": 10**3, "K": 10**3, "thousand": 10**3, "M": 10**6, "million": 10**6}
 _QUANTITY = re.compile(
     r"(?<![\w.])(-?[\d.][\d.,_]*(?:[eE][+-]?\d{1,2})?)\s*([^\W\d]+|%)?\s*((?:/|per |a )\s*s(?:ec(?:ond)?)?\b)?"
 )
 
-
-@dataclass(frozen=True)
-class Quantity:
-    measure: str  # bytes (a second), calls (a second), seconds or percent
-    value: float
-    unit: tuple[str, float]  # as it was written, and what one of it is worth
-    is_per_second: bool  # whether the line says so
-
-
-def split_off_quantity(text: str) -> tuple[Quantity, str]:
-    """It also returns the rest of the line."""
-    matches = list(_QUANTITY.finditer(text))
-    if len(matches) != 1:
-        raise ValueError("it must hold exactly one quantity, such as 2 GB/s, 100K or 20 ms")
-    (match,) = matches
-    measure, unit, leftover = _unit(match[2] or "", bool(match[3]))
-    has_thousands = measure == "calls" and re.fullmatch(r"\d{1,3}(,\d{3})+", match[1])
-    digits = match[1].replace(",", "") if has_thousands else match[1]
-    if not re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)([eE].*)?", digits) or not Decimal(digits):
-        raise ValueError("expected a number above zero, with a decimal point and no commas")
-    quantity = Quantity(measure, float(Decimal(digits)) * unit[1], unit, bool(match[3]))
-    return quantity, f"{text[: match.start()]} {leftover} {text[match.end() :]}"
-
-
-def words_by_role(text: str, probes: set[str]) -> dict[str, str]:
-    words: dict[str, str] = {}
-    text = text.lower().replace("p99.9", "p999")
-    for probe in sorted(probes, key=len, reverse=True):
-        name = re.escape(probe.lower()).replace("_", "[ _-]")
-        if probe == "random_writes":  # as two words, this has always meant any probe that writes at random
-            name = "random[_-]writes"
-        text, found = re.subn(rf"(?<![a-z0-9]){name}(?![a-z0-9])", " ", text, count=1)
-        if found:
-            words["probe"] = probe
-            break
-    for word in re.findall(r"[<>]=?|[^\W_]+|[^\s\w:./,()-]", text):
-        if word not in MEANINGS:
-            meant = closest(word, [*MEANINGS, *probes])
-            raise ValueError(f"{word!r} is not a known word" + (f"; did you mean {meant}" if meant else ""))
-        role, meaning = MEANINGS[word]
-        if words.setdefault(role, meaning) != meaning:
-            raise ValueError(f"it says both {words[role]} and {meaning}; give each a line of its own")
-        if word in ("restore", "restart"):
-            words.setdefault("probe", "checkpoint")
-    return words
-
-
-def require_clear_scope(text: str) -> None:
-    """In "total read of the clients", the clients are named, but the rate is not that of each."""
-    words = re.findall(r"/|[^\W_]+", text.lower())
-    sums = [word for word in words if word in ("aggregate", "total", "job")]
-    sharers = [(before, word) for before, word in itertools.pairwise(["", *words]) if word in _SHARERS]
-    if any(before in ("per", "each", "a", "/") for before, _ in sharers):
-        return
-    for _, word in sharers:
-        if sums or word in _PLURAL_SHARERS:
-            each = MEANINGS[word][1]
-            raise ValueError(
-                f"{word!r} could mean each {each} or all of them. Write per {each}, or leave it out for the whole job"
-            )
-
-
-def _unit(word: str, per_second: bool) -> tuple[str, tuple[str, float], str]:
-    """The measure, the unit, and the word again if it was no unit."""
-    if word == "%":
-        return "percent", ("%", 1), ""
-    if word in _COUNTS:
-        return "calls", (f"{word} a second", _COUNTS[word]), ""
-    if re.fullmatch(r"(?i)[kmgtp]?i?(b|bit|bits|bps)", word):
-        if not re.fullmatch(r"[kKMGTP]?i?B(ps)?", word):
-            raise ValueError(f"{word} could mean bits or bytes; write GB/s (10^9 bytes) or GiB/s (2^30)")
-        if not per_second and not word.endswith("ps"):
-            raise ValueError(f"a rate needs a time, as in {word}/s")
-        return "bytes", (f"{word.removesuffix('ps')}/s", size_unit(word.removesuffix("ps"))), ""
-    if word and not per_second and word != "m":
-        with contextlib.suppress(ValueError):
-            return "seconds", (word, parse_seconds(f"1{word}")), ""
-    return "calls", ("a second", 1), word
-
-
 # A preset's one operation, where it has only one.
-PRESETS = {
+_PRESETS = {
     "checkpoint_writes": "write",
     "large_reads": "read",
     "random_reads": "read",
@@ -157,7 +79,6 @@ PRESETS = {
     "reads_during_writes": "read",
     **dict.fromkeys(("small_files", "shared_directory", "checkpoint", "training"), ""),
 }
-PERCENTILES = ("p50", "p90", "p99", "p99.9", "max")
 
 _COMMENTS = ("name", "title", "description", "notes")
 _EXACT_KEYS = ("metric", "statistic", "bound", "scope")
@@ -212,7 +133,7 @@ def read_spec(path: Path, probe_names: Collection[str]) -> Spec:
         text = ": ".join([*keys, "" if value is None else str(value)])
         try:
             text = _sentence_of(value) if isinstance(value, dict) else text
-            requirements.append(_parse(text, {*PRESETS, *probe_names} - MEANINGS.keys()))
+            requirements.append(_parse(text, {*_PRESETS, *probe_names} - _MEANINGS.keys()))
         except (ValueError, ArithmeticError) as error:
             raise InputError(f"cannot read {text!r:.100}: {error}.", str(path)) from None
     if not requirements:
@@ -245,9 +166,9 @@ def _sentence_of(entry: dict[str, Any]) -> str:
 
 def _parse(text: str, probes: set[str]) -> Requirement:
     period = _PERIOD.search(text)
-    quantity, rest = split_off_quantity(_PERIOD.sub(" sustained ", text, count=1))
-    words = words_by_role(rest, probes)
-    if implied := PRESETS.get(words.get("probe", "")):
+    quantity, rest = _split_off_quantity(_PERIOD.sub(" sustained ", text, count=1))
+    words = _words_by_role(rest, probes)
+    if implied := _PRESETS.get(words.get("probe", "")):
         words.setdefault("operation", implied)
     measure, unit = quantity.measure, quantity.unit
     if measure == "calls" and "per" in words and not {"operation", "probe", "calls", "metadata"} & words.keys():
@@ -260,7 +181,7 @@ def _parse(text: str, probes: set[str]) -> Requirement:
     else:
         statistic = _statistic_of_rate(words, quantity)
         if measure != "percent":
-            require_clear_scope(rest)
+            _require_clear_scope(rest)
     seconds = parse_seconds(period[1]) if period else 0
     requirement = Requirement(text, measure, quantity.value, unit, words, statistic, seconds)
     if words.get("bound") == ("least" if requirement.is_upper_bound else "most"):
@@ -286,7 +207,15 @@ def _statistic_of_time(words: dict[str, str], says_max: bool) -> str:
     return "max"
 
 
-def _statistic_of_rate(words: dict[str, str], quantity: Quantity) -> str:
+@dataclass(frozen=True)
+class _Quantity:
+    measure: str  # bytes (a second), calls (a second), seconds or percent
+    value: float
+    unit: tuple[str, float]  # as it was written, and what one of it is worth
+    is_per_second: bool  # whether the line says so
+
+
+def _statistic_of_rate(words: dict[str, str], quantity: _Quantity) -> str:
     statistic = words.get("statistic", "mean" if quantity.measure == "percent" else "aggregate")
     if statistic in PERCENTILES:
         raise ValueError("a percentile needs a time with its unit, such as 20 ms")
@@ -302,3 +231,74 @@ def _statistic_of_rate(words: dict[str, str], quantity: Quantity) -> str:
     if words.get("operation") in ("read", "write") and not has_unit:
         raise ValueError("give a unit, such as GB/s, GiB/s or IOPS")
     return statistic
+
+
+def _split_off_quantity(text: str) -> tuple[_Quantity, str]:
+    """It also returns the rest of the line."""
+    matches = list(_QUANTITY.finditer(text))
+    if len(matches) != 1:
+        raise ValueError("it must hold exactly one quantity, such as 2 GB/s, 100K or 20 ms")
+    (match,) = matches
+    measure, unit, leftover = _unit(match[2] or "", bool(match[3]))
+    has_thousands = measure == "calls" and re.fullmatch(r"\d{1,3}(,\d{3})+", match[1])
+    digits = match[1].replace(",", "") if has_thousands else match[1]
+    if not re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)([eE].*)?", digits) or not Decimal(digits):
+        raise ValueError("expected a number above zero, with a decimal point and no commas")
+    quantity = _Quantity(measure, float(Decimal(digits)) * unit[1], unit, bool(match[3]))
+    return quantity, f"{text[: match.start()]} {leftover} {text[match.end() :]}"
+
+
+def _words_by_role(text: str, probes: set[str]) -> dict[str, str]:
+    words: dict[str, str] = {}
+    text = text.lower().replace("p99.9", "p999")
+    for probe in sorted(probes, key=len, reverse=True):
+        name = re.escape(probe.lower()).replace("_", "[ _-]")
+        if probe == "random_writes":  # as two words, this has always meant any probe that writes at random
+            name = "random[_-]writes"
+        text, found = re.subn(rf"(?<![a-z0-9]){name}(?![a-z0-9])", " ", text, count=1)
+        if found:
+            words["probe"] = probe
+            break
+    for word in re.findall(r"[<>]=?|[^\W_]+|[^\s\w:./,()-]", text):
+        if word not in _MEANINGS:
+            meant = closest(word, [*_MEANINGS, *probes])
+            raise ValueError(f"{word!r} is not a known word" + (f"; did you mean {meant}" if meant else ""))
+        role, meaning = _MEANINGS[word]
+        if words.setdefault(role, meaning) != meaning:
+            raise ValueError(f"it says both {words[role]} and {meaning}; give each a line of its own")
+        if word in ("restore", "restart"):
+            words.setdefault("probe", "checkpoint")
+    return words
+
+
+def _require_clear_scope(text: str) -> None:
+    """In "total read of the clients", the clients are named, but the rate is not that of each."""
+    words = re.findall(r"/|[^\W_]+", text.lower())
+    sums = [word for word in words if word in ("aggregate", "total", "job")]
+    sharers = [(before, word) for before, word in itertools.pairwise(["", *words]) if word in _SHARERS]
+    if any(before in ("per", "each", "a", "/") for before, _ in sharers):
+        return
+    for _, word in sharers:
+        if sums or word in _PLURAL_SHARERS:
+            each = _MEANINGS[word][1]
+            raise ValueError(
+                f"{word!r} could mean each {each} or all of them. Write per {each}, or leave it out for the whole job"
+            )
+
+
+def _unit(word: str, per_second: bool) -> tuple[str, tuple[str, float], str]:
+    """The measure, the unit, and the word again if it was no unit."""
+    if word == "%":
+        return "percent", ("%", 1), ""
+    if word in _COUNTS:
+        return "calls", (f"{word} a second", _COUNTS[word]), ""
+    if re.fullmatch(r"(?i)[kmgtp]?i?(b|bit|bits|bps)", word):
+        if not re.fullmatch(r"[kKMGTP]?i?B(ps)?", word):
+            raise ValueError(f"{word} could mean bits or bytes; write GB/s (10^9 bytes) or GiB/s (2^30)")
+        if not per_second and not word.endswith("ps"):
+            raise ValueError(f"a rate needs a time, as in {word}/s")
+        return "bytes", (f"{word.removesuffix('ps')}/s", size_unit(word.removesuffix("ps"))), ""
+    if word and not per_second and word != "m":
+        with contextlib.suppress(ValueError):
+            return "seconds", (word, parse_seconds(f"1{word}")), ""
+    return "calls", ("a second", 1), word

@@ -13,6 +13,8 @@ from dlio_benchmark.units import format_table
 
 RANKS = "ranks"  # what the scaling runs of `dlio tune` sweep
 
+_LEVEL_SHARE = 0.9  # of the best rate
+
 
 @dataclass(frozen=True)
 class Point:
@@ -63,19 +65,6 @@ class SweepResult:
         return f"{format_table(self.rows())}\n\n{verdict}"
 
 
-def sweeps_in(runs: list[Run]) -> list[SweepResult]:
-    sweeps: dict[tuple[str, ...], dict[tuple[str, ...], Point]] = {}
-    for run in runs:
-        if (sweep := run.summary.sweep) and sweep.values and list(sweep.values) != [RANKS]:
-            values = {key: str(value).strip("'") for key, value in sweep.values.items()}
-            points = sweeps.setdefault((sweep.id, *values), {})
-            points.setdefault(tuple(values.values()), Point(values, [])).runs.append(run)
-    return [SweepResult(list(points.values())) for points in sweeps.values()]
-
-
-_LEVEL = 0.9
-
-
 @dataclass(frozen=True)
 class ScalingPoint:
     ranks: int
@@ -86,6 +75,16 @@ class ScalingPoint:
     @property
     def rate(self) -> float:
         return median(self.rates)
+
+
+def sweeps_in(runs: list[Run]) -> list[SweepResult]:
+    sweeps: dict[tuple[str, ...], dict[tuple[str, ...], Point]] = {}
+    for run in runs:
+        if (sweep := run.summary.sweep) and sweep.values and list(sweep.values) != [RANKS]:
+            values = {key: str(value).strip("'") for key, value in sweep.values.items()}
+            points = sweeps.setdefault((sweep.id, *values), {})
+            points.setdefault(tuple(values.values()), Point(values, [])).runs.append(run)
+    return [SweepResult(list(points.values())) for points in sweeps.values()]
 
 
 def scaling_of(measured: Measured) -> list[ScalingPoint]:
@@ -101,7 +100,7 @@ def scaling_of(measured: Measured) -> list[ScalingPoint]:
 
 def levelling_point(rates: Sequence[float]) -> int | None:
     """The first point within 10% of the best. None if that is the last one, as the rate may still be rising."""
-    first = next(index for index, rate in enumerate(rates) if rate >= _LEVEL * max(rates))
+    first = next(index for index, rate in enumerate(rates) if rate >= _LEVEL_SHARE * max(rates))
     return first if first < len(rates) - 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Users' text stays text, in each format that it is written to."""
+"""Text for a terminal, Markdown, CSV and JUnit XML. What came from a user stays text in each of them."""
 
 import csv
 import io
@@ -8,6 +8,12 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+class TestCase(NamedTuple):
+    name: str
+    problem: str | None  # "failure" or "error"
+    message: str
 
 
 def printable(value: object) -> str:
@@ -40,12 +46,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-class TestCase(NamedTuple):
-    name: str
-    problem: str | None  # "failure" or "error"
-    message: str
 
 
 def junit(name: str, cases: Sequence[TestCase], output: str) -> str:

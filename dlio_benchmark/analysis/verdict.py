@@ -1,6 +1,7 @@
 """From samples to a verdict on one metric: the estimate of its change, and what that interval allows one to say.
 
-All of them work on logarithms, which make a change a ratio and tame the skew that timing noise has.
+Estimates work on logarithms, which make a change a ratio and tame the skew that timing noise has. An interval is
+widened for the number of `metrics` that are judged together.
 """
 
 import math
@@ -10,7 +11,21 @@ from statistics import fmean, variance
 
 from dlio_benchmark.extras import require
 
-ALPHA = 0.05
+SITTING_SECONDS = 3600  # runs that start within this time are one sitting
+
+_ALPHA = 0.05
+
+_DRIFT_RATIO = 1.4  # the deviation of a sitting's mean, over that of one sample
+_ALLOWANCE_WEIGHT = 2  # it counts as much as this many sittings
+_LEAST_DEGREES = {"between runs": 2, "within runs": 4}
+_POWER = 0.8
+
+_LEAST_PAIRS = 4
+_PRECISION = 1.0  # of the mixture; it makes the interval tightest for changes about as large as the noise
+_POWER_QUANTILE = 0.84  # of the normal distribution, at four out of five
+
+Sitting = Sequence[Sequence[float]]  # the samples of each run
+Side = Sequence[Sitting]
 
 
 @dataclass(frozen=True)
@@ -65,85 +80,13 @@ class Judgement:
     more_samples: int  # independent ones for each side: pairs, or runs that are hours apart
 
 
-def percent(log_ratio: float) -> float:
-    return 100 * math.expm1(min(log_ratio, 100))
-
-
-def judge(estimate: Estimate, goal: Goal) -> Judgement:
-    verdict, reason = _verdict(estimate, goal)
-    change, width = estimate.change, estimate.half_width
-    return Judgement(
-        verdict,
-        math.exp(estimate.base),
-        math.exp(estimate.new),
-        percent(change),
-        None if width is None else (percent(change - width), percent(change + width)),
-        estimate.noise,
-        reason,
-        goal.threshold_percent,
-        None if width is None else abs(percent(-goal.sign * detectable_loss(estimate, goal))),
-        _more_needed(estimate, goal) if verdict == "inconclusive" else 0,
-    )
-
-
-def detectable_loss(estimate: Estimate, goal: Goal) -> float:
-    return max(estimate.detectable or 0, goal.least_loss)
-
-
-def _verdict(estimate: Estimate, goal: Goal) -> tuple[str, str]:
-    """Every verdict rests on the one interval that is shown."""
-    gain, width = goal.sign * estimate.change, estimate.half_width
-    if width is None:
-        return "inconclusive", "too few samples to tell noise from change"
-    if gain <= -goal.least_loss and gain + width < 0:
-        return "regressed", "significant, and past the threshold"
-    if gain >= goal.least_gain and gain - width > 0:
-        return "improved", "significant, and past the threshold"
-    if gain - width > -goal.least_loss:
-        return "unchanged", f"{goal.loss_text(goal.least_loss)} is ruled out"
-    return "inconclusive", f"these runs could have detected {goal.loss_text(detectable_loss(estimate, goal))}"
-
-
-def _more_needed(estimate: Estimate, goal: Goal) -> int:
-    """An interval narrows with the root of the count."""
-    if estimate.detectable is None:
-        return 2
-    gain = goal.sign * estimate.change
-    margin = -gain if gain <= -goal.least_loss else max(gain + goal.least_loss, goal.least_loss / 2)
-    return max(1, math.ceil(estimate.count * (estimate.detectable / margin) ** 2) - estimate.count)
-
-
-# The change between two sides that ran one after the other, with an allowance for drift.
-#
-# Storage drifts over minutes, so the runs of one sitting share an error that no number of them averages away. That
-# error cannot be seen within the sitting, so it is taken to be in proportion to the noise that can. Where a side has
-# several sittings, the drift between them takes over from that allowance.
-
-SITTING_SECONDS = 3600
-
-_DRIFT_RATIO = 1.4  # the deviation of a sitting's mean, over that of one sample
-_ALLOWANCE_WEIGHT = 2  # it counts as much as this many sittings
-_LEAST_DEGREES = {"between runs": 2, "within runs": 4}
-_POWER = 0.8
-
-Sitting = Sequence[Sequence[float]]  # the samples of each run
-Side = Sequence[Sitting]
-
-
-@dataclass(frozen=True)
-class _Spread:
-    variance: float
-    degrees: float
-
-    @classmethod
-    def within(cls, groups: Sequence[Sequence[float]]) -> "_Spread":
-        degrees = sum(len(group) - 1 for group in groups)
-        squares = sum((len(group) - 1) * variance(group) for group in groups if len(group) > 1)
-        return cls(squares / max(1, degrees), degrees)
-
-
 def drifting_estimate(base: Side, new: Side, metrics: int = 1, patterned: bool = False) -> Estimate:
-    """The interval is widened for the number of `metrics` judged together."""
+    """The change between two sides that ran one after the other, with an allowance for drift.
+
+    Storage drifts over minutes, so the runs of one sitting share an error that no number of them averages away. That
+    error cannot be seen within the sitting, so it is taken to be in proportion to the noise that can. Where a side has
+    several sittings, the drift between them takes over from that allowance.
+    """
     sides = [[[list(map(math.log, run)) for run in sitting] for sitting in side] for side in (base, new)]
     runs = [run for side in sides for sitting in side for run in sitting]
     run_means = [[list(map(fmean, sitting)) for sitting in side] for side in sides]
@@ -169,9 +112,87 @@ def drifting_estimate(base: Side, new: Side, metrics: int = 1, patterned: bool =
         _Spread(seen_share * per_sitting * of_sittings.variance, of_sittings.degrees),
     ]
     error, degrees = _combined(parts)
-    half_width = error * _t_quantile(1 - ALPHA / 2 / metrics, degrees)
+    half_width = error * _t_quantile(1 - _ALPHA / 2 / metrics, degrees)
     detectable = half_width + error * _t_quantile(_POWER, degrees)
     return Estimate(before, after, noise, half_width, detectable, min(map(len, sides)))
+
+
+def paired_estimate(pairs: Sequence[tuple[float, float]], metrics: int = 1) -> Estimate:
+    """The change between two sides that took turns, as an interval that may be looked at after every pair.
+
+    It is the confidence sequence of the t-test with a Gaussian mixture (Lindon and others, arXiv 2210.08589). The
+    chance that it ever misses the true change, over any number of looks, is at most alpha. A pair is A's value and B's.
+    """
+    logs = [(math.log(a), math.log(b)) for a, b in pairs]
+    base, new, count = fmean(a for a, _ in logs), fmean(b for _, b in logs), len(logs)
+    spread = math.sqrt(fmean((b - a - (new - base)) ** 2 for a, b in logs))
+    weight = count + _PRECISION
+    level = ((_ALPHA / metrics) ** 2 * _PRECISION / weight) ** (1 / count)
+    if count < _LEAST_PAIRS or level * weight <= _PRECISION:
+        return Estimate(base, new, "between pairs", count=count)
+    half_width = spread * math.sqrt(weight * (1 - level) / (level * weight - _PRECISION))
+    detectable = half_width + _POWER_QUANTILE * spread / math.sqrt(count)
+    return Estimate(base, new, "between pairs", half_width, detectable, count)
+
+
+def judge(estimate: Estimate, goal: Goal) -> Judgement:
+    verdict, reason = _verdict(estimate, goal)
+    change, width = estimate.change, estimate.half_width
+    return Judgement(
+        verdict,
+        math.exp(estimate.base),
+        math.exp(estimate.new),
+        percent(change),
+        None if width is None else (percent(change - width), percent(change + width)),
+        estimate.noise,
+        reason,
+        goal.threshold_percent,
+        None if width is None else abs(percent(-goal.sign * _detectable_loss(estimate, goal))),
+        _more_needed(estimate, goal) if verdict == "inconclusive" else 0,
+    )
+
+
+def percent(log_ratio: float) -> float:
+    return 100 * math.expm1(min(log_ratio, 100))
+
+
+def _detectable_loss(estimate: Estimate, goal: Goal) -> float:
+    return max(estimate.detectable or 0, goal.least_loss)
+
+
+def _verdict(estimate: Estimate, goal: Goal) -> tuple[str, str]:
+    """Every verdict rests on the one interval that is shown."""
+    gain, width = goal.sign * estimate.change, estimate.half_width
+    if width is None:
+        return "inconclusive", "too few samples to tell noise from change"
+    if gain <= -goal.least_loss and gain + width < 0:
+        return "regressed", "significant, and past the threshold"
+    if gain >= goal.least_gain and gain - width > 0:
+        return "improved", "significant, and past the threshold"
+    if gain - width > -goal.least_loss:
+        return "unchanged", f"{goal.loss_text(goal.least_loss)} is ruled out"
+    return "inconclusive", f"these runs could have detected {goal.loss_text(_detectable_loss(estimate, goal))}"
+
+
+def _more_needed(estimate: Estimate, goal: Goal) -> int:
+    """An interval narrows with the root of the count."""
+    if estimate.detectable is None:
+        return 2
+    gain = goal.sign * estimate.change
+    margin = -gain if gain <= -goal.least_loss else max(gain + goal.least_loss, goal.least_loss / 2)
+    return max(1, math.ceil(estimate.count * (estimate.detectable / margin) ** 2) - estimate.count)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    variance: float
+    degrees: float
+
+    @classmethod
+    def within(cls, groups: Sequence[Sequence[float]]) -> "_Spread":
+        degrees = sum(len(group) - 1 for group in groups)
+        squares = sum((len(group) - 1) * variance(group) for group in groups if len(group) > 1)
+        return cls(squares / max(1, degrees), degrees)
 
 
 def _unpatterned_spread(runs: list[list[float]]) -> _Spread:
@@ -194,28 +215,3 @@ def _t_quantile(probability: float, degrees: float) -> float:
     from scipy.special import stdtrit  # at a fifth of scipy.stats' import time
 
     return float(stdtrit(degrees, probability))
-
-
-# The change between two sides that took turns, as an interval that may be looked at after every pair.
-#
-# It is the confidence sequence of the t-test with a Gaussian mixture (Lindon and others, arXiv 2210.08589). The chance
-# that it ever misses the true change, over any number of looks, is at most alpha.
-
-LEAST_PAIRS = 4
-
-_PRECISION = 1.0  # of the mixture; it makes the interval tightest for changes about as large as the noise
-_POWER_QUANTILE = 0.84  # of the normal distribution, at four out of five
-
-
-def paired_estimate(pairs: Sequence[tuple[float, float]], metrics: int = 1) -> Estimate:
-    """A pair is side A's value and side B's. The interval is widened for the number of `metrics` judged together."""
-    logs = [(math.log(a), math.log(b)) for a, b in pairs]
-    base, new, count = fmean(a for a, _ in logs), fmean(b for _, b in logs), len(logs)
-    spread = math.sqrt(fmean((b - a - (new - base)) ** 2 for a, b in logs))
-    weight = count + _PRECISION
-    level = ((ALPHA / metrics) ** 2 * _PRECISION / weight) ** (1 / count)
-    if count < LEAST_PAIRS or level * weight <= _PRECISION:
-        return Estimate(base, new, "between pairs", count=count)
-    half_width = spread * math.sqrt(weight * (1 - level) / (level * weight - _PRECISION))
-    detectable = half_width + _POWER_QUANTILE * spread / math.sqrt(count)
-    return Estimate(base, new, "between pairs", half_width, detectable, count)

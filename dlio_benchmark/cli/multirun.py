@@ -20,10 +20,8 @@ def without_done(requests: list[Request], ranks: int) -> tuple[list[Request], li
     if requests[0].folder_is_default:
         raise InputError("--skip-done needs the folder of the earlier sweep. Give hydra.run.dir=FOLDER.")
     found = [_finished_run(request, ranks) for request in requests]
-    done, left = (
-        [run for run in found if run],
-        [request for request, run in zip(requests, found, strict=True) if not run],
-    )
+    done = [run for run in found if run]
+    left = [request for request, run in zip(requests, found, strict=True) if not run]
     print(f"{len(done):,} of {len(requests):,} runs are already done.", file=sys.stderr)
     if done and (earlier := done[0].summary.sweep):
         left = [

@@ -1,4 +1,4 @@
-"""From `dlio_benchmark`'s command line to checked requests, with the config files that record each."""
+"""From a command line, or a result that is to be run again, to checked requests with the files that record each."""
 
 import os
 import secrets
@@ -31,46 +31,6 @@ _ACTING_KEYS = {
     "run.replace_unmarked": "consent to replacing files",
     "storage.endpoint_uris": "an endpoint",
 }
-
-
-def workload_again(recorded: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A result may come from anywhere, so whatever would run a program or reach a server must be given again."""
-    given = {modern_key(key): value for key, value in flatten(overrides).items()}
-    kept = {
-        key: value
-        for key, value in _with_plain_durations(recorded).items()
-        if key not in _NOT_REPEATED and not any(f"{key}.".startswith(f"{other}.") for other in given)
-    }
-    if risks := {key: risk for key, value in kept.items() if (risk := _risk(key, value))}:
-        held = " and ".join(f"{key} ({risk})" for key, risk in risks.items())
-        remedy = " ".join(f"workload.{key}=VALUE" for key in risks)
-        raise InputError(
-            f"the baseline sets {held}, and such a value is never taken from a file. Give it again: {remedy}"
-        )
-    return nested(kept | given)
-
-
-def _risk(key: str, value: object) -> str | None:
-    if key in _ACTING_KEYS and value:
-        return _ACTING_KEYS[key]
-    if HIDDEN in str(value):
-        return "a redacted value"
-    if key.startswith("storage.storage_options.") and ("endpoint" in key.lower() or "://" in str(value)):
-        return "an endpoint"
-    return None
-
-
-def _with_plain_durations(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A time that is drawn is recorded by its distribution and parameters, but given by their names."""
-    settings = dict(recorded)
-    for key in [key.removesuffix(".distribution") for key in recorded if key.endswith(".distribution")]:
-        kind, parameters = settings.pop(f"{key}.distribution"), settings.pop(f"{key}.parameters", None)
-        names = DISTRIBUTIONS.get(str(kind), ())
-        settings[f"{key}.type"] = kind
-        if isinstance(parameters, list | tuple):
-            settings |= {f"{key}.{name}": value for name, value in zip(names, parameters, strict=False)}
-    return settings
-
 
 _PROBE_KINDS = ("bandwidth", "metadata")
 
@@ -118,24 +78,21 @@ def request_again(
     return _request(command, overrides, replace(given, workload=workload), config_dir, probes=probes)
 
 
-def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) -> dict[str, Any]:
-    """As a probe ran. The first release recorded only the suite's own keys, which override each preset's."""
-    if summary.suite_settings and name in summary.suite_settings:
-        return summary.suite_settings[name]
-    own: dict[str, Any] = nested(summary.settings).get(kind) or {}
-    if own.get("name") == name:
-        return own
-    defaults = asdict(getattr(Settings(), kind))
-    preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
-    return preset | {key: value for key, value in own.items() if value != defaults.get(key)}
-
-
-def _repeated(request: Request) -> list[Request]:
-    if (count := request.settings.run.repeat) == 1:
-        return [request]
-    return [
-        replace(request, result_folder=os.path.join(request.result_folder, str(number + 1))) for number in range(count)
-    ]
+def workload_again(recorded: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A result may come from anywhere, so whatever would run a program or reach a server must be given again."""
+    given = {modern_key(key): value for key, value in flatten(overrides).items()}
+    kept = {
+        key: value
+        for key, value in _with_plain_durations(recorded).items()
+        if key not in _NOT_REPEATED and not any(f"{key}.".startswith(f"{other}.") for other in given)
+    }
+    if risks := {key: risk for key, value in kept.items() if (risk := _risk(key, value))}:
+        held = " and ".join(f"{key} ({risk})" for key, risk in risks.items())
+        remedy = " ".join(f"workload.{key}=VALUE" for key in risks)
+        raise InputError(
+            f"the baseline sets {held}, and such a value is never taken from a file. Give it again: {remedy}"
+        )
+    return nested(kept | given)
 
 
 def as_yaml(content: object) -> str:
@@ -177,6 +134,14 @@ def _request(
     return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
 
 
+def _repeated(request: Request) -> list[Request]:
+    if (count := request.settings.run.repeat) == 1:
+        return [request]
+    return [
+        replace(request, result_folder=os.path.join(request.result_folder, str(number + 1))) for number in range(count)
+    ]
+
+
 def _probes(
     settings: Settings, raw: dict[str, Any], config_dir: str | None
 ) -> list[BandwidthSettings | MetadataSettings]:
@@ -196,3 +161,37 @@ def _probes(
     if len({probe.name for probe in probes}) < len(probes):
         raise InputError("two probes have the same name. Give each its own bandwidth.name or metadata.name.")
     return probes
+
+
+def _risk(key: str, value: object) -> str | None:
+    if key in _ACTING_KEYS and value:
+        return _ACTING_KEYS[key]
+    if HIDDEN in str(value):
+        return "a redacted value"
+    if key.startswith("storage.storage_options.") and ("endpoint" in key.lower() or "://" in str(value)):
+        return "an endpoint"
+    return None
+
+
+def _with_plain_durations(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A time that is drawn is recorded by its distribution and parameters, but given by their names."""
+    settings = dict(recorded)
+    for key in [key.removesuffix(".distribution") for key in recorded if key.endswith(".distribution")]:
+        kind, parameters = settings.pop(f"{key}.distribution"), settings.pop(f"{key}.parameters", None)
+        names = DISTRIBUTIONS.get(str(kind), ())
+        settings[f"{key}.type"] = kind
+        if isinstance(parameters, list | tuple):
+            settings |= {f"{key}.{name}": value for name, value in zip(names, parameters, strict=False)}
+    return settings
+
+
+def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) -> dict[str, Any]:
+    """As a probe ran. The first release recorded only the suite's own keys, which override each preset's."""
+    if summary.suite_settings and name in summary.suite_settings:
+        return summary.suite_settings[name]
+    own: dict[str, Any] = nested(summary.settings).get(kind) or {}
+    if own.get("name") == name:
+        return own
+    defaults = asdict(getattr(Settings(), kind))
+    preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
+    return preset | {key: value for key, value in own.items() if value != defaults.get(key)}

@@ -19,18 +19,6 @@ from dlio_benchmark.results.schema.summary import Pair
 from dlio_benchmark.runtime.request import Request
 
 
-def orders(chance: random.Random) -> Iterator[str]:
-    """Of each two pairs, each side goes first in one. A run of luck then cannot turn going first into a verdict."""
-    while True:
-        yield from chance.sample(["ab", "ba"], 2)
-
-
-def is_decided(judgement: Judgement, goal: Goal) -> bool:
-    """A drop is ruled out before a gain is established, so what looks like a gain is given more pairs."""
-    looks_better = goal.sign * judgement.change_percent >= goal.threshold_percent
-    return judgement.verdict != "inconclusive" and not (judgement.verdict == "unchanged" and looks_better)
-
-
 def prepare_sides(
     experiment: Experiment,
     requests: dict[str, Request],
@@ -84,6 +72,18 @@ def take_turns(
     if comparison.verdict == "inconclusive" and not is_settled:
         comparison.warnings.append("The budget is spent. Raise --budget or --threshold, or choose fewer metrics.")
     return comparison
+
+
+def orders(chance: random.Random) -> Iterator[str]:
+    """Of each two pairs, each side goes first in one. A run of luck then cannot turn going first into a verdict."""
+    while True:
+        yield from chance.sample(["ab", "ba"], 2)
+
+
+def is_decided(judgement: Judgement, goal: Goal) -> bool:
+    """A drop is ruled out before a gain is established, so what looks like a gain is given more pairs."""
+    looks_better = goal.sign * judgement.change_percent >= goal.threshold_percent
+    return judgement.verdict != "inconclusive" and not (judgement.verdict == "unchanged" and looks_better)
 
 
 def _as_recorded(switches: dict[str, str]) -> dict[str, str]:

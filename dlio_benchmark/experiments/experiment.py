@@ -33,62 +33,6 @@ from dlio_benchmark.workloads.runner import Runner, run_job
 T = TypeVar("T")
 
 
-class MainThread:
-    """The two threads take turns, so they never touch the group at the same time."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._wanted = threading.Semaphore(0)
-        self._call: Callable[[], Any] | None = None
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def serve(self, body: Callable[[], T]) -> T:
-        """On the main thread. It keeps watch while `body` runs, and gives that function's result or its error."""
-        outcome: Future[T] = Future()
-
-        def run_body() -> None:
-            try:
-                outcome.set_result(body())
-            except BaseException as error:
-                outcome.set_exception(error)
-            self._hand_over(None)  # never answered: the watchdog reads this thread's clock, so it must not end
-
-        thread = threading.Thread(target=run_body, daemon=True)
-        thread.start()
-        while True:
-            self._group.wait_for_own(lambda seconds: self._wanted.acquire(timeout=seconds), computing=thread)
-            if not self._call:
-                return outcome.result()
-            self._answers.put(self._call())
-
-    def call(self, function: Callable[[], T]) -> T:
-        """From within `body`. An error ends the job, and then this does not return."""
-        answer: T = self._hand_over(function)
-        return answer
-
-    def _hand_over(self, function: Callable[[], Any] | None) -> Any:
-        self._call = function
-        self._wanted.release()
-        return self._answers.get()
-
-
-def run_experiment(lead: Callable[["Experiment"], int]) -> int:
-    """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
-
-    def job(runner: Runner) -> int:
-        runner.group.allow_narrowing()
-        experiment = Experiment(runner)
-        if runner.group.is_root:
-            status = experiment.serve(lead)
-            runner.group.broadcast(None)
-            return status
-        while order := runner.group.broadcast(None):
-            order(experiment)
-        return EXIT_OK
-
-    return run_job("dlio", job)
-
-
 class Experiment:
     """Every rank has one, but only rank 0 calls its public methods."""
 
@@ -96,7 +40,7 @@ class Experiment:
         self.ranks = runner.group.size
         self._runner, self._group = runner, runner.group
         self._switch: Switch | None = None
-        self._main = MainThread(runner.group)
+        self._main = _MainThread(runner.group)
 
     def serve(self, lead: Callable[["Experiment"], int]) -> int:
         return self._main.serve(partial(lead, self))
@@ -104,7 +48,7 @@ class Experiment:
     def check(self, request: Request, options: CompareOptions) -> None:
         """Refuse what cannot work, before any I/O."""
         self._main.call(partial(self._runner.check, [request]))
-        if not (rates := [name for workload in workloads_for(request) for name in workload.rate_names()]):
+        if not (rates := rate_names(request)):
             raise InputError("this workload only generates data, so it measures nothing. Choose one that trains.")
         options.thresholds(rates)
 
@@ -170,6 +114,28 @@ class Budget:
         return self.left_seconds > lap_seconds
 
 
+def run_experiment(lead: Callable[[Experiment], int]) -> int:
+    """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
+
+    def job(runner: Runner) -> int:
+        runner.group.allow_narrowing()
+        experiment = Experiment(runner)
+        if runner.group.is_root:
+            status = experiment.serve(lead)
+            runner.group.broadcast(None)
+            return status
+        while order := runner.group.broadcast(None):
+            order(experiment)
+        return EXIT_OK
+
+    return run_job("dlio", job)
+
+
+def rate_names(request: Request) -> list[str]:
+    """Of the series that a run of it will have."""
+    return [name for workload in workloads_for(request) for name in workload.rate_names()]
+
+
 def results_folder(chosen: str | None, name: str) -> Path:
     if chosen:
         return Path(os.path.abspath(os.path.expanduser(chosen)))
@@ -206,3 +172,42 @@ def single_sample(request: Request) -> Request:
         ),
         probes=[replace(probe, iterations=1) for probe in request.probes],
     )
+
+
+class _MainThread:
+    """The two threads take turns, so they never touch the group at the same time."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._wanted = threading.Semaphore(0)
+        self._call: Callable[[], Any] | None = None
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def serve(self, body: Callable[[], T]) -> T:
+        """On the main thread. It keeps watch while `body` runs, and gives that function's result or its error."""
+        outcome: Future[T] = Future()
+
+        def run_body() -> None:
+            try:
+                outcome.set_result(body())
+            except BaseException as error:
+                outcome.set_exception(error)
+            self._hand_over(None)  # never answered: the watchdog reads this thread's clock, so it must not end
+
+        thread = threading.Thread(target=run_body, daemon=True)
+        thread.start()
+        while True:
+            self._group.wait_for_own(lambda seconds: self._wanted.acquire(timeout=seconds), computing=thread)
+            if not self._call:
+                return outcome.result()
+            self._answers.put(self._call())
+
+    def call(self, function: Callable[[], T]) -> T:
+        """From within `body`. An error ends the job, and then this does not return."""
+        answer: T = self._hand_over(function)
+        return answer
+
+    def _hand_over(self, function: Callable[[], Any] | None) -> Any:
+        self._call = function
+        self._wanted.release()
+        return self._answers.get()

@@ -3,8 +3,7 @@
 import itertools
 from pathlib import Path
 
-from dlio_benchmark.analysis.changes import mixed_settings
-from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
+from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare, mixed_settings
 from dlio_benchmark.analysis.compare_output import progress_line
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError

@@ -1,4 +1,7 @@
-"""The best settings for a storage system, and the number of ranks at which it saturates."""
+"""The best settings for a storage system, and the number of ranks at which it saturates.
+
+The candidates of a grid race, the winner takes turns with the default, and the better one runs on fewer ranks too.
+"""
 
 import itertools
 import math
@@ -19,63 +22,35 @@ from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import BenchmarkError, InputError
 from dlio_benchmark.experiments.ab import take_turns
-from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number, single_sample
+from dlio_benchmark.experiments.experiment import Budget, Experiment, first_free_number, rate_names, single_sample
 from dlio_benchmark.io.storage.abilities import try_mount
 from dlio_benchmark.machine import nearest_existing
 from dlio_benchmark.mpi.launcher import cpu_binding
 from dlio_benchmark.notices import REMEDIES, Notice
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.summary import Sweep
+from dlio_benchmark.results.schema.training import WALL_SAMPLES
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.registry import workloads_for
 
+# The default grids:
 _THREADS = ["1", "2", "4", "8"]
 _CALL_SIZES = ["256KiB", "1MiB", "4MiB", "16MiB"]
 _PART_SIZES = ["8MiB", "16MiB", "32MiB"]
 
-
-def default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
-    """The values of each key. A probe keeps its transfer size, since that is what it is about."""
-    settings, is_s3 = request.settings, request.settings.storage.back_end.is_object_store
-    can_be_direct = settings.storage.back_end.is_buffered and _takes_direct_io(
-        str(first_run.environment.get("storage.location"))
-    )
-    if request.probes:
-        if not any(isinstance(probe, BandwidthSettings) for probe in request.probes):
-            return {}
-        return {"streaming.threads": _THREADS} | ({"bandwidth.direct": ["false", "true"]} if can_be_direct else {})
-    if request.workflow.train:
-        grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
-        return grid | ({"reader.odirect": ["false", "true"]} if can_be_direct else {})
-    if settings.run.by_library:  # a library chooses its own calls
-        return {}
-    grid = {"streaming.threads": _THREADS, "streaming.chunk_size": _PART_SIZES if is_s3 else _CALL_SIZES}
-    return grid | ({"storage.storage_type": [settings.storage.storage_type, DIRECT]} if can_be_direct else {})
-
-
-def thread_keys(grid: dict[str, list[str]]) -> list[str]:
-    """The keys in which it compares counts of threads."""
-    return [key for key, values in grid.items() if key.endswith("threads") and len(values) > 1]
-
-
-def fits_in_memory(request: Request) -> bool:
-    streaming = request.settings.streaming
-    sizes = [probe.transfer_size for probe in request.probes if isinstance(probe, BandwidthSettings)]
-    threads = streaming.threads or 1
-    return threads == 1 or threads * max(sizes or [streaming.chunk_size or 0]) <= streaming.memory_limit
-
-
-def _takes_direct_io(folder: str) -> bool:
-    try:
-        return try_mount(nearest_existing(folder), direct=True).random_writes
-    except (BenchmarkError, OSError):
-        return False
-
-
+# The race:
 _MOST_ROUNDS = 5
 _CLEAR_LOSS = 0.7  # of the best, in the first round; the gap that counts as clear shrinks as the samples add up
 _KEPT_SHARE = 1 / 3
 _FINALISTS = 3
+
+_MOST_CANDIDATES = 1000
+_SEARCH_SHARE, _CONFIRMATION_SHARE = 0.55, 0.5  # each of the time that is left
+_MOST_PAIRS = 30
+_SCALING_ROUNDS = 3
+_WHY_BOUND = "each rank is bound to one core, on which its threads can only take turns"
+
+RequestFor = Callable[[list[str]], Request]  # from more overrides
 
 
 @dataclass
@@ -99,57 +74,7 @@ class Candidate:
 
     @property
     def is_refuted(self) -> bool:
-        return any(is_refuted(series.trust, self.allowed) for series in self.measured)
-
-
-def is_refuted(trust: Trust, allowed: Collection[str]) -> bool:
-    return trust.level == "refuted" and not set(trust.reasons) <= set(allowed)
-
-
-def race(
-    experiment: Experiment, candidates: list[Candidate], metric: str, budget: Budget, folder: Path
-) -> Candidate | None:
-    """None if every figure is refuted. The order is random in each round, so that drift favours none."""
-    sweep_id, runners = secrets.token_hex(8), list(candidates)
-    for round_number in range(1, _MOST_ROUNDS + 1):
-        for candidate in random.sample(runners, len(runners)):
-            sweep = Sweep(sweep_id, candidates.index(candidate), redact_settings(candidate.values))
-            run = experiment.run(replace(candidate.request, sweep=sweep), folder / str(first_free_number(folder)))
-            if series := metrics_of(run).get(metric):
-                candidate.measured.append(series)
-                figure = amount(geometric_mean(series.samples), series.unit)
-                experiment.say(
-                    f"round {round_number}: {figure}, {series.trust.level}: "
-                    + " ".join(redact_arguments(candidate.overrides))
-                )
-            if not budget.allows_another():
-                return next(iter(_ranked(runners)), None)
-        runners = _survivors(_ranked(runners), round_number)
-        if len(runners) <= 1:
-            break
-    return next(iter(runners), None)
-
-
-def _ranked(runners: list[Candidate]) -> list[Candidate]:
-    sound = [candidate for candidate in runners if candidate.measured and not candidate.is_refuted]
-    return sorted(sound, key=lambda candidate: -candidate.score)
-
-
-def _survivors(ranked: list[Candidate], rounds: int) -> list[Candidate]:
-    if not ranked:
-        return []
-    least_score = ranked[0].score * _CLEAR_LOSS ** (1 / rounds)
-    most = max(_FINALISTS, math.ceil(_KEPT_SHARE * len(ranked)))
-    return [candidate for candidate in ranked[:most] if candidate.score >= least_score]
-
-
-_MOST_CANDIDATES = 1000
-_SEARCH_SHARE, _CONFIRMATION_SHARE = 0.55, 0.5  # each of the time that is left
-_MOST_PAIRS = 30
-_SCALING_ROUNDS = 3
-_BOUND = "each rank is bound to one core, on which its threads can only take turns"
-
-RequestFor = Callable[[list[str]], Request]  # from more overrides
+        return any(_is_refuted(series.trust, self.allowed) for series in self.measured)
 
 
 @dataclass(frozen=True)
@@ -176,20 +101,20 @@ def tune(
 ) -> Tuned:
     """With an empty `grid` it chooses its own. `folder` is called once nothing more can be refused."""
     is_bound, warnings = cpu_binding() == "core", []
-    if is_bound and (keys := thread_keys(grid)):
-        raise InputError(f"{keys[0]} cannot be tuned: {_BOUND}. {REMEDIES['bound_to_core']}")
+    if is_bound and (keys := _thread_keys(grid)):
+        raise InputError(f"{keys[0]} cannot be tuned: {_WHY_BOUND}. {REMEDIES['bound_to_core']}")
     experiment.check(request_for([]), CompareOptions())
-    metric = _metric(request_for([]), wanted)
-    default = _lean(request_for([]), metric)
+    metric = _chosen_metric(request_for([]), wanted)
+    default = _shortened(request_for([]), metric)
     candidates = _candidates(experiment, request_for, grid, metric, policy)
     top = folder()
     experiment.say(f"warming up, to tune {metric}")
     first_run = experiment.run(default, top / "warm-up" / str(first_free_number(top / "warm-up")))
     if not grid:
-        grid = default_grid(default, first_run)
-        for key in thread_keys(grid) if is_bound else ():
+        grid = _default_grid(default, first_run)
+        for key in _thread_keys(grid) if is_bound else ():
             del grid[key]
-            warnings.append(Notice("bound_to_core", f"{key} was not tuned: {_BOUND}."))
+            warnings.append(Notice("bound_to_core", f"{key} was not tuned: {_WHY_BOUND}."))
         candidates = _candidates(experiment, request_for, grid, metric, policy)
     winner = race(experiment, candidates, metric, budget.part(_SEARCH_SHARE), top / "search")
     confirmation, best = None, []
@@ -201,22 +126,100 @@ def tune(
         )
         best = winner.overrides if _is_better(confirmation, policy) else []
     rate = metric.rpartition(".")[0] if metric.endswith(tuple(f".{cost}" for cost in COSTS)) else metric
-    unit, scaling = _scale(experiment, _lean(request_for(best), metric), rate, budget, top / "scaling")
+    unit, scaling = _measure_scaling(experiment, _shortened(request_for(best), metric), rate, budget, top / "scaling")
     return Tuned(metric, candidates, winner, confirmation, best, unit, scaling, top, warnings)
 
 
-def _metric(request: Request, wanted: str | None) -> str:
-    rates = [name for workload in workloads_for(request) for name in workload.rate_names()]
+def race(
+    experiment: Experiment, candidates: list[Candidate], metric: str, budget: Budget, folder: Path
+) -> Candidate | None:
+    """None if every figure is refuted. The order is random in each round, so that drift favours none."""
+    sweep_id, remaining = secrets.token_hex(8), list(candidates)
+    for round_number in range(1, _MOST_ROUNDS + 1):
+        for candidate in random.sample(remaining, len(remaining)):
+            sweep = Sweep(sweep_id, candidates.index(candidate), redact_settings(candidate.values))
+            run = experiment.run(replace(candidate.request, sweep=sweep), folder / str(first_free_number(folder)))
+            if series := metrics_of(run).get(metric):
+                candidate.measured.append(series)
+                figure = amount(geometric_mean(series.samples), series.unit)
+                experiment.say(
+                    f"round {round_number}: {figure}, {series.trust.level}: "
+                    + " ".join(redact_arguments(candidate.overrides))
+                )
+            if not budget.allows_another():
+                return next(iter(_ranked(remaining)), None)
+        remaining = _survivors(_ranked(remaining), round_number)
+        if len(remaining) <= 1:
+            break
+    return next(iter(remaining), None)
+
+
+def _default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
+    """The values of each key. A probe keeps its transfer size, since that is what it is about."""
+    settings, back_end = request.settings, request.settings.storage.back_end
+    can_be_direct = back_end.is_buffered and _takes_direct_io(str(first_run.environment.get("storage.location")))
+    if request.probes:
+        if not any(isinstance(probe, BandwidthSettings) for probe in request.probes):
+            return {}
+        return {"streaming.threads": _THREADS} | ({"bandwidth.direct": ["false", "true"]} if can_be_direct else {})
+    if request.workflow.train:
+        grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
+        return grid | ({"reader.odirect": ["false", "true"]} if can_be_direct else {})
+    if settings.run.by_library:  # a library chooses its own calls
+        return {}
+    sizes = _PART_SIZES if back_end.is_object_store else _CALL_SIZES
+    grid = {"streaming.threads": _THREADS, "streaming.chunk_size": sizes}
+    return grid | ({"storage.storage_type": [settings.storage.storage_type, DIRECT]} if can_be_direct else {})
+
+
+def _thread_keys(grid: dict[str, list[str]]) -> list[str]:
+    """The keys in which it compares counts of threads."""
+    return [key for key, values in grid.items() if key.endswith("threads") and len(values) > 1]
+
+
+def _fits_in_memory(request: Request) -> bool:
+    streaming = request.settings.streaming
+    sizes = [probe.transfer_size for probe in request.probes if isinstance(probe, BandwidthSettings)]
+    threads = streaming.threads or 1
+    return threads == 1 or threads * max(sizes or [streaming.chunk_size or 0]) <= streaming.memory_limit
+
+
+def _takes_direct_io(folder: str) -> bool:
+    try:
+        return try_mount(nearest_existing(folder), direct=True).random_writes
+    except (BenchmarkError, OSError):
+        return False
+
+
+def _is_refuted(trust: Trust, allowed: Collection[str]) -> bool:
+    return trust.level == "refuted" and not set(trust.reasons) <= set(allowed)
+
+
+def _ranked(remaining: list[Candidate]) -> list[Candidate]:
+    sound = [candidate for candidate in remaining if candidate.measured and not candidate.is_refuted]
+    return sorted(sound, key=lambda candidate: -candidate.score)
+
+
+def _survivors(ranked: list[Candidate], rounds: int) -> list[Candidate]:
+    if not ranked:
+        return []
+    least_score = ranked[0].score * _CLEAR_LOSS ** (1 / rounds)
+    most = max(_FINALISTS, math.ceil(_KEPT_SHARE * len(ranked)))
+    return [candidate for candidate in ranked[:most] if candidate.score >= least_score]
+
+
+def _chosen_metric(request: Request, wanted: str | None) -> str:
+    rates = rate_names(request)
     if wanted:
         if len(found := matching(wanted, rates)) > 1:
             raise InputError(f"--metric {wanted} could be {' or '.join(found[:4])}. Name one.")
         return found[0]
     if request.workflow.train:
-        return "training.wall_samples"
+        return WALL_SAMPLES
     return next((name for name in rates if name.endswith(".write")), rates[0])
 
 
-def _lean(request: Request, metric: str) -> Request:
+def _shortened(request: Request, metric: str) -> Request:
     """One sample, and no phase or probe that the metric does not need."""
     request = single_sample(request)
     settings, probes = request.settings, [probe for probe in request.probes if metric.startswith(f"{probe.name}.")]
@@ -234,8 +237,8 @@ def _candidates(
     candidates = []
     for combination in combinations:
         values = dict(zip(grid, combination, strict=True))
-        request = _lean(request_for([f"workload.{key}={value}" for key, value in values.items()]), metric)
-        if fits_in_memory(request):
+        request = _shortened(request_for([f"workload.{key}={value}" for key, value in values.items()]), metric)
+        if _fits_in_memory(request):
             experiment.check(request, CompareOptions())
             candidates.append(Candidate(values, request, policy.allowed))
     if not candidates:
@@ -246,14 +249,14 @@ def _candidates(
 def _is_better(confirmation: Comparison, policy: Policy) -> bool:
     """Without a verdict, the side that looks better by the threshold is the better guess."""
     (metric,) = confirmation.metrics
-    if is_refuted(metric.new_trust, policy.allowed):
+    if _is_refuted(metric.new_trust, policy.allowed):
         return False
-    if is_refuted(metric.base_trust, policy.allowed):
+    if _is_refuted(metric.base_trust, policy.allowed):
         return True
     return metric.goal.sign * metric.judgement.change_percent >= metric.goal.threshold_percent
 
 
-def _scale(
+def _measure_scaling(
     experiment: Experiment, request: Request, rate: str, budget: Budget, folder: Path
 ) -> tuple[str, list[ScalingPoint]]:
     """Every count runs at least once. After that they take turns for as long as the budget allows."""

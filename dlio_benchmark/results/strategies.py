@@ -9,6 +9,8 @@ from dlio_benchmark.units import format_seconds, format_size
 
 _HEADINGS = ["", "logical", "stored", "metadata", "dedup ratio", "hash", "write", "blocked", "until durable", "restart"]
 
+_LEAST_SPREAD = 0.2  # points closer together than this give no slope worth having
+
 
 @dataclass
 class CheckpointCost:
@@ -40,31 +42,10 @@ class CheckpointCost:
             self.write_seconds = self.blocked_seconds = self.durable_seconds = section.save.mean_seconds
 
 
-def cost_table(costs_by_label: dict[str, CheckpointCost]) -> list[list[str]]:
-    return [_HEADINGS, *([label, *_cells(cost)] for label, cost in costs_by_label.items())]
-
-
-def _cells(cost: CheckpointCost) -> list[str]:
-    sizes = (cost.logical_bytes, cost.stored_bytes, cost.metadata_bytes)
-    times = (cost.hash_seconds, cost.write_seconds, cost.blocked_seconds, cost.durable_seconds, cost.restart_seconds)
-    moved_bytes = (cost.stored_bytes or 0) + (cost.metadata_bytes or 0)
-    cells = ["-" if size is None else format_size(size) for size in sizes]
-    cells.append(f"{cost.logical_bytes / moved_bytes:.3g}" if moved_bytes else "-")
-    cells += [format_seconds(seconds) if seconds else "-" for seconds in times]
-    if cost.restart_sources:
-        cells[-1] += f" ({', '.join(cost.restart_sources)})"
-    return cells
-
-
-# The change fraction at which an increment costs as much as a full save.
-#
-# An increment costs a scan, plus a write that grows with what is stored: a line through the measured points.
-
-_LEAST_SPREAD = 0.2  # points closer together than this give no slope worth having
-
-
 @dataclass(frozen=True)
 class Curve:
+    """An increment costs a scan, plus a write that grows with what is stored: a line through the measured points."""
+
     name: str
     points: list[tuple[float, float]]  # the share of the state that was stored, and the seconds that it took
     full_seconds: float
@@ -83,6 +64,10 @@ class Curve:
     def break_even(self) -> float | None:
         line = self.line
         return None if line is None else min(1.0, max(0.0, (self.full_seconds - line[0]) / line[1]))
+
+
+def cost_table(costs_by_label: dict[str, CheckpointCost]) -> list[list[str]]:
+    return [_HEADINGS, *([label, *_cells(cost)] for label, cost in costs_by_label.items())]
 
 
 def curve_of(name: str, runs: Sequence[Sequence[CheckpointSpan]], full_seconds: float | None = None) -> Curve:
@@ -112,6 +97,18 @@ def curves_of(sections: Sequence[CheckpointSection]) -> list[Curve]:
         elif section.save:
             full_seconds += section.save.durations_seconds
     return [curve_of(name, runs, fmean(full_seconds) if full_seconds else None) for name, runs in runs_by_name.items()]
+
+
+def _cells(cost: CheckpointCost) -> list[str]:
+    sizes = (cost.logical_bytes, cost.stored_bytes, cost.metadata_bytes)
+    times = (cost.hash_seconds, cost.write_seconds, cost.blocked_seconds, cost.durable_seconds, cost.restart_seconds)
+    moved_bytes = (cost.stored_bytes or 0) + (cost.metadata_bytes or 0)
+    cells = ["-" if size is None else format_size(size) for size in sizes]
+    cells.append(f"{cost.logical_bytes / moved_bytes:.3g}" if moved_bytes else "-")
+    cells += [format_seconds(seconds) if seconds else "-" for seconds in times]
+    if cost.restart_sources:
+        cells[-1] += f" ({', '.join(cost.restart_sources)})"
+    return cells
 
 
 def _stored_share(save: CheckpointSpan) -> float:

@@ -1,1 +1,1 @@
-"""Private: the work behind `dlio diff` and `dlio clean`."""
+"""Private: the work behind `dlio diff`, `dlio dedup` and `dlio clean`."""

@@ -38,48 +38,7 @@ from dlio_benchmark.workloads.training.dataset.layout import Split
 _DATASET_MANIFEST = re.compile(rf"\.(train|valid)\.(.*)_of_(\d+)\.({'|'.join(FORMATS)})\.json")
 _BANDWIDTH_MANIFEST = re.compile(r"\.(.+)\.manifest\.json")
 
-
-def is_manifest_name(name: str) -> bool:
-    is_own_folders = name == checkpoint_manifest.FILE_NAME
-    return is_own_folders or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
-
-
-def lease_folder_of(folder: str, name: str) -> str:
-    """A checkpoint or a tree has a folder of its own, and its job's lease is in the one above."""
-    return posixpath.dirname(folder) if name == checkpoint_manifest.FILE_NAME else folder
-
-
-def listed_by(storage: Storage, name: str) -> list[ManifestFiles]:
-    """What the file of this name, at the top of the storage, speaks for. Nothing, unless it is a sound manifest."""
-    with contextlib.suppress(CorruptError):
-        if name == checkpoint_manifest.FILE_NAME:
-            with contextlib.suppress(CorruptError):
-                return [*TreeFiles.load(storage, "")] or _checkpoint_in(storage)
-            return _checkpoint_in(storage)
-        if match := _BANDWIDTH_MANIFEST.fullmatch(name):
-            return [*WrittenFiles.load(storage, match[1])]
-        if match := _DATASET_MANIFEST.fullmatch(name):
-            total = int(match[3])
-            split = Split(match[1], total, 0, DatasetSettings(format=match[4], file_prefix=match[2]), total)
-            return [found] if (found := DatasetFiles.load(storage, split)) else []
-    return []
-
-
-def _checkpoint_in(storage: Storage) -> list[ManifestFiles]:
-    return [CheckpointFiles("", manifest)] if (manifest := checkpoint_manifest.load(storage, "")) else []
-
-
-def manifests_for(key: str) -> Iterator[tuple[str, str]]:
-    """The folder and name of each manifest that could cover a file."""
-    folder, _, name = key.rpartition("/")
-    yield folder, checkpoint_manifest.FILE_NAME
-    if match := re.fullmatch(r"(.+)\.\d{8}", name):
-        yield folder, pattern.manifest_key(match[1])
-    if match := re.fullmatch(r"(?:(.*)/)?(train|valid)/(?:\d+/)?([^/]*)_\d+(_of_\d+\.\w+)", key):
-        yield match[1] or "", f".{match[2]}.{match[3]}{match[4]}.json"
-
-
-MOST_NAMED_FILES = 20  # for each manifest
+_MOST_NAMED_FILES = 20  # for each manifest
 
 
 @dataclass
@@ -92,7 +51,7 @@ class Leftover:
     foreign: list[str] = field(default_factory=list)  # keys that the manifest lists, but whose files are not ours
 
     def note(self, key: str) -> None:
-        if len(self.first_keys) < MOST_NAMED_FILES:
+        if len(self.first_keys) < _MOST_NAMED_FILES:
             self.first_keys.append(key)
 
     def add_small(self, key: str, removes: bool) -> None:
@@ -118,8 +77,70 @@ def clean_folder(top: str, removes: bool) -> Iterator[Leftover]:
                     if _is_trial(storage, name):
                         small.add_small(name, removes)
                     here = PosixStorage(folder, activity)
-                    yield from (_clean(here, listed, removes, activity) for listed in listed_by(here, name))
+                    yield from (_clean(here, listed, removes, activity) for listed in _listed_by(here, name))
         yield small
+
+
+def clean_uploads(url: str, open_folder: Callable[[str], Storage], aborts: bool) -> Iterator[tuple[str, bool]]:
+    """Each open upload under the prefix, and whether it is ours. It refuses first if a job is at work there."""
+    storage, leases = open_folder(url), SoleLeases(Activity())
+    bucket, uploads = "/".join(storage.locate().split("/")[:3]), storage.open_uploads()
+    ours: dict[str, list[Upload]] = {storage.locate().rstrip("/"): []}  # by the folder of their lease
+    for (folder, name), candidates in _by_manifest(storage, bucket, uploads).items():
+        there = open_folder(f"{bucket}/{folder}")
+        for listed in _listed_by(there, name):
+            ids = {upload.id for upload in own_uploads(there, listed, candidates)}
+            leased = f"{bucket}/{_lease_folder_of(folder, name)}".rstrip("/")
+            ours.setdefault(leased, []).extend(upload for upload in uploads if upload.id in ids)
+    folders = {folder: open_folder(folder) for folder in ours}
+    for there in folders.values():
+        leases.wait_until_free(there, in_full=aborts)
+    for folder, there in folders.items() if aborts else ():
+        with leases.holding(there):
+            for upload in ours[folder]:
+                storage.abort_upload(upload)
+    own_ids = {upload.id for each in ours.values() for upload in each}
+    return ((storage.locate(upload.key), upload.id in own_ids) for upload in uploads)
+
+
+def _is_manifest_name(name: str) -> bool:
+    is_own_folders = name == checkpoint_manifest.FILE_NAME
+    return is_own_folders or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
+
+
+def _lease_folder_of(folder: str, name: str) -> str:
+    """A checkpoint or a tree has a folder of its own, and its job's lease is in the one above."""
+    return posixpath.dirname(folder) if name == checkpoint_manifest.FILE_NAME else folder
+
+
+def _listed_by(storage: Storage, name: str) -> list[ManifestFiles]:
+    """What the file of this name, at the top of the storage, speaks for. Nothing, unless it is a sound manifest."""
+    with contextlib.suppress(CorruptError):
+        if name == checkpoint_manifest.FILE_NAME:
+            with contextlib.suppress(CorruptError):
+                return [*TreeFiles.load(storage, "")] or _checkpoint_in(storage)
+            return _checkpoint_in(storage)
+        if match := _BANDWIDTH_MANIFEST.fullmatch(name):
+            return [*WrittenFiles.load(storage, match[1])]
+        if match := _DATASET_MANIFEST.fullmatch(name):
+            total = int(match[3])
+            split = Split(match[1], total, 0, DatasetSettings(format=match[4], file_prefix=match[2]), total)
+            return [found] if (found := DatasetFiles.load(storage, split)) else []
+    return []
+
+
+def _checkpoint_in(storage: Storage) -> list[ManifestFiles]:
+    return [CheckpointFiles("", manifest)] if (manifest := checkpoint_manifest.load(storage, "")) else []
+
+
+def _manifests_for(key: str) -> Iterator[tuple[str, str]]:
+    """The folder and name of each manifest that could cover a file."""
+    folder, _, name = key.rpartition("/")
+    yield folder, checkpoint_manifest.FILE_NAME
+    if match := re.fullmatch(r"(.+)\.\d{8}", name):
+        yield folder, pattern.manifest_key(match[1])
+    if match := re.fullmatch(r"(?:(.*)/)?(train|valid)/(?:\d+/)?([^/]*)_\d+(_of_\d+\.\w+)", key):
+        yield match[1] or "", f".{match[2]}.{match[3]}{match[4]}.json"
 
 
 def _candidates(top: str) -> dict[str, list[tuple[str, str]]]:
@@ -131,9 +152,9 @@ def _candidates(top: str) -> dict[str, list[tuple[str, str]]]:
         for name in sorted({lease.PREFIX if name.startswith(lease.PREFIX) else name for name in hidden}):
             if name == lease.PREFIX or TRIAL_NAME.fullmatch(name):
                 found.setdefault(folder, []).append((folder, name))
-            elif is_manifest_name(manifest := name.removesuffix(".draft")) and _is_marked(f"{folder}/{name}"):
+            elif _is_manifest_name(manifest := name.removesuffix(".draft")) and _is_marked(f"{folder}/{name}"):
                 real = os.path.realpath(folder) if os.path.islink(folder) else folder
-                if (folder, manifest) not in (listed := found.setdefault(lease_folder_of(real, manifest), [])):
+                if (folder, manifest) not in (listed := found.setdefault(_lease_folder_of(real, manifest), [])):
                     listed.append((folder, manifest))
     return found
 
@@ -176,34 +197,12 @@ def _is_trial(storage: Storage, name: str) -> bool:
     return not first_data(storage, name, status.size_bytes) or content.is_in(storage, name, status, thorough=True)
 
 
-def clean_uploads(url: str, open_folder: Callable[[str], Storage], aborts: bool) -> Iterator[tuple[str, bool]]:
-    """Each open upload under the prefix, and whether it is ours. It refuses first if a job is at work there."""
-    storage, leases = open_folder(url), SoleLeases(Activity())
-    bucket, uploads = "/".join(storage.locate().split("/")[:3]), storage.open_uploads()
-    ours: dict[str, list[Upload]] = {storage.locate().rstrip("/"): []}  # by the folder of their lease
-    for (folder, name), candidates in _by_manifest(storage, bucket, uploads).items():
-        there = open_folder(f"{bucket}/{folder}")
-        for listed in listed_by(there, name):
-            ids = {upload.id for upload in own_uploads(there, listed, candidates)}
-            leased = f"{bucket}/{lease_folder_of(folder, name)}".rstrip("/")
-            ours.setdefault(leased, []).extend(upload for upload in uploads if upload.id in ids)
-    folders = {folder: open_folder(folder) for folder in ours}
-    for there in folders.values():
-        leases.wait_until_free(there, in_full=aborts)
-    for folder, there in folders.items() if aborts else ():
-        with leases.holding(there):
-            for upload in ours[folder]:
-                storage.abort_upload(upload)
-    own_ids = {upload.id for each in ours.values() for upload in each}
-    return ((storage.locate(upload.key), upload.id in own_ids) for upload in uploads)
-
-
 def _by_manifest(storage: Storage, bucket: str, uploads: Iterable[Upload]) -> dict[tuple[str, str], list[Upload]]:
     """By the folder and name of each manifest that could list them, which may lie above the prefix that was given."""
     found: dict[tuple[str, str], list[Upload]] = {}
     for upload in uploads:
         key = storage.locate(upload.key).removeprefix(f"{bucket}/")
-        for folder, name in manifests_for(key):
+        for folder, name in _manifests_for(key):
             within = upload._replace(key=key.removeprefix(f"{folder}/") if folder else key)
             found.setdefault((folder, name), []).append(within)
     return found

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, sources_under
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, tensor_sets_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.results.schema.phases import Record
 from dlio_benchmark.units import MIB, format_size
@@ -72,7 +72,7 @@ def measure_savings(paths: list[Path], chunk_bytes: int) -> Savings:
 
 def _tensors_of(path: Path) -> tuple[list[Tensor], int]:
     """One version's, and the size of its files. They go by name, so that their place in a file does not matter."""
-    sources = sources_under(path) if path.is_dir() else {"": TensorSet((path,))}
+    sources = tensor_sets_under(path) if path.is_dir() else {"": TensorSet((path,))}
     mark_files_as_read(source.paths[0] for source in sources.values())
     tensors = []
     for name in sorted(sources, key=in_order):

@@ -18,7 +18,7 @@ import numpy as np
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.output_files import write_atomically
-from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, sources_under
+from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, tensor_sets_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, digests_of_each
@@ -36,79 +36,6 @@ class Method:
     chunk_bytes: int
     tolerance: float = 0.0
     raw_dtype: str | None = None
-
-
-def bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
-    """Bytes that two chunks share only if no two of their values differ by more than the tolerance.
-
-    Each value is rounded down to a multiple of a power of two within the tolerance. Dividing by that is exact,
-    so no rounding error can hide a difference.
-    """
-    if not tolerance or not tensor.is_float:
-        return data
-    values, width = tensor.values(data), math.ldexp(0.5, math.frexp(tolerance)[1])
-    with np.errstate(all="ignore"):
-        floors = np.floor(values / width) * width + 0.0  # the addition makes -0.0 into 0.0
-    return np.where(np.isfinite(floors), floors, np.where(np.isnan(values), np.nan, values)).tobytes()
-
-
-class _HashedSet:
-    def __init__(self, source: TensorSet, method: Method) -> None:
-        self.path, self.reader, self._method = source.paths[0], TensorReader(), method
-        self._statuses = [path.stat() for path in source.paths]
-        tensors = source.tensors()
-        self.tensors = {"": raw_tensor(self.path, method.raw_dtype)} if tensors is None else tensors
-
-    def close(self) -> None:
-        self.reader.close()
-
-    def chunk(self, tensor: Tensor, number: int) -> bytes:
-        return self.reader.read(tensor, number * self._method.chunk_bytes, self._method.chunk_bytes)
-
-    def digests(self, kept_in: Path | None) -> dict[str, Digests]:
-        """By tensor."""
-        counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
-        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_limit_bytes():
-            raise InputError(
-                "its digests could take more memory than this host has. Raise --chunk-size.", str(self.path)
-            )
-        kept = kept_in and kept_in / f"{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:32]}.tree"
-        leaves = self._load(kept, sum(counts)) if kept else None
-        if leaves is None:
-            pieces = (
-                (tensor, number)
-                for tensor, count in zip(self.tensors.values(), counts, strict=True)
-                for number in range(count)
-            )
-            leaves = digests_of_each(
-                bounded(tensor, self.chunk(tensor, number), self._method.tolerance) for tensor, number in pieces
-            )
-            if kept:
-                self._store(kept, leaves)
-        return dict(zip(self.tensors, np.split(leaves, np.cumsum(counts, dtype=int)), strict=False))
-
-    def _heading(self, leaves: bytes) -> bytes:
-        """Kept digests count only for the same files, unchanged, hashed in the same way."""
-        files = repr([(each.st_size, each.st_ino, each.st_mtime_ns, each.st_ctime_ns) for each in self._statuses])
-        facts = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            **vars(self._method),
-            "files": hashlib.sha256(files.encode()).hexdigest(),
-        }
-        return json.dumps(facts | {"sha256": hashlib.sha256(leaves).hexdigest()}).encode() + b"\n"
-
-    def _load(self, kept: Path, count: int) -> Digests | None:
-        """They are only a cache: if they are stale, damaged or of another version, they are made again."""
-        with contextlib.suppress(FileNotFoundError), kept.open("rb") as file:
-            heading, leaves = file.readline(1000), file.read(count * DIGEST.itemsize)
-            if heading == self._heading(leaves):
-                return np.frombuffer(leaves, DIGEST)
-        return None
-
-    def _store(self, kept: Path, leaves: Digests) -> None:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(kept, self._heading(leaves.tobytes()) + leaves.tobytes())
 
 
 @dataclass
@@ -172,7 +99,7 @@ def _pairs(first: Path, second: Path, kept_in: Path | None) -> dict[str, tuple[T
     """By relative path."""
     if not first.is_dir() and not second.is_dir():
         return {first.name: (TensorSet((first,)), TensorSet((second,)))}
-    own, other = (sources_under(folder, kept_in) for folder in (first, second))
+    own, other = (tensor_sets_under(folder, kept_in) for folder in (first, second))
     if not own and not other:
         raise InputError("neither folder holds a file. Check the paths.")
     return {name: (own.get(name), other.get(name)) for name in sorted(own | other, key=in_order)}
@@ -191,6 +118,79 @@ def _is_text_or_archive(path: Path) -> bool:
         return head.startswith(_ARCHIVES) or not _CONTROL_BYTE.search(codecs.utf_8_decode(head)[0].encode())
     except UnicodeDecodeError:
         return False
+
+
+def _bounded(tensor: Tensor, data: bytes, tolerance: float) -> bytes:
+    """Bytes that two chunks share only if no two of their values differ by more than the tolerance.
+
+    Each value is rounded down to a multiple of a power of two within the tolerance. Dividing by that is exact,
+    so no rounding error can hide a difference.
+    """
+    if not tolerance or not tensor.is_float:
+        return data
+    values, width = tensor.values(data), math.ldexp(0.5, math.frexp(tolerance)[1])
+    with np.errstate(all="ignore"):
+        floors = np.floor(values / width) * width + 0.0  # the addition makes -0.0 into 0.0
+    return np.where(np.isfinite(floors), floors, np.where(np.isnan(values), np.nan, values)).tobytes()
+
+
+class _HashedSet:
+    def __init__(self, source: TensorSet, method: Method) -> None:
+        self.path, self.reader, self._method = source.paths[0], TensorReader(), method
+        self._statuses = [path.stat() for path in source.paths]
+        tensors = source.tensors()
+        self.tensors = {"": raw_tensor(self.path, method.raw_dtype)} if tensors is None else tensors
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def chunk(self, tensor: Tensor, number: int) -> bytes:
+        return self.reader.read(tensor, number * self._method.chunk_bytes, self._method.chunk_bytes)
+
+    def digests(self, kept_in: Path | None) -> dict[str, Digests]:
+        """By tensor."""
+        counts = [-(-tensor.size_bytes // self._method.chunk_bytes) for tensor in self.tensors.values()]
+        if 2 * sum(counts) * _MEMORY_BYTES_PER_CHUNK > machine.memory_limit_bytes():
+            raise InputError(
+                "its digests could take more memory than this host has. Raise --chunk-size.", str(self.path)
+            )
+        kept = kept_in and kept_in / f"{hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:32]}.tree"
+        leaves = self._load(kept, sum(counts)) if kept else None
+        if leaves is None:
+            pieces = (
+                (tensor, number)
+                for tensor, count in zip(self.tensors.values(), counts, strict=True)
+                for number in range(count)
+            )
+            leaves = digests_of_each(
+                _bounded(tensor, self.chunk(tensor, number), self._method.tolerance) for tensor, number in pieces
+            )
+            if kept:
+                self._store(kept, leaves)
+        return dict(zip(self.tensors, np.split(leaves, np.cumsum(counts, dtype=int)), strict=False))
+
+    def _heading(self, leaves: bytes) -> bytes:
+        """Kept digests count only for the same files, unchanged, hashed in the same way."""
+        files = repr([(each.st_size, each.st_ino, each.st_mtime_ns, each.st_ctime_ns) for each in self._statuses])
+        facts = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            **vars(self._method),
+            "files": hashlib.sha256(files.encode()).hexdigest(),
+        }
+        return json.dumps(facts | {"sha256": hashlib.sha256(leaves).hexdigest()}).encode() + b"\n"
+
+    def _load(self, kept: Path, count: int) -> Digests | None:
+        """They are only a cache: if they are stale, damaged or of another version, they are made again."""
+        with contextlib.suppress(FileNotFoundError), kept.open("rb") as file:
+            heading, leaves = file.readline(1000), file.read(count * DIGEST.itemsize)
+            if heading == self._heading(leaves):
+                return np.frombuffer(leaves, DIGEST)
+        return None
+
+    def _store(self, kept: Path, leaves: Digests) -> None:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(kept, self._heading(leaves.tobytes()) + leaves.tobytes())
 
 
 def _compare_sets(

@@ -1,4 +1,4 @@
-"""The charts of one run. Each is drawn only if the run recorded what it needs."""
+"""How every chart is drawn, and the charts of one run. Each is drawn only if the run recorded what it needs."""
 
 import io
 import warnings
@@ -37,6 +37,10 @@ _STYLE = {
     "axes.prop_cycle": cycler(color=COLOURS),
 }
 
+_NAMED_HOSTS = 12
+_MOST_BARS = 200
+_LINES_A_CHART = 6
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -60,11 +64,6 @@ def draw(title: str, x_label: str, y_label: str, plot: Callable[[Axes], None], h
     return Chart(title, out.getvalue()[out.getvalue().index("<svg") :])
 
 
-_NAMED_HOSTS = 12
-_MOST_BARS = 200
-_LINES_A_CHART = 6
-
-
 def charts_of(series: Series, ranks: int) -> Iterator[Chart]:
     phase, transfers = series.phase, series.phase.transfers
     are_stand_ins = isinstance(phase, OperationPhase) and phase.samples_reconstructed
@@ -78,6 +77,72 @@ def charts_of(series: Series, ranks: int) -> Iterator[Chart]:
         yield _ranks(series, ranks)
     if len(hosts := [host for host in phase.hosts or () if isinstance(host, HostTransfers)]) > 1:
         yield _hosts(hosts)
+
+
+def time_chart(every: list[Series]) -> Iterator[Chart]:
+    """Where the average thread's time went."""
+    shares = {}
+    for series in every:
+        if isinstance(series.phase, TransferPhase) and (buffers := series.phase.buffers):
+            sync = min(buffers.wait_seconds, sum(span.sync_seconds or 0 for span in series.phase.spans))
+            parts = np.array([buffers.fill_seconds, buffers.io_seconds, sync, buffers.wait_seconds - sync])
+            shares[printable(series.name)] = 100 * parts / (parts.sum() or 1)
+
+    def plot(axes: Axes) -> None:
+        left, columns = np.zeros(len(shares)), np.transpose(list(shares.values()))
+        labels = ("fill or check", "I/O calls", "sync", "open, close, waiting")
+        for column, label, colour in zip(columns, labels, (GREEN, BLUE, PURPLE, GREY), strict=True):
+            axes.barh(list(shares), column, 0.6, left, color=colour, label=label)
+            left = left + column
+        axes.set_xlim(0, 100)
+        axes.invert_yaxis()
+
+    if shares:
+        yield draw("Where the time went", "% of the timed span, for the average thread", "", plot)
+
+
+def latency_chart(every: list[Series]) -> Iterator[Chart]:
+    timed = [(series.name, latency) for series in every if (latency := series.phase.latency_seconds) and latency.max]
+
+    def plot(shown: list[tuple[str, Latency]], axes: Axes) -> None:
+        percentiles = ("p50", "p90", "p99", "max")
+        for name, latency in shown:
+            axes.plot(
+                percentiles, [latency.at(percentile) or 0 for percentile in percentiles], "o-", label=printable(name)
+            )
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+    for first in range(0, len(timed), _LINES_A_CHART):
+        yield draw("Latency of one call", "percentile", "", partial(plot, timed[first : first + _LINES_A_CHART]))
+
+
+def stall_charts(passes: Passes) -> Iterator[Chart]:
+    model, epochs = passes.stall_model, passes.epochs[:_MOST_BARS]
+    if not model or not model.compute_seconds:
+        return
+
+    def utilisation(axes: Axes) -> None:
+        numbers = np.array(_numbered(axes, len(epochs)))
+        measured = [epoch.au_percent or 0 for epoch in epochs]
+        predicted = [epoch.predicted_au_percent or 0 for epoch in epochs]
+        axes.bar(numbers - 0.18, measured, 0.36, color=BLUE, label="measured")
+        axes.bar(numbers + 0.18, predicted, 0.36, color=GREY, label="predicted")
+        axes.set_ylim(0, 100)
+
+    def gain(axes: Axes) -> None:
+        plateau = model.plateau or 1
+        speedups = np.linspace(0.5, max(4, 1.5 * min(plateau, 100)), 200)
+        axes.plot(speedups, list(map(model.relative_throughput, speedups)), color=BLUE)
+        if plateau <= 100:
+            axes.axhline(plateau, color=ORANGE, linestyle="--", label=f"I/O is the limit at {plateau:.3g}x")
+        axes.set_ylim(bottom=0)
+
+    yield draw("Accelerator utilisation, measured and predicted", "epoch", "%", utilisation)
+    yield draw("The gain from faster compute", "compute speed-up", "throughput gain", gain)
 
 
 def _numbered(axes: Axes, count: int) -> range:
@@ -101,13 +166,11 @@ def _samples(series: Series) -> Chart:
 
 
 def _soak(soak: Soak) -> Chart:
-    unit, unit_seconds = (
-        ("hours", 3600)
-        if soak.duration_seconds > 7200
-        else ("minutes", 60)
-        if soak.duration_seconds > 180
-        else ("seconds", 1)
-    )
+    unit, unit_seconds = "seconds", 1
+    if soak.duration_seconds > 7200:
+        unit, unit_seconds = "hours", 3600
+    elif soak.duration_seconds > 180:
+        unit, unit_seconds = "minutes", 60
     edges = [0, *(window.end_seconds / unit_seconds for window in soak.windows)]
 
     def plot(axes: Axes) -> None:
@@ -179,69 +242,3 @@ def _hosts(hosts: list[HostTransfers]) -> Chart:
     if len(hosts) <= _NAMED_HOSTS:
         return draw(title, "GiB/s", "", named)
     return draw(title, "hosts, slowest first", "GiB/s", ranked)
-
-
-def time_chart(every: list[Series]) -> Iterator[Chart]:
-    """Where the average thread's time went."""
-    shares = {}
-    for series in every:
-        if isinstance(series.phase, TransferPhase) and (buffers := series.phase.buffers):
-            sync = min(buffers.wait_seconds, sum(span.sync_seconds or 0 for span in series.phase.spans))
-            parts = np.array([buffers.fill_seconds, buffers.io_seconds, sync, buffers.wait_seconds - sync])
-            shares[printable(series.name)] = 100 * parts / (parts.sum() or 1)
-
-    def plot(axes: Axes) -> None:
-        left, columns = np.zeros(len(shares)), np.transpose(list(shares.values()))
-        labels = ("fill or check", "I/O calls", "sync", "open, close, waiting")
-        for column, label, colour in zip(columns, labels, (GREEN, BLUE, PURPLE, GREY), strict=True):
-            axes.barh(list(shares), column, 0.6, left, color=colour, label=label)
-            left = left + column
-        axes.set_xlim(0, 100)
-        axes.invert_yaxis()
-
-    if shares:
-        yield draw("Where the time went", "% of the timed span, for the average thread", "", plot)
-
-
-def latency_chart(every: list[Series]) -> Iterator[Chart]:
-    timed = [(series.name, latency) for series in every if (latency := series.phase.latency_seconds) and latency.max]
-
-    def plot(shown: list[tuple[str, Latency]], axes: Axes) -> None:
-        percentiles = ("p50", "p90", "p99", "max")
-        for name, latency in shown:
-            axes.plot(
-                percentiles, [latency.at(percentile) or 0 for percentile in percentiles], "o-", label=printable(name)
-            )
-        axes.set_yscale("log")
-        low, high = axes.get_ylim()
-        axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-
-    for first in range(0, len(timed), _LINES_A_CHART):
-        yield draw("Latency of one call", "percentile", "", partial(plot, timed[first : first + _LINES_A_CHART]))
-
-
-def stall_charts(passes: Passes) -> Iterator[Chart]:
-    model, epochs = passes.stall_model, passes.epochs[:_MOST_BARS]
-    if not model or not model.compute_seconds:
-        return
-
-    def utilisation(axes: Axes) -> None:
-        numbers = np.array(_numbered(axes, len(epochs)))
-        measured = [epoch.au_percent or 0 for epoch in epochs]
-        predicted = [epoch.predicted_au_percent or 0 for epoch in epochs]
-        axes.bar(numbers - 0.18, measured, 0.36, color=BLUE, label="measured")
-        axes.bar(numbers + 0.18, predicted, 0.36, color=GREY, label="predicted")
-        axes.set_ylim(0, 100)
-
-    def gain(axes: Axes) -> None:
-        plateau = model.plateau or 1
-        speedups = np.linspace(0.5, max(4, 1.5 * min(plateau, 100)), 200)
-        axes.plot(speedups, list(map(model.relative_throughput, speedups)), color=BLUE)
-        if plateau <= 100:
-            axes.axhline(plateau, color=ORANGE, linestyle="--", label=f"I/O is the limit at {plateau:.3g}x")
-        axes.set_ylim(bottom=0)
-
-    yield draw("Accelerator utilisation, measured and predicted", "epoch", "%", utilisation)
-    yield draw("The gain from faster compute", "compute speed-up", "throughput gain", gain)

@@ -13,7 +13,7 @@ from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_r
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.charts import Chart
-from dlio_benchmark.analysis.report.strategies import engines_side_by_side, side_by_side
+from dlio_benchmark.analysis.report.strategies import engines_side_by_side, strategies_side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, trends
 from dlio_benchmark.analysis.run import Run
@@ -29,25 +29,6 @@ from dlio_benchmark.units import counted, format_seconds, format_size
 
 _MOST_DETAILED_RUNS = 6
 _OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    value: str
-    unit: str
-    notes: list[str]
-    trust: Trust
-
-
-@dataclass(frozen=True)
-class Detail:
-    run: Run
-    title: str
-    command: str
-    cards: list[Card]
-    charts: list[Chart]
-    findings: list[Finding]
 
 
 def write_report(
@@ -68,6 +49,25 @@ def write_report(
             notes.append(f"There is no verdict, as {error}")
     _write(path, _render(runs, base, comparison, acceptance, options.threshold_percent, notes))
     return acceptance
+
+
+@dataclass(frozen=True)
+class _Card:
+    name: str
+    value: str
+    unit: str
+    notes: list[str]
+    trust: Trust
+
+
+@dataclass(frozen=True)
+class _Detail:
+    run: Run
+    title: str
+    command: str
+    cards: list[_Card]
+    charts: list[Chart]
+    findings: list[Finding]
 
 
 def _sides_to_compare(runs: list[Run], sides: list[Found], baseline: list[Run]) -> tuple[list[Run], Found]:
@@ -133,14 +133,14 @@ def _render(
         step_rows=_step_rows(steps) if steps else None,
         strategies=[
             *(("Engines", group) for group in engines_side_by_side(runs)),
-            *(("Strategies", group) for group in side_by_side(runs)),
+            *(("Strategies", group) for group in strategies_side_by_side(runs)),
         ],
         history=_history(runs) if sum(not (run.summary.sweep or run.summary.pair) for run in runs) > 1 else None,
         details=details,
     )
 
 
-def title_of(run: Run) -> str:
+def _title_of(run: Run) -> str:
     size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
     if (section := run.summary.checkpointing) and not run.summary.training:
         marks = [mark for mark in (section.mode, section.variant) if mark and mark != "full"]
@@ -182,12 +182,12 @@ def _history(runs: list[Run]) -> list[list[str]]:
     for position, run in enumerate(runs, start=1):
         means = "; ".join(f"{name} {number(series.mean)} {series.unit}" for name, series in run.series.items())
         rows.append(
-            [str(position), run.when, "; ".join(filter(None, [title_of(run), run.label])), means, str(run.path)]
+            [str(position), run.when, "; ".join(filter(None, [_title_of(run), run.label])), means, str(run.path)]
         )
     return rows
 
 
-def _detail(run: Run) -> Detail:
+def _detail(run: Run) -> _Detail:
     every = list(run.series.values())
     drawn = [
         replace(chart, title=f"{series.name}: {chart.title}")
@@ -199,12 +199,12 @@ def _detail(run: Run) -> Detail:
     drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
     findings = [finding for finding in diagnose([run]) if finding.code not in run.warning_codes]
     launcher = run.summary.launch or (f"mpirun -n {run.ranks}" if run.ranks > 1 else "")
-    return Detail(
-        run, title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings
+    return _Detail(
+        run, _title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings
     )
 
 
-def _card(series: Series) -> Card:
+def _card(series: Series) -> _Card:
     phase = series.phase
     count = counted(series.count, series.sample_name)
     notes = [f"{count}: mean {amount(series.mean, series.unit)}, aggregate {number(series.aggregate)}"]
@@ -219,7 +219,7 @@ def _card(series: Series) -> Card:
         notes.append(f"the hosts' counters saw {phase.witness.fraction:.0%} of the bytes cross")
     if phase.limit:
         notes.append(f"limit: {phase.limit}. {phase.limit_evidence}")
-    return Card(series.name, *_headline_figure(series), notes, series.trust)
+    return _Card(series.name, *_headline_figure(series), notes, series.trust)
 
 
 def _headline_figure(series: Series) -> tuple[str, str]:

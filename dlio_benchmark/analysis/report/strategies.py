@@ -1,4 +1,4 @@
-"""Ways to checkpoint, side by side: for each checkpoint size and storage on which one was tried."""
+"""Ways to checkpoint, side by side: the strategies, and the engines, that were tried with one model and storage."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +26,12 @@ _WRITE_SETTINGS = (
     "payload.dedup_ratio",
 )
 
+_NO_ENGINE = "stream"  # how the benchmark's own writer is shown
+_PHASES = ("write", "read")
+_NEAR_SHARE = 0.9  # of the streaming rate, from which a library is no limit
+
+_ByEngine = dict[str | None, dict[str, Series]]  # and then by phase
+
 
 @dataclass(frozen=True)
 class SideBySide:
@@ -35,7 +41,7 @@ class SideBySide:
     verdicts: list[str]
 
 
-def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
+def strategies_side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
     groups: dict[str, list[tuple[Run, CheckpointSection]]] = {}
     for run in runs:
         if (section := run.summary.checkpointing) and not section.engine:
@@ -43,7 +49,23 @@ def side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
             groups.setdefault(repr([*facts, *map(run.settings.get, _WRITE_SETTINGS)]), []).append((run, section))
     for alike in groups.values():
         if any(section.variant for _, section in alike):
-            yield _compare(alike)
+            yield _compare_strategies(alike)
+
+
+def engines_side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
+    """The newest run of each engine counts."""
+    groups: dict[str, _ByEngine] = {}
+    for run in runs:
+        section, rates = run.summary.checkpointing, [each for each in run.series.values() if each.is_storage_rate]
+        if section and rates and not run.summary.training:
+            where = run.environment.get("storage.mount_point") or run.environment.get("storage.endpoint")
+            title = f"{section.model} at a scale of {section.scale:g}, {counted(run.ranks, 'rank')}, on {where}"
+            phases = groups.setdefault(title, {}).setdefault(section.engine, {})
+            phases |= {series.operation: series for series in rates}
+    for title, engines in groups.items():
+        if any(engines):
+            ordered = dict(sorted(engines.items(), key=lambda entry: entry[0] or ""))
+            yield SideBySide(title, _engine_rows(ordered), [_engine_chart(ordered)], list(_engine_gaps(ordered)))
 
 
 def _label(run: Run, section: CheckpointSection) -> str:
@@ -55,7 +77,7 @@ def _label(run: Run, section: CheckpointSection) -> str:
     return f"{label[:-1]}; {details})" if label.endswith(")") else f"{label} ({details})"
 
 
-def _compare(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
+def _compare_strategies(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
     """The newest run of each strategy counts. A read-only run adds its restart to the write before it."""
     costs: dict[str, CheckpointCost] = {}
     writers: dict[str, CheckpointSection] = {}
@@ -68,11 +90,11 @@ def _compare(runs: list[tuple[Run, CheckpointSection]]) -> SideBySide:
     for section in writers.values():
         mark = f", tiered {section.tiering.mode}" if section.tiering else ""
         by_tiering.setdefault(mark, []).append(section)
-    charts, verdicts = [_times(dict(list(costs.items())[-_MOST_CHARTED:]))], []
+    charts, verdicts = [_times_chart(dict(list(costs.items())[-_MOST_CHARTED:]))], []
     for mark, sections in by_tiering.items():
         if curves := strategies.curves_of(sections):
-            charts.append(_payoff(f"Where increments stop paying{mark}", curves))
-            verdicts += [_verdict(f"{curve.name}{mark}", curve) for curve in curves]
+            charts.append(_break_even_chart(f"Where increments stop paying{mark}", curves))
+            verdicts += [_break_even_text(f"{curve.name}{mark}", curve) for curve in curves]
     return SideBySide(_title(*runs[0]), cost_table(costs), charts, verdicts)
 
 
@@ -83,7 +105,7 @@ def _title(run: Run, section: CheckpointSection) -> str:
     return f"{title}, on {where}{synced}"
 
 
-def _verdict(name: str, curve: strategies.Curve) -> str:
+def _break_even_text(name: str, curve: strategies.Curve) -> str:
     if curve.break_even is None:
         return f"{name}: no break-even point can be told. It needs increments that store less, and take less time."
     basis = "measured" if curve.full_is_measured else "estimated; add a run with incremental.method=full"
@@ -94,7 +116,7 @@ def _verdict(name: str, curve: strategies.Curve) -> str:
     return f"{name}: {point}. A full save takes {format_seconds(curve.full_seconds)} ({basis})."
 
 
-def _times(costs: dict[str, CheckpointCost]) -> Chart:
+def _times_chart(costs: dict[str, CheckpointCost]) -> Chart:
     bars = (
         ("training is blocked", ORANGE, [cost.blocked_seconds or 0 for cost in costs.values()]),
         ("until durable", BLUE, [cost.durable_seconds or 0 for cost in costs.values()]),
@@ -113,7 +135,7 @@ def _times(costs: dict[str, CheckpointCost]) -> Chart:
     return draw("Time for one checkpoint", "mean seconds", "", plot)
 
 
-def _payoff(title: str, curves: list[strategies.Curve]) -> Chart:
+def _break_even_chart(title: str, curves: list[strategies.Curve]) -> Chart:
     shown = curves[-len(COLOURS) :]
 
     def plot(axes: Axes) -> None:
@@ -130,30 +152,7 @@ def _payoff(title: str, curves: list[strategies.Curve]) -> Chart:
     return draw(title, "% of the chunks with new content", "seconds of work for a save", plot)
 
 
-_NO_ENGINE = "stream"  # how the benchmark's own writer is shown
-_PHASES = ("write", "read")
-_NEAR = 0.9
-
-ByEngine = dict[str | None, dict[str, Series]]  # and then by phase
-
-
-def engines_side_by_side(runs: list[Run]) -> Iterator[SideBySide]:
-    """The newest run of each engine counts."""
-    groups: dict[str, ByEngine] = {}
-    for run in runs:
-        section, rates = run.summary.checkpointing, [each for each in run.series.values() if each.is_storage_rate]
-        if section and rates and not run.summary.training:
-            where = run.environment.get("storage.mount_point") or run.environment.get("storage.endpoint")
-            title = f"{section.model} at a scale of {section.scale:g}, {counted(run.ranks, 'rank')}, on {where}"
-            phases = groups.setdefault(title, {}).setdefault(section.engine, {})
-            phases |= {series.operation: series for series in rates}
-    for title, engines in groups.items():
-        if any(engines):
-            ordered = dict(sorted(engines.items(), key=lambda entry: entry[0] or ""))
-            yield SideBySide(title, _rows(ordered), [_chart(ordered)], list(_gaps(ordered)))
-
-
-def _rows(engines: ByEngine) -> list[list[str]]:
+def _engine_rows(engines: _ByEngine) -> list[list[str]]:
     rows = [["engine", "write GiB/s", "training is blocked", "read GiB/s", "trust"]]
     for engine, phases in engines.items():
         rates = [number(phases[name].aggregate if name in phases else None) for name in _PHASES]
@@ -166,7 +165,7 @@ def _rows(engines: ByEngine) -> list[list[str]]:
     return rows
 
 
-def _gaps(engines: ByEngine) -> Iterator[str]:
+def _engine_gaps(engines: _ByEngine) -> Iterator[str]:
     if not (stream := engines.get(None)):
         yield "To see whose the limit is, add the same run with run.engine=stream."
         return
@@ -174,11 +173,11 @@ def _gaps(engines: ByEngine) -> Iterator[str]:
         for name in (name for name in _PHASES if name in phases and name in stream):
             share = phases[name].aggregate / stream[name].aggregate
             whose = f"it is not held back by the library; the limit is {stream[name].phase.limit or 'unknown'}"
-            whose = whose if share >= _NEAR else "the gap is the library's, since the storage can do more"
+            whose = whose if share >= _NEAR_SHARE else "the gap is the library's, since the storage can do more"
             yield f"{engine} {name}s at {share:.0%} of the streaming rate: {whose}."
 
 
-def _chart(engines: ByEngine) -> Chart:
+def _engine_chart(engines: _ByEngine) -> Chart:
     def plot(axes: Axes) -> None:
         rows = np.arange(len(engines))
         for shift, name, colour in zip((-0.2, 0.2), _PHASES, (BLUE, GREEN), strict=True):

@@ -45,6 +45,22 @@ def sweep_views(runs: list[Run]) -> Iterator[SweepView]:
         )
 
 
+def scaling_charts(runs: list[Run]) -> Iterator[Chart]:
+    groups: dict[str, list[tuple[Run, Series]]] = {}
+    for run in runs:
+        sweep = run.summary.sweep
+        if not run.summary.pair and (not sweep or list(sweep.values) == [RANKS]):
+            for series in run.series.values():
+                shape = {
+                    key: value for key, value in series.workload.items() if key not in ("ranks", "size_bytes", "mode")
+                }
+                key = json.dumps([series.name, shape, series.engine, sweep and sweep.id])
+                groups.setdefault(key, []).append((run, series))
+    curves = [(measured[0][1], scaling_of(measured)) for measured in groups.values()]
+    for series, points in [curve for curve in curves if len(curve[1]) > 1 and curve[0].unit != "%"][:_MOST_CHARTS]:
+        yield _scaling(series, points)
+
+
 def _headline(sweep: SweepResult, name: str) -> str:
     if not (best := sweep.best(name)):
         return f"{name}: every figure is refuted"
@@ -128,22 +144,6 @@ def _bars(sweep: SweepResult, name: str, ranked: list[Point]) -> Chart:
 def _tail(text: str, characters: int) -> str:
     """Paths differ at their ends."""
     return text if len(text) <= characters else f"\N{HORIZONTAL ELLIPSIS}{text[1 - characters :]}"
-
-
-def scaling_charts(runs: list[Run]) -> Iterator[Chart]:
-    groups: dict[str, list[tuple[Run, Series]]] = {}
-    for run in runs:
-        sweep = run.summary.sweep
-        if not run.summary.pair and (not sweep or list(sweep.values) == [RANKS]):
-            for series in run.series.values():
-                shape = {
-                    key: value for key, value in series.workload.items() if key not in ("ranks", "size_bytes", "mode")
-                }
-                key = json.dumps([series.name, shape, series.engine, sweep and sweep.id])
-                groups.setdefault(key, []).append((run, series))
-    curves = [(measured[0][1], scaling_of(measured)) for measured in groups.values()]
-    for series, points in [curve for curve in curves if len(curve[1]) > 1 and curve[0].unit != "%"][:_MOST_CHARTS]:
-        yield _scaling(series, points)
 
 
 def _scaling(series: Series, points: list[ScalingPoint]) -> Chart:

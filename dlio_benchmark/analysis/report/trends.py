@@ -1,4 +1,4 @@
-"""A history of runs: its charts, and the steps at which a metric changed."""
+"""Charts over many runs: a history with the steps at which a metric changed, and the pairs of `dlio ab`."""
 
 import itertools
 import json
@@ -13,8 +13,15 @@ import ruptures
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from dlio_benchmark.analysis.changes import Change, changes_between
-from dlio_benchmark.analysis.compare import Comparison, Measured, Metric, level_of, unpaired_estimate
+from dlio_benchmark.analysis.compare import (
+    Change,
+    Comparison,
+    Measured,
+    Metric,
+    changes_between,
+    level_of,
+    unpaired_estimate,
+)
 from dlio_benchmark.analysis.report.charts import BLUE, GREEN, GREY, ORANGE, Chart, draw
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
@@ -27,6 +34,8 @@ _MOST_POSITIONS = 500
 _MAD_TO_DEVIATION = 1.4826
 _LEAST_NOISE = 1e-3
 
+_MOST_CHARTS = 24
+
 
 @dataclass(frozen=True)
 class Step:
@@ -36,6 +45,23 @@ class Step:
     run: Run
     judgement: Judgement
     changes: list[Change]  # since the run before
+
+
+def trends(runs: list[Run], baseline: list[Run], threshold_percent: float) -> tuple[list[Chart], list[Step]]:
+    """A chart for each metric that has a history or a baseline, and the steps that were found in them."""
+    groups: dict[str, dict[int, tuple[Run, Series]]] = {}
+    for position, run in enumerate(runs, start=1):
+        for series in () if run.summary.sweep or run.summary.pair else run.series.values():
+            groups.setdefault(likeness(series), {})[position] = run, series
+    charts, all_steps = [], []
+    for key, points in list(groups.items())[-_MOST_CHARTS:]:
+        reference = [(run, series) for run in baseline for series in run.series.values() if likeness(series) == key]
+        if reference or len(points) > 1:
+            steps = list(steps_in(list(points.values()), threshold_percent))
+            by_position = {position: series for position, (_, series) in points.items()}
+            charts.append(_trend(by_position, level_of(reference) if reference else None, threshold_percent, steps))
+            all_steps += steps
+    return charts, sorted(all_steps, key=lambda step: step.run.started)
 
 
 def steps_in(history: Measured, threshold_percent: float) -> Iterator[Step]:
@@ -55,6 +81,16 @@ def steps_in(history: Measured, threshold_percent: float) -> Iterator[Step]:
         return
 
 
+def pair_charts(comparison: Comparison) -> Iterator[Chart]:
+    for metric in comparison.metrics[:_MOST_CHARTS] if comparison.pairs else ():
+        yield _interval_chart(metric, len(comparison.metrics))
+
+
+def likeness(series: Series) -> str:
+    """Equal for series that may share a chart."""
+    return json.dumps([series.name, series.workload, series.engine], sort_keys=True)
+
+
 def _proposed_ends(history: Measured) -> list[int]:
     if len(history) < 2 * _LEAST_RUNS:
         return [len(history)]
@@ -63,31 +99,6 @@ def _proposed_ends(history: Measured) -> list[int]:
     noise = max(_MAD_TO_DEVIATION * float(np.median(jumps)) / math.sqrt(2), _LEAST_NOISE)
     search = ruptures.Pelt("l1", min_size=_LEAST_RUNS, jump=math.ceil(len(history) / _MOST_POSITIONS))
     return list(search.fit_predict(levels, pen=noise * math.log(len(history))))
-
-
-_MOST_CHARTS = 24
-
-
-def likeness(series: Series) -> str:
-    """Equal for series that may share a chart."""
-    return json.dumps([series.name, series.workload, series.engine], sort_keys=True)
-
-
-def trends(runs: list[Run], baseline: list[Run], threshold_percent: float) -> tuple[list[Chart], list[Step]]:
-    """A chart for each metric that has a history or a baseline, and the steps that were found in them."""
-    groups: dict[str, dict[int, tuple[Run, Series]]] = {}
-    for position, run in enumerate(runs, start=1):
-        for series in () if run.summary.sweep or run.summary.pair else run.series.values():
-            groups.setdefault(likeness(series), {})[position] = run, series
-    charts, all_steps = [], []
-    for key, points in list(groups.items())[-_MOST_CHARTS:]:
-        reference = [(run, series) for run in baseline for series in run.series.values() if likeness(series) == key]
-        if reference or len(points) > 1:
-            steps = list(steps_in(list(points.values()), threshold_percent))
-            by_position = {position: series for position, (_, series) in points.items()}
-            charts.append(_trend(by_position, level_of(reference) if reference else None, threshold_percent, steps))
-            all_steps += steps
-    return charts, sorted(all_steps, key=lambda step: step.run.started)
 
 
 def _trend(points: dict[int, Series], reference: float | None, threshold_percent: float, steps: list[Step]) -> Chart:
@@ -113,12 +124,7 @@ def _trend(points: dict[int, Series], reference: float | None, threshold_percent
     return draw(printable(f"{every[0].name}, {ranks}"), "run", every[0].unit, plot)
 
 
-def pair_charts(comparison: Comparison) -> Iterator[Chart]:
-    for metric in comparison.metrics[:_MOST_CHARTS] if comparison.pairs else ():
-        yield _narrowing(metric, len(comparison.metrics))
-
-
-def _narrowing(metric: Metric, metrics: int) -> Chart:
+def _interval_chart(metric: Metric, metrics: int) -> Chart:
     counts = range(1, len(metric.pairs) + 1)
     changes = [100 * (b / a - 1) for a, b in metric.pairs]
     looks = {count: judge(paired_estimate(metric.pairs[:count], metrics), metric.goal) for count in counts}

@@ -52,11 +52,6 @@ def find_runs(sides: list[str], baselines: Path, with_partial: bool = False) -> 
     return found
 
 
-def _identity(run: Run) -> tuple[object, ...]:
-    """The same for a run that two sides both lead to. One file of IOR's can hold several runs."""
-    return run.source.resolve(), run.identity
-
-
 def add_policy_flags(parser: argparse.ArgumentParser, reads_results: bool = True) -> None:
     parser.add_argument(
         "--allow",
@@ -111,8 +106,8 @@ def compare_options(arguments: argparse.Namespace) -> CompareOptions:
     return CompareOptions(arguments.threshold, arguments.metric, policy_of(arguments))
 
 
-def answer(comparison: Comparison, arguments: argparse.Namespace, **more_fields: object) -> int:
-    """Print it, and return the exit status."""
+def print_comparison(comparison: Comparison, arguments: argparse.Namespace, **more_fields: object) -> int:
+    """Returns the exit status."""
     try:
         if arguments.format == "json":
             print_json(as_json(comparison) | more_fields)
@@ -129,6 +124,11 @@ def percent(text: str) -> float:
     if value < 1 and not text.endswith("%"):
         raise ValueError(f"write {value:g}% or {100 * value:g}%, whichever is meant")
     return value
+
+
+def _identity(run: Run) -> tuple[object, ...]:
+    """The same for a run that two sides both lead to. One file of IOR's can hold several runs."""
+    return run.source.resolve(), run.identity
 
 
 def _warning_codes(text: str) -> list[str]:

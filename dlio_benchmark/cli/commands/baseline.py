@@ -4,8 +4,7 @@ import argparse
 from importlib.util import find_spec
 
 from dlio_benchmark.analysis import baseline
-from dlio_benchmark.analysis.changes import mixed_settings
-from dlio_benchmark.analysis.compare import detectable_drops
+from dlio_benchmark.analysis.compare import detectable_drops, mixed_settings
 from dlio_benchmark.analysis.doubts import Policy, allow_flags
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable

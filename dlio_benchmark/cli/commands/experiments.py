@@ -14,10 +14,10 @@ from dlio_benchmark.cli.commands._flags import (
     add_baselines_flag,
     add_policy_flags,
     add_verdict_flags,
-    answer,
     compare_options,
     find_runs,
     policy_of,
+    print_comparison,
 )
 from dlio_benchmark.cli.program import flag_type, output_text, print_json
 from dlio_benchmark.config import fields
@@ -82,7 +82,7 @@ def _lead_ab(experiment: Experiment, arguments: argparse.Namespace, switches: di
     folder = _folder_for("ab", arguments)
     comparison = take_turns(experiment, sides, options, budget, folder, switches)
     experiment.say(f"Results: {folder}")
-    status = answer(comparison, arguments)
+    status = print_comparison(comparison, arguments)
     experiment.switch_to("a")
     return status
 
@@ -122,7 +122,7 @@ def _lead_gate(experiment: Experiment, arguments: argparse.Namespace) -> int:
     folder = _folder_for("gate", arguments)
     comparison, runs = run_against(experiment, baseline, request, options, budget, folder)
     experiment.say(f"Results: {folder}")
-    return answer(comparison, arguments, runs=runs)
+    return print_comparison(comparison, arguments, runs=runs)
 
 
 def configure_tune(parser: argparse.ArgumentParser) -> None:

@@ -12,12 +12,12 @@ from dlio_benchmark.cli.commands._flags import (
     add_policy_flags,
     add_threshold_flag,
     add_verdict_flags,
-    answer,
     compare_options,
     exit_status,
     find_runs,
     name_skipped,
     policy_of,
+    print_comparison,
 )
 from dlio_benchmark.cli.program import output_path, print_json
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
@@ -61,7 +61,7 @@ def run_compare(arguments: argparse.Namespace) -> int:
     comparison = compare(base.runs, new.runs, compare_options(arguments))
     comparison.warnings.extend(f"Skipped {reason}" for reason in base.skipped + new.skipped)
     comparison.obstacles.extend(new.skipped)
-    return answer(comparison, arguments)
+    return print_comparison(comparison, arguments)
 
 
 def configure_accept(parser: argparse.ArgumentParser) -> None:

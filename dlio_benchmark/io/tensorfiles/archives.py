@@ -19,6 +19,7 @@ from dlio_benchmark.io.tensorfiles.plain import npy_tensor
 from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, element_count, parsing
 
 ZIP_MARK = b"PK\x03\x04"
+INDEX = ".metadata"  # of a distributed checkpoint
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the padding
 _SHOWN_CHARACTERS = 60
@@ -40,33 +41,7 @@ _STORAGE_TYPES = {
 }
 _ITEM_BYTES = {"bool": 1, "complex64": 8, "complex128": 16}  # for the others, the bits are in the name
 
-
-class _Window(io.RawIOBase):
-    """A stretch of a file, as a file of its own."""
-
-    def __init__(self, file: IO[bytes], extent: Extent) -> None:
-        self._file, self._extent, self._position = file, extent, 0
-
-    def read(self, size: int = -1) -> bytes:
-        """Only zipfile's one read of the whole directory can be large."""
-        left = max(0, self._extent.size_bytes - self._position)
-        size = left if size < 0 else min(size, left)
-        limits.ZIP_DIRECTORY_BYTES.check(size, self._extent.path)
-        return super().read(size)
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._extent.size_bytes)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._extent.offset + self._position)
-        data = self._file.read(max(0, min(len(buffer), self._extent.size_bytes - self._position)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+_Shard = tuple[tuple[int, ...], Tensor]  # with its offsets in the whole tensor
 
 
 def archive_tensors(file: IO[bytes], whole: Extent) -> list[Tensor] | None:
@@ -98,6 +73,65 @@ def archive_tensors(file: IO[bytes], whole: Extent) -> list[Tensor] | None:
     expanded_bytes = sum(tensor.size_bytes for tensor in tensors) - limits.ARCHIVE_FREE_BYTES
     limits.ARCHIVE_RATIO.check(expanded_bytes / whole.size_bytes, whole.path)
     return tensors
+
+
+def is_distributed(folder: Path) -> bool:
+    return (folder / INDEX).is_file() and any(folder.glob("*.distcp"))
+
+
+def distributed_tensors(folder: Path) -> list[Tensor]:
+    """A tensor that was split by rows is joined again, so the number of ranks that saved it does not matter."""
+    shards: dict[str, list[_Shard]] = defaultdict(list)
+    tensors = []
+    steps = limits.index_steps(sum(path.stat().st_size for path in folder.glob("*.distcp")))
+    with parsing(folder / INDEX):
+        index = _fields(read_pickle(read_bytes(folder / INDEX, limits.PICKLE_BYTES), folder / INDEX, steps))[
+            "storage_data"
+        ]
+        places = sorted(_place(folder, _fields(key), _fields(place)) for key, place in index.items())
+        for (one, *_), (other, *_) in itertools.pairwise(places):  # or one small shard could count any number of times
+            if one.path == other.path and one.offset + one.size_bytes > other.offset:
+                raise ValueError("two of its shards overlap")
+    for path, own in itertools.groupby(places, key=lambda place: place[0].path):
+        with parsing(path), path.open("rb") as file:
+            for extent, name, offsets in own:
+                for tensor in archive_tensors(file, extent) or ():
+                    named = replace(tensor, name=f"{name}.{tensor.name}" if tensor.name else name)
+                    if tensor.extents and not tensor.name:
+                        shards[name].append((offsets, named))
+                    else:
+                        tensors.append(named)
+                limits.SAVED_VALUES.check(len(tensors), path)
+    tensors += [tensor for own in shards.values() for tensor in _joined(sorted(own, key=lambda shard: shard[0]))]
+    return sorted(tensors, key=lambda tensor: tensor.name)
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file of its own."""
+
+    def __init__(self, file: IO[bytes], extent: Extent) -> None:
+        self._file, self._extent, self._position = file, extent, 0
+
+    def read(self, size: int = -1) -> bytes:
+        """Only zipfile's one read of the whole directory can be large."""
+        left = max(0, self._extent.size_bytes - self._position)
+        size = left if size < 0 else min(size, left)
+        limits.ZIP_DIRECTORY_BYTES.check(size, self._extent.path)
+        return super().read(size)
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._extent.size_bytes)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._extent.offset + self._position)
+        data = self._file.read(max(0, min(len(buffer), self._extent.size_bytes - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _pickle_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> bytes:
@@ -201,42 +235,6 @@ def _tensor(name: str, made: StandIn, storages: dict[str, Extent]) -> Tensor:
     return Tensor(name, kind if is_number else None, layout, (extent,), tuple(shape))
 
 
-INDEX = ".metadata"
-
-Shard = tuple[tuple[int, ...], Tensor]  # with its offsets in the whole tensor
-
-
-def is_distributed(folder: Path) -> bool:
-    return (folder / INDEX).is_file() and any(folder.glob("*.distcp"))
-
-
-def distributed_tensors(folder: Path) -> list[Tensor]:
-    """A tensor that was split by rows is joined again, so the number of ranks that saved it does not matter."""
-    shards: dict[str, list[Shard]] = defaultdict(list)
-    tensors = []
-    steps = limits.index_steps(sum(path.stat().st_size for path in folder.glob("*.distcp")))
-    with parsing(folder / INDEX):
-        index = _fields(read_pickle(read_bytes(folder / INDEX, limits.PICKLE_BYTES), folder / INDEX, steps))[
-            "storage_data"
-        ]
-        places = sorted(_place(folder, _fields(key), _fields(place)) for key, place in index.items())
-        for (one, *_), (other, *_) in itertools.pairwise(places):  # or one small shard could count any number of times
-            if one.path == other.path and one.offset + one.size_bytes > other.offset:
-                raise ValueError("two of its shards overlap")
-    for path, own in itertools.groupby(places, key=lambda place: place[0].path):
-        with parsing(path), path.open("rb") as file:
-            for extent, name, offsets in own:
-                for tensor in archive_tensors(file, extent) or ():
-                    named = replace(tensor, name=f"{name}.{tensor.name}" if tensor.name else name)
-                    if tensor.extents and not tensor.name:
-                        shards[name].append((offsets, named))
-                    else:
-                        tensors.append(named)
-                limits.SAVED_VALUES.check(len(tensors), path)
-    tensors += [tensor for own in shards.values() for tensor in _joined(sorted(own, key=lambda shard: shard[0]))]
-    return sorted(tensors, key=lambda tensor: tensor.name)
-
-
 def _fields(made: Any) -> dict[str, Any]:
     fields: dict[str, Any] = made.state
     return fields
@@ -253,7 +251,7 @@ def _place(folder: Path, key: dict[str, Any], place: dict[str, Any]) -> tuple[Ex
     return extent, key["fqn"], tuple(offsets)
 
 
-def _joined(shards: list[Shard]) -> list[Tensor]:
+def _joined(shards: list[_Shard]) -> list[Tensor]:
     first, rows = shards[0][1], 0
     if len(shards) == 1:
         return [first]

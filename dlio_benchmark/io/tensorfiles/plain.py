@@ -15,7 +15,8 @@ from dlio_benchmark.io.tensorfiles.tensor import BFLOAT16, Extent, Tensor, eleme
 from dlio_benchmark.units import MIB
 
 NPY_MARK = npy_format.MAGIC_PREFIX
-REST = "(bytes after the tensors)"
+
+_REST = "(bytes after the tensors)"
 
 _SAFETENSORS_TYPES = {
     "BF16": BFLOAT16,
@@ -80,4 +81,4 @@ def with_rest(tensors: list[Tensor], path: Path, header_end: int, size_bytes: in
     end = tensors[-1].extents[0].offset + tensors[-1].size_bytes if tensors else header_end
     if end > size_bytes:
         raise ValueError("it is shorter than its header says")
-    return [*tensors, Tensor(REST, None, "", (Extent(path, end, size_bytes - end),))] if end < size_bytes else tensors
+    return [*tensors, Tensor(_REST, None, "", (Extent(path, end, size_bytes - end),))] if end < size_bytes else tensors

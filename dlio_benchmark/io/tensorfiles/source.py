@@ -1,4 +1,4 @@
-"""One set of tensors, in a file or in several, and the reading of their bytes."""
+"""The sets of tensors in a file or a folder, each in one file or in several, and the reading of their bytes."""
 
 import os
 import re
@@ -40,42 +40,6 @@ class TensorSet:
         return found
 
 
-def sources_among(files: dict[str, Path]) -> dict[str, TensorSet]:
-    """By relative name. A model's shards go under the name of the whole, and their index is left out."""
-    groups: dict[str, list[Path]] = defaultdict(list)
-    for name, path in sorted(files.items()):
-        if path.suffix == ".distcp" and is_distributed(path.parent):
-            own = groups[str(Path(name).with_name("(distributed checkpoint)"))]
-            own += [path] if own else [path.with_name(INDEX), path]
-        else:
-            groups[_SHARD.sub("", name) if name.endswith((".safetensors", ".bin")) else name].append(path)
-    indexes = {f"{name}.index.json" for name in groups}
-    return {name: TensorSet(tuple(paths)) for name, paths in groups.items() if name not in indexes}
-
-
-def raw_tensor(path: Path, dtype: str | None) -> Tensor:
-    tensor = Tensor("", dtype, "", (Extent(path, 0, path.stat().st_size),))
-    if tensor.size_bytes % tensor.item_bytes:
-        raise InputError(
-            f"its {tensor.size_bytes} bytes are no whole number of {dtype} values. Change --dtype.", str(path)
-        )
-    return tensor
-
-
-def _tensors_in(path: Path) -> list[Tensor] | None:
-    with path.open("rb") as file:
-        head, whole = file.read(len(NPY_MARK)), Extent(path, 0, path.stat().st_size)
-        file.seek(0)
-        with parsing(path):
-            if head == NPY_MARK or path.suffix == ".npy":
-                return with_rest([npy_tensor(file, "", whole)], path, 0, whole.size_bytes)
-            if path.suffix == ".safetensors":
-                return with_rest(safetensors_in(file, path), path, file.tell(), whole.size_bytes)
-            if head.startswith(ZIP_MARK) and (path.suffix in _ARCHIVE_SUFFIXES or zipfile.is_zipfile(file)):
-                return archive_tensors(file, whole)
-    return None
-
-
 class TensorReader:
     """It keeps one file open. A compressed member is best read from front to back."""
 
@@ -109,8 +73,17 @@ class TensorReader:
         return data
 
 
-def sources_under(folder: Path, left_out: Path | None = None) -> dict[str, TensorSet]:
-    return sources_among(_files_under(folder, left_out))
+def tensor_sets_under(folder: Path, left_out: Path | None = None) -> dict[str, TensorSet]:
+    return _grouped(_files_under(folder, left_out))
+
+
+def raw_tensor(path: Path, dtype: str | None) -> Tensor:
+    tensor = Tensor("", dtype, "", (Extent(path, 0, path.stat().st_size),))
+    if tensor.size_bytes % tensor.item_bytes:
+        raise InputError(
+            f"its {tensor.size_bytes} bytes are no whole number of {dtype} values. Change --dtype.", str(path)
+        )
+    return tensor
 
 
 def in_order(name: str) -> str:
@@ -118,11 +91,38 @@ def in_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(30), name)
 
 
-def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
+def _grouped(files: dict[str, Path]) -> dict[str, TensorSet]:
+    """By relative name. A model's shards go under the name of the whole, and their index is left out."""
+    groups: dict[str, list[Path]] = defaultdict(list)
+    for name, path in sorted(files.items()):
+        if path.suffix == ".distcp" and is_distributed(path.parent):
+            own = groups[str(Path(name).with_name("(distributed checkpoint)"))]
+            own += [path] if own else [path.with_name(INDEX), path]
+        else:
+            groups[_SHARD.sub("", name) if name.endswith((".safetensors", ".bin")) else name].append(path)
+    indexes = {f"{name}.index.json" for name in groups}
+    return {name: TensorSet(tuple(paths)) for name, paths in groups.items() if name not in indexes}
+
+
+def _tensors_in(path: Path) -> list[Tensor] | None:
+    with path.open("rb") as file:
+        head, whole = file.read(len(NPY_MARK)), Extent(path, 0, path.stat().st_size)
+        file.seek(0)
+        with parsing(path):
+            if head == NPY_MARK or path.suffix == ".npy":
+                return with_rest([npy_tensor(file, "", whole)], path, 0, whole.size_bytes)
+            if path.suffix == ".safetensors":
+                return with_rest(safetensors_in(file, path), path, file.tell(), whole.size_bytes)
+            if head.startswith(ZIP_MARK) and (path.suffix in _ARCHIVE_SUFFIXES or zipfile.is_zipfile(file)):
+                return archive_tensors(file, whole)
+    return None
+
+
+def _files_under(folder: Path, left_out: Path | None) -> dict[str, Path]:
     """Links are followed, but not one such as `latest`, which is only another name for something listed here."""
     root, found = folder.resolve(), dict[str, Path]()
-    if trees and trees.resolve() == root:
-        raise InputError("--trees is a folder that is being compared. Choose another.", str(trees))
+    if left_out and left_out.resolve() == root:
+        raise InputError("--trees is a folder that is being compared. Choose another.", str(left_out))
 
     def is_alias(path: Path, real: Path) -> bool:
         visible = real.is_relative_to(root) and not any(part[0] == "." for part in real.relative_to(root).parts)
@@ -138,5 +138,5 @@ def _files_under(folder: Path, trees: Path | None) -> dict[str, Path]:
             elif path.is_file() or not path.exists():  # a dangling link is an error, when it is opened
                 found[str(path.relative_to(folder))] = path
 
-    walk(folder, frozenset([root, *root.parents, *([trees.resolve()] if trees else [])]))
+    walk(folder, frozenset([root, *root.parents, *([left_out.resolve()] if left_out else [])]))
     return found

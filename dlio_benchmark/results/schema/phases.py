@@ -1,4 +1,8 @@
-"""The figures that all workloads share. A span is timed once, and a phase is all the spans of one kind."""
+"""The types that all sections share.
+
+A span is timed once, and a phase is all the spans of one kind. A soak has the course of a long run's rate. A series is
+how the commands that read results see any of these.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +19,8 @@ NotNegative = Annotated[float, Meta(ge=0, lt=1e30)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Samples = Annotated[list[Positive], Meta(min_length=1)]
+
+_OPENING_SHARE = 0.5  # of a soak's time, which the sustained rate leaves out
 
 
 class Record(Struct, omit_defaults=True):
@@ -198,9 +204,6 @@ class TransferPhase(Phase, kw_only=True):
     aggregate_gib_per_second: Positive
     duration_mean_seconds: Positive | None = None  # where the spans are not all listed
     buffers: Buffers | None = None
-
-
-_OPENING_SHARE = 0.5  # of the time, which the sustained rate leaves out
 
 
 class Window(Record, kw_only=True):
