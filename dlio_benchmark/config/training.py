@@ -174,6 +174,9 @@ class EvaluationSettings:
     eval_after_epoch: Positive = 1
     epochs_between_evals: Annotated[int, unless(0, 1, whole(1, 2**31))] = 1
 
+    def is_due(self, epoch: int) -> bool:
+        return epoch >= self.eval_after_epoch and (epoch - self.eval_after_epoch) % self.epochs_between_evals == 0
+
 
 @dataclass(frozen=True)
 class MetricSettings:

@@ -23,7 +23,7 @@ from dlio_benchmark.workloads.training.dataset.streams import Sink
 from dlio_benchmark.workloads.training.stored_files import REMEDY, claim_dataset, find_earlier, refresh_folders
 
 
-def splits_of(settings: Settings) -> list[Split]:
+def _splits_of(settings: Settings) -> list[Split]:
     return [split for name in ("train", "valid") if (split := Split.of(name, settings.dataset)).files]
 
 
@@ -38,14 +38,14 @@ class Generation(Workload):
     def is_asked_for(self) -> bool:
         """A run that also trains makes its data through `Training`, which needs the same claim on the folder."""
         workflow = self.request.workflow
-        return workflow.generate_data and not workflow.train and bool(splits_of(self.settings))
+        return workflow.generate_data and not workflow.train and bool(_splits_of(self.settings))
 
     def check(self, ranks: int) -> None:
         refuse_scale(self.settings)
 
     def prepare(self, context: RunContext) -> None:
         settings = self.settings
-        self._context, self._splits = context, splits_of(settings)
+        self._context, self._splits = context, _splits_of(settings)
         self._format = context.run(lambda: load_format(settings.dataset, writing=True))
         self._storage = storage = context.open_storage(settings.dataset.data_folder, is_measured=False)
         self.claim = claim_dataset(context, storage, self._splits)
@@ -71,9 +71,10 @@ class Generation(Workload):
             if old and self._is_alike(split, old.generated):
                 self._recipes[split.name] = old.generated.recipe
         self._recipes = context.group.broadcast(self._recipes)
+        block_bytes = self.claim.read_once(lambda: storage.free_space().block_bytes)
         for split, old in zip(self._splits, self._earlier, strict=True):
             with refusing():
-                self._reserve(split, old, self.claim.check([old] if old else [], REMEDY))
+                self._reserve(split, old, self.claim.check([old] if old else [], REMEDY), block_bytes)
 
     def run(self) -> None:
         """Every old split goes before a new one is written, as the check of the free space assumed."""
@@ -88,9 +89,8 @@ class Generation(Workload):
     def report(self, outcome: Outcome) -> None:
         outcome.tables += self._lines
 
-    def _reserve(self, split: Split, old: DatasetFiles | None, found: Usage) -> None:
+    def _reserve(self, split: Split, old: DatasetFiles | None, found: Usage, block_bytes: int) -> None:
         """`found` is this rank's share of the old files. Each is either kept or removed, so it counts either way."""
-        block_bytes = self._context.run(self._storage.free_space).block_bytes
         own_files = len(range(split.files)[self.claim.share])
         file_bytes = math.ceil(split.record_bytes * split.settings.num_samples_per_file)
         file_bytes = buffers.round_up(file_bytes if split.settings.format_entry.holds_samples else 1, block_bytes)
@@ -140,7 +140,7 @@ class Generation(Workload):
         storage, activity = self._storage, self._context.activity
         pool = ThreadPool(self._tuning.threads)
         chunks = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
-        indices = pool.share(range(split.stored_files)[self.claim.share])
+        indices = pool.share(split.stored_numbers(self.claim.share))
         counts = [{"files": 0, "bytes": 0, "kept": 0} for _ in chunks]
 
         def write_files(thread: int) -> None:

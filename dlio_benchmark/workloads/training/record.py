@@ -12,6 +12,7 @@ from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import Outcome, local_stamp
+from dlio_benchmark.results.partial import TrainingOutline
 from dlio_benchmark.results.schema.training import WALL_SAMPLES, Epoch, Passes, TrainingSection
 from dlio_benchmark.runtime.cold import report_data_size
 from dlio_benchmark.runtime.context import RunContext
@@ -139,12 +140,18 @@ def _slow_barrier(tallies: Sequence[PassTally], label: str) -> list[Notice]:
 class TrainingRecord:
     """`name` is always that of a split."""
 
-    def __init__(self, context: RunContext, schedules: dict[str, Schedule], dataset: Dataset, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        schedules: dict[str, Schedule],
+        dataset: Dataset,
+        tuning: Tuning,
+        most_listed: int | None,
+    ) -> None:
         self._context, self._schedules, self._dataset, self._tuning = context, schedules, dataset, tuning
         self._overlapped = context.settings.reader.read_threads > 0
-        most_listed = context.laps(0).most_listed
         self._logs: dict[str, SpanLog[tuple[Epoch, PassTally]]] = defaultdict(lambda: SpanLog(most_listed))
-        context.recorder.outline("training", {"model": context.settings.model.name})
+        context.recorder.outline("training", TrainingOutline(model=context.settings.model.name))
         self._epoch_stats: Json = {}
         self._rank_output: Json = {}
         train = schedules["train"]
@@ -155,8 +162,6 @@ class TrainingRecord:
 
     def add(self, name: str, number: int, tally: PassTally, own: OwnSteps) -> None:
         context = self._context
-        if not context.is_root:
-            return
         epoch = _epoch_figures(number, tally, self._schedules[name], self._overlapped)
         self._logs[name].add(tally.reads, (epoch, tally))
         if name == "train":
@@ -164,7 +169,7 @@ class TrainingRecord:
         context.recorder.keep("training", _LABELS[name], epoch)
         utilisation = f", AU {epoch.au_percent:.1f}%" if epoch.au_percent else ""
         context.say(f"{context.activity.phase}: {epoch.samples_per_second:,.1f} samples/s{utilisation}")
-        if number <= context.settings.train.epochs:  # those files list every step, so a soak cannot add to them
+        if number <= context.settings.train.epochs:  # those files list every step, so they end with the set epochs
             self._add_to_dlio_files(_DLIO_BLOCKS[name], epoch, own)
 
     def _note_rates(self, epoch: Epoch, tally: PassTally) -> None:

@@ -1,4 +1,4 @@
-"""What lies in a dataset's place: finding it, and removing it at the end of a run."""
+"""What lies in a dataset's place: claiming it, finding it, and removing it at the end of a run."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.errors import CorruptError, InputError, refusing
-from dlio_benchmark.io.storage.base import Storage
+from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.io.storage.posix import hidden_draft_of
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.ownership.proof import NotOurs, foreign_manifests, require_own_manifest
@@ -84,7 +84,7 @@ class FoundSplit(NamedTuple):
 def find_data(
     context: RunContext, storage: Storage, format: DataFormat, wanted: dict[str, Split]
 ) -> dict[str, FoundSplit]:
-    """A collective. Rank 0 looks at one file of each split, whatever their number."""
+    """A collective. Rank 0 looks at one file of each split, whatever their number, and one rank a host tries it."""
     context.activity.enter(CHECKS)
     with refusing():
         stored = context.group.from_root(lambda: {name: _look_at(storage, split) for name, split in wanted.items()})
@@ -95,8 +95,9 @@ def find_data(
                     context.warn("generated_otherwise", f"The {split.name} files were read as they are: {details}.")
             if context.leads_host:
                 context.run(partial(refresh_folders, storage, split, context.activity))
-            context.run(partial(storage.try_reading, split.key(0)))
-    context.group.barrier()
+                context.run(partial(storage.try_reading, split.key(0)))
+    alignment = context.group.combine(storage.traits.alignment, max)  # which each host's first rank has just tried
+    storage.adapt(MountAbilities(storage.traits.whole_files, storage.traits.random_writes, alignment))
     check = context.settings.streaming.verify != "none"
     return {
         name: FoundSplit(split, _dataset(storage, format, check, split, generated))

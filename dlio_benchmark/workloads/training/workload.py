@@ -1,11 +1,16 @@
-"""The training benchmark: epochs of emulated compute fed by the loader, with evaluations and checkpoints."""
+"""The training benchmark: epochs of emulated compute fed by the loader, with evaluations and checkpoints.
+
+The code for checkpoints is imported only by a run that takes them, and that of the record only by rank 0.
+"""
+
+from __future__ import annotations
 
 import sys
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from dlio_benchmark.config.schema import MAX_CHECKPOINTS, Settings
-from dlio_benchmark.errors import InputError
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.extras import require_engine
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.streaming import Tuning, tune
@@ -15,17 +20,16 @@ from dlio_benchmark.runtime.cold import flush_caches
 from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import observer_of
 from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.checkpoint.placement import placement_for
-from dlio_benchmark.workloads.checkpoint.placement.base import Placement
-from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, make_plan
-from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
 from dlio_benchmark.workloads.training.dataset.formats import load_format
 from dlio_benchmark.workloads.training.dataset.loader import Dataset
 from dlio_benchmark.workloads.training.epoch import Pass
 from dlio_benchmark.workloads.training.generate import Generation, refuse_scale
-from dlio_benchmark.workloads.training.record import TrainingRecord
 from dlio_benchmark.workloads.training.schedule import schedules_of, share_of
 from dlio_benchmark.workloads.training.stored_files import SCOPE, FoundSplit, claim_dataset, find_data, remove_if_ours
+
+if TYPE_CHECKING:
+    from dlio_benchmark.workloads.checkpoint.plan import Names
+    from dlio_benchmark.workloads.training.checkpoints import TrainingCheckpoints
 
 _MOST_AUTOMATIC_THREADS = 8
 _SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a step that has ended
@@ -42,11 +46,17 @@ class Training(Workload):
             require_engine(self.settings.run.engine)
 
     def rate_names(self) -> list[str]:
-        saves = ["checkpoint.write", "checkpoint.effective"] if self.settings.workflow.checkpoint else []
-        return [f"training.{name}" for name in ("samples", "wall_samples", "au", "read")] + saves
+        names = [f"training.{name}" for name in ("samples", "wall_samples", "au", "read")]
+        if self.settings.workflow.checkpoint:
+            names += ["checkpoint.write", "checkpoint.effective"]
+        return names
 
     def for_fewer_ranks(self, ranks: int) -> Settings:
-        settings = as_subset(self.settings, ranks) if self.settings.workflow.checkpoint else self.settings
+        settings = self.settings
+        if settings.workflow.checkpoint:
+            from dlio_benchmark.workloads.checkpoint.plan import as_subset
+
+            settings = as_subset(settings, ranks)
         steps = schedules_of(settings, ranks)["train"].steps
         return replace(settings, train=replace(settings.train, total_training_steps=steps))
 
@@ -65,8 +75,8 @@ class Training(Workload):
         self._removal_claim = self._claim_dataset()
         self._found = None if self._generation else self._find_data()
         self._tuning = self._tune()
-        self._checkpoint_names = checkpoint_names(settings, self._schedules["train"].steps)
-        self._placement = self._prepare_checkpoints()
+        self._epochs = context.laps(settings.train.epochs)
+        self._checkpoints = self._prepare_checkpoints() if settings.workflow.checkpoint else None
 
     def run(self) -> None:
         context, settings = self._context, self.settings
@@ -76,21 +86,19 @@ class Training(Workload):
                 self._generation.claim.keep_for_reading()
         found = self._found or self._find_data()
         self._buffers = buffers.allocate(self._tuning.threads, self._tuning.chunk_bytes)
-        self._record = TrainingRecord(context, self._schedules, found["train"].dataset, self._tuning)
+        if context.is_root:
+            self._start_record(found["train"].dataset)
         self._observer = observer_of(context, self._storage, writes=False)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        context.say(f"{self._record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
-        if self._placement:
-            self._placement.clear_earlier()
-            outline_checkpoints(context, self._placement)
-        evaluated = range(settings.evaluation.eval_after_epoch, ENDLESS, settings.evaluation.epochs_between_evals)
-        for epoch in (number + 1 for number in context.laps(settings.train.epochs)):
+        if self._checkpoints:
+            self._checkpoints.start()
+        for epoch in (number + 1 for number in self._epochs):
             flush_caches(context)
             self._run_pass("train", epoch, found["train"])
-            if "valid" in found and epoch in evaluated:
+            if "valid" in found and settings.evaluation.is_due(epoch):
                 self._run_pass("valid", epoch, found["valid"])
-        if self._placement:
-            self._placement.finish()
+        if self._checkpoints:
+            self._checkpoints.finish()
         if self._removal_claim:
             for split, dataset in found.values():
                 remove_if_ours(context, self._storage, self._removal_claim, split, has_manifest=dataset.ours)
@@ -99,12 +107,14 @@ class Training(Workload):
         if self._generation:
             self._generation.report(outcome)
         self._record.report(outcome)
-        if (placement := self._placement) and placement.versions.count:
-            report_checkpoints(outcome, placement, placement.folder.manifest(0))
-            names = self._checkpoint_names
-            for number, (key, stats) in enumerate(placement.record.epoch_stats.items()):
-                if epoch_stats := outcome.epoch_stats.get(str(names.epochs[number // len(names.steps)])):
-                    epoch_stats[key] = stats
+        if self._checkpoints:
+            self._checkpoints.report(outcome)
+
+    def _start_record(self, dataset: Dataset) -> None:
+        from dlio_benchmark.workloads.training.record import TrainingRecord
+
+        self._record = TrainingRecord(self._context, self._schedules, dataset, self._tuning, self._epochs.most_listed)
+        self._context.say(f"{self._record.title}, from {self._storage.locate()}\nmemory: {self._tuning} a rank")
 
     def _find_data(self) -> dict[str, FoundSplit]:
         splits = {name: schedule.split for name, schedule in self._schedules.items()}
@@ -126,18 +136,16 @@ class Training(Workload):
             context.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} reader threads.")
         return tuning
 
-    def _prepare_checkpoints(self) -> Placement | None:
-        context = self._context
-        if not self._checkpoint_names:
-            if self.settings.workflow.checkpoint:
-                finding = "workflow.checkpoint has no effect: the run ends before the first one is due."
-                context.warn("ignored_key", finding)
-            return None
-        plan, notices = context.group.compute(lambda: make_plan(self.settings, context.ranks))
-        context.warn_of(notices)
-        placement = placement_for(context, plan, self._checkpoint_names)
-        placement.prepare()
-        return placement
+    def _prepare_checkpoints(self) -> TrainingCheckpoints | None:
+        from dlio_benchmark.workloads.training import checkpoints
+
+        steps, is_open_ended = self._schedules["train"].steps, bool(self._epochs.soak_seconds)
+        if names := checkpoints.checkpoint_names(self.settings, steps, is_open_ended):
+            return checkpoints.TrainingCheckpoints(self._context, names)
+        self._context.warn(
+            "ignored_key", "workflow.checkpoint has no effect: the run ends before the first one is due."
+        )
+        return None
 
     def _claim_dataset(self) -> Claim | None:
         """Returns the claim under which the dataset is removed at the end, if it is."""
@@ -155,34 +163,17 @@ class Training(Workload):
         label = f"epoch {epoch}" if name == "train" else f"evaluation in epoch {epoch}"
         share = share_of(context, found.split, schedule, epoch)
         one_pass = Pass(context, label, schedule, found.dataset, share, self._buffers, self._observer)
-        tally = one_pass.run(partial(self._checkpoint_if_due, epoch) if name == "train" else None)
-        self._record.add(name, epoch, tally, one_pass.own_steps)
-
-    def _checkpoint_if_due(self, epoch: int, step: int) -> bool:
-        names = self._checkpoint_names
-        if self.settings.checkpoint.steps_between_checkpoints:
-            is_due = step in names.steps
-        else:
-            is_due = epoch in names.epochs and step + 1 in names.steps
-        if self._placement and is_due:
-            self._placement.save()
-            return True
-        return False
+        checkpoints = self._checkpoints if name == "train" else None
+        tally = one_pass.run(partial(checkpoints.save_if_due, epoch) if checkpoints else None)
+        if context.is_root:
+            self._record.add(name, epoch, tally, one_pass.own_steps)
 
 
 def checkpoint_names(settings: Settings, steps: int) -> Names:
-    """DLIO names an epoch's checkpoint for the step to come."""
-    options, end = settings.checkpoint, ENDLESS if settings.run.duration else settings.train.epochs + 1
-    if not settings.workflow.checkpoint:
-        return Names(range(0))
-    if not (every := options.steps_between_checkpoints):
-        epochs = range(options.checkpoint_after_epoch, end, options.epochs_between_checkpoints)
-        return Names(range(steps + 1, steps + 2), epochs)
-    if steps // every * (1 if settings.run.duration else settings.train.epochs) > MAX_CHECKPOINTS:
-        raise InputError(
-            f"that makes over {MAX_CHECKPOINTS:,} checkpoints. Raise checkpoint.steps_between_checkpoints."
-        )
-    return Names(range(every, steps + 1, every), range(1, end))
+    """For `dlio plan`."""
+    from dlio_benchmark.workloads.training import checkpoints
+
+    return checkpoints.checkpoint_names(settings, steps, bool(settings.run.duration))
 
 
 WORKLOADS = (Generation, Training)

@@ -155,6 +155,14 @@ def test_ranks_share_the_samples_without_overlap(files, each, ranks, batch, seed
     assert {len(own) for own in taken} == {count} and len(set().union(*taken)) == count * ranks
 
 
+@given(st.integers(1, 20), st.integers(1, 7))
+def test_a_files_indexes_belong_to_the_rank_that_has_the_file(files, ranks):
+    split = Split.of("train", DatasetSettings(format="indexed_binary", num_files_train=files))
+    for rank in range(ranks):
+        keys = sorted(map(split.stored_key, split.stored_numbers(slice(rank, None, ranks))))
+        assert keys == sorted(split.key(index) + end for index in range(rank, files, ranks) for end in split.suffixes)
+
+
 def test_formats_that_are_lacking_or_need_an_extra(monkeypatch):
     from dlio_benchmark.errors import InputError
     from dlio_benchmark.workloads.training.dataset.formats import load_format

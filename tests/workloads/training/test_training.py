@@ -1,9 +1,9 @@
 import os
 import re
 import shutil
-import time
 from collections import Counter
 
+import mounts
 import pytest
 from fixtures import ON_A_BUSY_DISK
 from support import PUBLISHED, files_in, overrides, strict_json, tracing, wait_until
@@ -73,23 +73,54 @@ def test_a_cached_epoch_is_flagged(runner, tmpfs):
 
 
 def test_prefetch_is_bounded(runner):
-    settings = {
-        "dataset.format": "npy",
-        "dataset.num_files_train": 40,
-        "reader.read_threads": 2,
-        "reader.prefetch_size": 3,
-    }
-    assert runner.training(settings | {"workflow.train": False}, generate=True).status == 0
-    marks = [runner.folder / name for name in ("within", "beyond")]
-    faults = [
-        {"call": "preadv", "after": after, "touch": str(mark)} for after, mark in zip((7, 10), marks, strict=True)
-    ]
-    job = runner.start_training(settings | {"train.computation_time": 600}, faults=faults)
-    wait_until(marks[0].exists)
-    time.sleep(0.5)
-    assert not marks[1].exists()
+    """On the simulated clock, the readers go as far as they may while the first step computes."""
+    settings = {"dataset.format": "npy", "dataset.num_files_train": 40, "dataset.record_length_bytes": 100}
+    settings |= {"reader.read_threads": 2, "reader.prefetch_size": 3, "train.computation_time": 0.04}
+    done = runner.training(settings, generate=True, clock="simulated")
+    (epoch,) = done.summary["training"]["train"]["epochs"]
+    read_in_first_step = 40 - round(38 * epoch["counted_io_fraction"])
+    assert read_in_first_step in (2 + 3 * 2, 2 + 3 * 2 + 1)  # the other thread may finish the sample in its hands
+
+
+def test_a_signal_ends_a_long_step(runner):
+    faults = [{"call": "preadv", "path": "img_", "after": 2, "touch": str(reading := runner.folder / "reading")}]
+    job = runner.start_training({"train.computation_time": 600}, generate=True, faults=faults)
+    wait_until(reading.exists)
     job.process.terminate()
     job.finish(30).error(1, "SIGTERM", "epoch 1")
+
+
+@pytest.fixture(params=["local", pytest.param("shared", marks=pytest.mark.slow)])
+def data_folder(request, runner):
+    if request.param == "local":
+        yield runner.data
+    else:
+        with mounts.two_hosts(runner.folder) as hosts:
+            yield hosts.clients[0]
+
+
+def names_used_by_rank_1(runner, settings):
+    """The path in each of its system calls that takes one."""
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && exec strace -f --seccomp-bpf -o trace -e trace=%file "$@"; exec "$@"'
+    launcher = ["mpirun", "-n", 2, "--bind-to", "none", "sh", "-c", script, "sh"]
+    done = runner.training(settings, launcher=launcher)
+    assert done.status == 0, done.err
+    return re.findall(r'"([^"]+)"[^"\n]*$', (runner.folder / "trace").read_text(), re.MULTILINE)
+
+
+def test_a_rank_that_leads_nothing_touches_only_its_own_files_and_seldom(runner, disk, data_folder):
+    settings = {"dataset.data_folder": data_folder, "dataset.num_files_train": 40, "dataset.num_subfolders_train": 20}
+    settings |= {"dataset.record_length_bytes": 100, "storage.storage_type": "direct_fs", "reader.file_shuffle": "off"}
+    generating = {"workflow.generate_data": True, "workflow.train": False}
+    for more, own in ((generating, range(1, 40, 2)), ({}, range(20, 40))):
+        names = names_used_by_rank_1(runner, settings | more)
+        inside = [name for name in names if name.startswith(f"{data_folder}/")]
+        files = [re.search(r"img_(\d+)_of", name) for name in inside]
+        assert all(files) and {int(file[1]) for file in files} == set(own), inside
+        assert sum(name.startswith(str(data_folder)) for name in names) <= 8 * len(own)
+        assert not [name for name in names if re.search(r"training/(__pycache__/)?(checkpoints|record)\.", name)]
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(0, 100 / 3), (2, 50), (4, 100)])

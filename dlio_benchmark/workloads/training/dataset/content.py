@@ -148,7 +148,7 @@ class _Content:
             if not (status := storage.status(key)):
                 return False
             return not (status.is_file and _Content(self.generator, index, key).is_in(storage, key, status, False))
-        except MissingError:  # another rank has just proved and removed it
+        except MissingError:  # another thread has just proved and removed it
             return False
 
     def _payload(self, recipe: Recipe | None = None) -> Payload:

@@ -136,7 +136,7 @@ class DatasetFiles(ManifestFiles):
 
     def files(self, share: slice = ALL) -> Iterator[ListedFile]:
         split, generator = self.split, Generator(self.split, self.generated.recipe, not self.is_finished)
-        for number in range(split.stored_files)[share]:
+        for number in split.stored_numbers(share):
             yield ListedFile(key := split.stored_key(number), partial(generator.content, number, key))
 
     def drafts(self, storage: Storage, activity: Activity) -> Iterator[ListedFile]:

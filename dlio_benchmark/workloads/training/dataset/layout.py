@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -60,6 +61,11 @@ class Split:
     def stored_files(self) -> int:
         """They are numbered with all the data files first."""
         return self.total * len(self.suffixes)
+
+    def stored_numbers(self, share: slice) -> Iterator[int]:
+        """Those of a share of the files. A file's indexes stay with it, so that no rank looks at another's data."""
+        for part in range(len(self.suffixes)):
+            yield from range(part * self.total, (part + 1) * self.total)[share]
 
     def stored_key(self, number: int) -> str:
         part, index = divmod(number, self.total)
