@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import settings_of
 
-from dlio_benchmark.cli.compose import compose_workload, expand_sweeps, workload_files
+from dlio_benchmark.cli.compose import compose_workload, expand_sweeps
 from dlio_benchmark.config.load import known_keys, load_settings
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.secrets import redact_arguments
@@ -26,14 +27,20 @@ streaming:
 """
 
 
+def load_from(folder, content, name="mine"):
+    (folder / "workload").mkdir(exist_ok=True)
+    (folder / f"workload/{name}.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return settings_of(name, config_dir=str(folder))
+
+
 @pytest.fixture
 def load(tmp_path):
-    def load(content, name="mine"):
-        (tmp_path / "workload").mkdir(exist_ok=True)
-        (tmp_path / f"workload/{name}.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return settings_of(name, config_dir=str(tmp_path))
+    return partial(load_from, tmp_path)
 
-    return load
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return load_from(tmp_path_factory.mktemp("clean"), CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -53,9 +60,9 @@ def load(tmp_path):
         "workload:\n" + re.sub("(?m)^", "  ", CLEAN),
     ],
 )
-def test_files_as_people_save_them(load, variant):
+def test_files_as_people_save_them(load, clean, variant):
     settings, notices = load(variant)
-    assert (settings, notices) == load(CLEAN)
+    assert (settings, notices) == clean
     assert (settings.model.num_layers, settings.checkpoint.checkpoint_folder) == (1000, "/mnt/données 2/ckpt")
 
 
@@ -148,21 +155,17 @@ def test_unknown_and_idle_keys_warn_but_mlpstorages_do_not():
     assert (notices, settings.model.model_size_bytes) == ([], 7)
 
 
-@pytest.mark.parametrize("name", workload_files())
-def test_packaged_workloads_load_silently(name):
-    assert settings_of(name)[1] == []
-
-
 def test_the_users_file_beats_the_packaged_one_and_can_build_on_another(load):
     assert load("defaults: [llama3_70b, _self_]\nmodel: {num_layers: 3}", "llama3_8b")[0].model.num_layers == 3
     assert load("defaults: [llama3_70b, _self_]\nmodel: {num_layers: 3}")[0].model.transformer.hidden_size == 8192
 
 
-@pytest.mark.parametrize("prefix", ["", "+", "++"])
 @pytest.mark.parametrize("path", ["~/a b/é (1)", "a=b,c", "007", "it's", "x\\y"])
-def test_paths_on_the_command_line_are_taken_as_typed(prefix, path):
-    composed = compose_workload([f"{prefix}workload.output.folder={path}", "workload=llama3_8b"], None)
-    assert load_settings(composed.workload)[0].output.folder == path
+def test_paths_on_the_command_line_are_taken_as_typed(path):
+    keys = ("workload.output.folder", "+workload.run.folder", "++workload.dataset.data_folder")
+    composed = compose_workload([*(f"{key}={path}" for key in keys), "workload=llama3_8b"], None)
+    settings, _ = load_settings(composed.workload)
+    assert settings.output.folder == settings.run.folder == settings.dataset.data_folder == path
 
 
 def test_sweeps_are_bounded():

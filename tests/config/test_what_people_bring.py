@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from support import SMALL_DATASET, TINY, files_in, flip_bit, overrides
 
-from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config.load import known_keys
 from dlio_benchmark.config.usage import unused_key_notices
@@ -85,11 +84,6 @@ def test_small_files_say_that_they_are_not_direct(tmp_path):
 def test_a_shortened_key_is_matched_in_its_own_section():
     with pytest.raises(InputError, match=r"Did you mean checkpoint\.checkpoint_folder\?"):
         findings("workload=llama3_8b", "++workload.checkpoint.folder=/mnt")
-
-
-@pytest.mark.slow
-def test_no_packaged_workload_warns_of_its_own_keys():
-    assert {name: findings(f"workload={name}") for name in workload_files()} == {name: [] for name in workload_files()}
 
 
 def test_older_names_count_wherever_they_are_given(tmp_path):

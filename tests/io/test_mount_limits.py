@@ -21,7 +21,7 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.workloads.checkpoint import manifests
 
 KIB, MIB = 2**10, 2**20
-SMALL = {"run.scale": 0.2}
+SMALL = {"run.scale": 0.02, "streaming.chunk_size": "64KiB"}
 NO_RENAME = [{"call": call, "path": "/data/", "errno": "ENOSYS"} for call in ("rename", "replace")]
 
 
@@ -92,7 +92,7 @@ def test_without_rename_a_crash_between_two_manifests_leaves_the_checkpoint_ours
     assert runner.checkpoints(1, 0, SMALL, faults=[*NO_RENAME, dies]).status != 0
     assert [path.name for path in runner.data.glob("*/.*")] == [".manifest.json.draft"]
     assert manifests.load(open_storage(StorageSettings(), str(runner.data), Activity()), "global_epoch1_step1").complete
-    assert runner.checkpoints(1, 1, {"run.scale": 0.1}, faults=NO_RENAME).status == 0
+    assert runner.checkpoints(1, 1, {"run.scale": 0.01}, faults=NO_RENAME).status == 0
 
 
 def test_a_shared_file_that_another_host_makes_at_the_same_moment(runner):

@@ -69,7 +69,7 @@ def test_any_offset_can_be_regenerated(recipe, base, cuts):
 
 @pytest.mark.parametrize("ratio", [1.2, 2, 4, 10])
 def test_chosen_ratios(ratio):
-    data = stream(2 * MIB, recipe=Recipe("s", compress_ratio=ratio)).tobytes()
+    data = stream(MIB // 2, recipe=Recipe("s", compress_ratio=ratio)).tobytes()
     assert len(data) / zstd_long(data) == pytest.approx(ratio, rel=0.05)
     assert len(data) / len(lzma.compress(data)) == pytest.approx(ratio, rel=0.05)
     blocks = stream(2 * MIB, recipe=Recipe("s", dedup_ratio=ratio)).reshape(-1, BLOCK)

@@ -108,7 +108,8 @@ def test_passing_faults_are_retried_and_counted(runner, bucket, s3_server):
     faults += [("GET .*optim", "short body", 2), ("GET .*optim", "503", 1)]
     with Proxy(s3_server, *faults) as proxy:
         done = runner.checkpoints(
-            settings=on_s3(bucket, **{"streaming.verify": "full"}), env={"AWS_ENDPOINT_URL": proxy.endpoint}
+            settings=on_s3(bucket, **{"streaming.verify": "full", "run.scale": 0.4}),
+            env={"AWS_ENDPOINT_URL": proxy.endpoint},
         )
     assert done.summary["retries"] == 8 and "retries" in done.warnings and bucket.open_uploads() == []
 

@@ -6,10 +6,12 @@ import subprocess
 import numpy as np
 import pytest
 from object_store import KEY, MINIO, SECRET, Proxy, Server
-from support import files_in
+from support import files_in, overrides
 
 from dlio_benchmark.activity import Activity
+from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.storage import open_storage, s3_client
 from dlio_benchmark.io.storage.s3_client import Endpoints, find_endpoints
 
@@ -43,24 +45,23 @@ def test_the_endpoint_is_printed_and_a_disagreement_warned_of(runner, bucket, s3
     assert done.err.startswith(f"S3 endpoint: {s3_server.endpoint} (from S3_ENDPOINT_TEMPLATE)")
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"storage.storage_options.endpoint": "127.0.0.1"},
-        {"storage.storage_options.regoin": "north"},
-        {"checkpoint.checkpoint_folder": "gs://b/p"},
-        {"checkpoint.checkpoint_folder": "p", "storage.storage_root": "az://b"},
-    ],
-)
-def test_what_would_go_astray_is_refused(runner, bucket, keys):
-    runner.checkpoints(settings=on_s3(bucket.url, **{"storage.storage_root": bucket.name}) | keys).error(2)
+def test_a_misspelt_option_is_refused_before_anything_goes_astray(runner, bucket):
+    runner.checkpoints(settings=on_s3(bucket.url, **{"storage.storage_options.endpoint": "127.0.0.1"})).error(2)
     assert not bucket.objects()
+    with pytest.raises(InputError, match="regoin"):
+        keys = on_s3(bucket.url, **{"storage.storage_options.regoin": "north"})
+        read_request("", ["workload=llama3_8b", *overrides(keys)], None)
+
+
+@pytest.mark.parametrize(("root", "folder"), [("bucket", "gs://b/p"), ("az://b", "p")])
+def test_another_kind_of_store_is_refused(bucket, root, folder):
+    with pytest.raises(InputError, match="not in a store that speaks S3"):
+        open_storage(StorageSettings("s3", root), folder, Activity())
 
 
 def test_a_file_url_is_a_folder(runner, bucket):
-    assert (
-        runner.checkpoints(settings=on_s3(f"file://{runner.data}", **{"storage.storage_root": bucket.name})).status == 0
-    )
+    keys = {"storage.storage_root": bucket.name, "run.scale": 0.01}
+    assert runner.checkpoints(settings=on_s3(f"file://{runner.data}", **keys)).status == 0
     assert files_in(runner.data) and not bucket.objects()
 
 
