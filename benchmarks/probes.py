@@ -1,17 +1,20 @@
-"""`dlio ior` and `dlio mdtest` beside the tools whose flags they take, on tmpfs."""
+"""`dlio ior` and `dlio mdtest` beside the tools whose flags they take, on tmpfs. A queue beside fio's, on the disk."""
 
+import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks.checkpoints import IOR, in_folder, ior_rates
-from benchmarks.harness import MPIRUN, Bench, Figures, peer, run
+from benchmarks.harness import MPIRUN, OURS, Bench, Contender, Figures, overrides, peer, run, scratch, summary_of
 from dlio_benchmark.analysis.discover import discover
 
 DLIO = str(Path(sys.executable).with_name("dlio"))
 MDTEST = peer("MDTEST", "mdtest")
+FIO = peer("FIO", "fio")
 
 
 def _medians(path: Path) -> Figures:
@@ -57,4 +60,28 @@ def metadata(bench: Bench) -> None:
         bench.ratio(figure.replace("_", " "), results, figure, "mdtest", 0.9)
 
 
-SUITES = {suite.__name__: suite for suite in (bandwidth, metadata)}
+def queue(bench: Bench) -> None:
+    """Each reads the same file once. A virtual disk's pace drifts within seconds, so there are many short pairs."""
+    with scratch(bench.disk) as folder:
+        keys = {"run.folder": folder, "bandwidth.block_size": "512MiB", "bandwidth.iterations": 1}
+        probe = [OURS, "workload=random_reads", *overrides(keys | {"bandwidth.keep_files": True})]
+
+        def ours(prepare: bool = False) -> Figures:
+            with scratch(bench.tmpfs) as results:
+                read = summary_of([*probe, f"workload.bandwidth.prepare={prepare}"], results)["bandwidth"]["read"]
+            return {"iops": read["iops"], "p50": read["latency_seconds"]["p50"], "p99": read["latency_seconds"]["p99"]}
+
+        def theirs() -> Figures:
+            flags = "--name=r --readonly --rw=randread --bs=4k --direct=1 --ioengine=io_uring --iodepth=32"
+            output = run([FIO, *flags.split(), f"--filename={folder}/random_reads.00000000", "--output-format=json"])
+            read = json.loads(output)["jobs"][0]["read"]
+            p50, p99 = (read["clat_ns"]["percentile"][f"{percent}.000000"] / 1e9 for percent in (50, 99))
+            return {"iops": read["iops"], "p50": p50, "p99": p99}
+
+        ours(prepare=True)
+        contenders: dict[str, Contender | None] = {"ours": ours, "fio": theirs if FIO else None}
+        results = replace(bench, rounds=3 * bench.rounds).race(contenders, steady_bytes=1 << 20)
+    bench.ratio("4 KiB random direct reads, 32 in flight", results, "iops", "fio", 0.8)
+
+
+SUITES = {suite.__name__: suite for suite in (bandwidth, metadata, queue)}

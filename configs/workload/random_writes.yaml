@@ -7,5 +7,6 @@ bandwidth:
   transfer_size: 4KiB
   random: true
   direct: true
+  queue_depth: 32
   deadline: 20s
   iterations: 3

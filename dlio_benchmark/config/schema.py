@@ -268,6 +268,8 @@ class BandwidthSettings:
     random: Flag = False
     fsync: Flag = True
     direct: Flag = False
+    queue_depth: Annotated[int, whole(1, 1024)] = 1
+    queue_batch: Annotated[int | None, whole(1, 1024)] = None
     iterations: Iterations = 1
     rank_shift: Annotated[bool | None, flag] = None
     hosts_away: Ways = 1

@@ -169,6 +169,9 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     yield _Rule("dataset.record_length_bytes", not settings.dataset.record_dims, "dataset.record_dims gives the size")
     is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
     yield _Rule("reader.odirect reader.transfer_size", not is_synthetic, "synthetic data is not read")
+    queues = [probe.queue_depth > 1 for probe in bandwidth]
+    yield _Rule("bandwidth.queue_batch", any(queues), "bandwidth.queue_depth is 1")
+    yield _Rule("streaming.threads", not (queues and all(queues)), "bandwidth.queue_depth sets the transfers in flight")
     yield _Rule("metadata.random_stat", any(probe.stat for probe in metadata), "metadata.stat is off")
     yield _Rule("metadata.read_size", any(probe.read for probe in metadata), "metadata.read is off")
     yield _Rule("metadata.branching", any(probe.depth for probe in metadata), "metadata.depth is 0")

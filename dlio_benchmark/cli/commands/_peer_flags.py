@@ -51,7 +51,7 @@ def add_printing_flags(parser: argparse.ArgumentParser, switches: Sequence[str],
     parser.add_argument(*with_value, dest="printing", metavar="N", help=meaning)
 
 
-def configure_shared(parser: argparse.ArgumentParser) -> None:
+def configure_shared(parser: argparse.ArgumentParser, apis: Sequence[str] = ("POSIX",)) -> None:
     refuse = parser.error
 
     def name_the_flag(message: str) -> NoReturn:
@@ -61,7 +61,7 @@ def configure_shared(parser: argparse.ArgumentParser) -> None:
 
     parser.error = name_the_flag  # type: ignore[method-assign]
     parser.set_defaults(notices=[])
-    parser.add_argument("-a", dest="api", default="POSIX", type=str.upper, choices=["POSIX"], help="the API")
+    parser.add_argument("-a", dest="api", default="POSIX", type=str.upper, choices=apis, help="the API")
     parser.add_argument("-i", dest="iterations", default=1, metavar="N", help="iterations")
     add_without_effect(parser, ["-G"], FRESH_DATA)
     parser.add_argument(

@@ -44,7 +44,11 @@ _VALUES = {
     "-Q": ("hosts_away", "taskpernodeoffset", "1", "with -C or -Z, read this many hosts further on"),
     "-d": ("delay", "intertestdelay", "0", "seconds to wait before each write and each read"),
     "-T": ("minutes", "maxtimeduration", "0", "start no iteration after this many minutes"),
+    "--aio.max-pending": ("queue_depth", "--aio.max-pending", "128", "with -a AIO, the transfers in flight"),
+    "--aio.granularity": ("queue_batch", "--aio.granularity", "16", "with -a AIO, how many are submitted at a time"),
 }
+_APIS = ("POSIX", "AIO")
+_NO_MEMORY_LIMIT_BYTES = 2**40  # IOR has none. The buffers must still fit in the host
 _SIZES = ("block_size", "transfer_size")
 _SWITCH_DIRECTIVES = {name: key for key, names, _ in _SWITCHES.values() for name in names.split()} | {
     "stonewallingwearout": "wear_out"
@@ -79,7 +83,7 @@ def _obey(arguments: argparse.Namespace, written: str, value: str) -> None:
     if name in _SWITCH_DIRECTIVES:
         setattr(arguments, _SWITCH_DIRECTIVES[name], fields.whole(0)(value) > 0)
     elif key := _VALUE_DIRECTIVES.get(name):
-        parse = {"random": fields.whole(0), "api": fields.choice("posix")}.get(key, fields.text)
+        parse = {"random": fields.whole(0), "api": fields.choice(*map(str.lower, _APIS))}.get(key, fields.text)
         setattr(arguments, key, peer_size(value) if key in _SIZES else parse(value))
     elif name in _DIRECTIVES_WITHOUT_EFFECT:
         note_no_effect(arguments, f"-O {written}", _DIRECTIVES_WITHOUT_EFFECT[name])
@@ -109,7 +113,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_without_effect(parser, ["-l", "--dataPacketType"], FRESH_DATA)
     add_without_effect(parser, ["-X", "--random-offset-seed"], _SEEDED)
     add_printing_flags(parser, ["-v"], ["-A", "-j"])
-    configure_shared(parser)
+    configure_shared(parser, _APIS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -135,7 +139,23 @@ def run(arguments: argparse.Namespace) -> int:
         "run": {"folder": folder or "."},
         "streaming": {"verify": "full" if check_read else None},
     }
+    if _is_queued(arguments):
+        workload["streaming"]["memory_limit"] = _NO_MEMORY_LIMIT_BYTES
+    else:
+        bandwidth |= {"queue_depth": 1, "queue_batch": None}
     return launch("ior", "bandwidth", workload, arguments)
+
+
+def _is_queued(arguments: argparse.Namespace) -> bool:
+    """Linux AIO finishes a buffered transfer before it takes the next, so there IOR too has one in flight."""
+    if arguments.api.upper() != "AIO":
+        for flag, (key, _, default, _) in _VALUES.items():
+            if flag.startswith("--aio.") and getattr(arguments, key) != default:
+                note_no_effect(arguments, flag, "it goes with -a AIO")
+        return False
+    if not arguments.direct:
+        note_no_effect(arguments, "-a AIO", "without --posix.odirect, one transfer is in flight, as in IOR")
+    return bool(arguments.direct)
 
 
 def _number(text: str, flag: str) -> float:

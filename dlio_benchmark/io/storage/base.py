@@ -1,6 +1,7 @@
 """The storage interface. Workloads know only this; each back end is one file behind it."""
 
 import copy
+import io
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -27,6 +28,7 @@ class Traits:
     keeps_data: bool = True
     client_cache: bool = True
     is_file_system: bool = False  # then `locate` gives paths, on which system calls work
+    can_queue: bool = False  # then the kernel can keep many transfers in flight on a file's `fileno`
     is_remote: bool = False  # for one that is no file system: whether its data goes over the network
     least_part_bytes: int = 0  # above 0, a file is written as parts: in one size, by one rank, once
     most_parts: int = 2**62
@@ -112,6 +114,10 @@ class Writer(Protocol):
         """Write slot i at offset i, one call after another. Returns the time at which each ended."""
         return ends_of(map(self.write_at, offsets, slots.pieces))
 
+    def fileno(self) -> int:
+        """Of a file from `update`, where the traits have `can_queue`."""
+        raise io.UnsupportedOperation("fileno")
+
     def commit(self, durable: bool) -> None:
         """End the writing. With `durable`, return only once the data would survive a power cut."""
 
@@ -131,6 +137,10 @@ class Reader(Protocol):
     def read_each(self, offsets: list[int], slots: Slots) -> list[float]:
         """Fill slot i from offset i, one call after another. Returns the time at which each ended."""
         return ends_of(map(self.read_into, offsets, slots.pieces))
+
+    def fileno(self) -> int:
+        """Where the traits have `can_queue`."""
+        raise io.UnsupportedOperation("fileno")
 
     def for_thread(self) -> "Reader":
         """The same file for one more thread, to be closed by it. Read-ahead follows each descriptor apart."""

@@ -46,6 +46,9 @@ class _DirectWriter(FileWriter):
             super().write_at(offset + whole, block)
             self._size_bytes = offset + len(data)
 
+    def fileno(self) -> int:
+        return self._fd
+
     def commit(self, durable: bool) -> None:
         if self._size_bytes % self.alignment:
             with explained("truncate", self._path):
@@ -57,6 +60,9 @@ class _DirectReader(FileReader):
     def __init__(self, fd: int, path: str, size_bytes: int, alignment: int) -> None:
         super().__init__(fd, path, size_bytes)
         self.alignment = alignment
+
+    def fileno(self) -> int:
+        return self._fd
 
     def for_thread(self) -> Reader:
         return _DirectReader(os.dup(self._fd), self._path, self.size_bytes, self.alignment)  # nothing reads ahead
@@ -85,7 +91,7 @@ class DirectStorage(PosixStorage):
         super().__init__(folder, activity, write_behind=False)
         # Nothing reads ahead or writes behind, so only calls in flight keep the device busy.
         traits = Traits(4 * MIB, least_threads=4, most_threads=4, alignment=LEAST_ALIGNMENT, is_file_system=True)
-        self.traits = replace(traits, prefers_order=self.traits.prefers_order)
+        self.traits = replace(traits, can_queue=True, prefers_order=self.traits.prefers_order)
 
     def try_abilities(self) -> MountAbilities:
         with explained("write", self._folder):
@@ -132,7 +138,7 @@ class DirectStorage(PosixStorage):
 
     def _growing_writer(self, fd: int, path: str) -> Writer:
         if self.traits.writes_in_order:  # cutting a file short breaks the order, and such a mount takes any length
-            return FileWriter(fd, path)
+            return _DirectWriter(fd, path, alignment=1)
         return _DirectWriter(fd, path, self.traits.alignment)
 
     def _reader(self, fd: int, path: str, size_bytes: int) -> Reader:

@@ -22,6 +22,7 @@ class BandwidthPhase(TransferPhase, kw_only=True):
     """All of a bandwidth probe's writes, or all of its reads."""
 
     iops: Positive | None = None
+    mean_in_flight: Positive | None = None  # on a rank, where a queue depth was asked for
     iterations: list[TransferSpan] | None = None
 
     @property
@@ -41,6 +42,8 @@ class BandwidthSection(Section, kw_only=True, tag_field="kind", tag="bandwidth")
     random: bool
     fsync: bool | None = None
     io_mode: str | None = None
+    queue_depth: Count | None = None
+    queue_engine: str | None = None  # at a depth over 1: io_uring, aio or threads
     deadline_seconds: Positive | UnsetType | None = UNSET
     preparation_seconds: Positive | None = None
     background_write_gib_per_second: Positive | None = None

@@ -16,7 +16,7 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import MIB
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, WrittenFiles
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern
-from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer
+from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, ThreadedTransferrer
 from dlio_benchmark.workloads.stonewall import WorkRange
 
 _TRANSFER_BYTES = 8 * MIB
@@ -75,7 +75,7 @@ class BackgroundWrites:
     def _keep_writing(self, manifest: BandwidthManifest) -> float:
         pattern, rank, watch = self._pattern, self._context.rank, Stopwatch(1)
         transfers = RankTransfers(pattern, rank, pattern.transfers, manifest.payload_of(rank))
-        transferrer = Transferrer(Tuning(_TRANSFER_BYTES, 1, _TRANSFER_BYTES), _TRANSFER_BYTES, Activity())
+        transferrer = ThreadedTransferrer(Tuning(_TRANSFER_BYTES, 1, _TRANSFER_BYTES), _TRANSFER_BYTES, Activity())
         key, written = pattern.key(self._name, rank), WrittenFiles(self._name, manifest)
         checker = OwnershipChecker(self._storage, written, Activity())
         while not (self._must_stop.is_set() and watch.settled_bytes()):
@@ -83,7 +83,7 @@ class BackgroundWrites:
                 checker.remove(written.files(slice(rank, rank + 1)), self._fail_on)
             writer = self._storage.update(key, _TRANSFER_BYTES)
             try:
-                transferrer.write(writer, transfers, WorkRange(), watch)
+                transferrer.write(writer, self._storage.locate(key), transfers, WorkRange(), watch)
                 writer.commit(True)
             except BaseException:
                 writer.abort()

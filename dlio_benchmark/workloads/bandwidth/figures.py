@@ -1,9 +1,11 @@
 """A bandwidth probe's figures, and its printed table."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import SpanLog
+from dlio_benchmark.measure.statscounter import Tally
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.schema.phases import TransferSpan
@@ -23,6 +25,12 @@ def bandwidth_phase(log: SpanLog[TransferSpan], cluster: Cluster, tuning: Tuning
     for span, tally in zip(phase.iterations, log.listed, strict=True):
         span.transfer_seconds = tally.peaks["transfer_seconds"]
     return phase
+
+
+def mean_in_flight(tallies: Sequence[Tally], ranks: int) -> float:
+    """By Little's law, on the average rank while any was at its transfers. With threads, each call is one transfer."""
+    busy_ns = sum(tally.totals["queued_nanoseconds"] or tally.totals["io_nanoseconds"] for tally in tallies)
+    return busy_ns / 1e9 / ranks / sum(tally.peaks["transfer_seconds"] for tally in tallies)
 
 
 def bandwidth_table(section: BandwidthSection) -> str:

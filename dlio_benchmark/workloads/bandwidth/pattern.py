@@ -82,6 +82,11 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
         raise InputError(
             "bandwidth.background_writes goes with reads alone. Set bandwidth.write=false and prepare=true."
         )
+    if (options.queue_batch or 1) > options.queue_depth > 1:
+        raise InputError(
+            f"a batch of {options.queue_batch} does not fit in a queue of {options.queue_depth}. "
+            "Lower bandwidth.queue_batch (--aio.granularity), or raise bandwidth.queue_depth (--aio.max-pending)."
+        )
     block = transfer * max(1, round(block * scale / transfer))
     return Pattern(ranks, block, transfer, options.segments, options.file_per_process, options.random)
 
@@ -90,7 +95,7 @@ class NeedsRandomWrites(InputError):
     """Every rank raises it alike, as it follows from what all the hosts' mounts can do."""
 
 
-def check_order_of_writes(options: BandwidthSettings, pattern: Pattern, storage: Storage, threads: int) -> None:
+def check_order_of_writes(options: BandwidthSettings, pattern: Pattern, storage: Storage, in_flight: int) -> None:
     """An object is written once, by one rank, in parts. Some mounts pass that limit on."""
     least_bytes = least_chunk_bytes(storage.traits, pattern.rank_bytes)
     is_in_order = pattern.file_per_process and not (options.write and options.random)
@@ -98,9 +103,10 @@ def check_order_of_writes(options: BandwidthSettings, pattern: Pattern, storage:
         raise NeedsRandomWrites(
             "an object cannot be shared, or written at random offsets. Use a file per process, written in order."
         )
-    if not storage.traits.random_writes and not (is_in_order and (threads == 1 or not options.write)):
+    if not storage.traits.random_writes and not (is_in_order and (in_flight == 1 or not options.write)):
         raise NeedsRandomWrites(
-            "this mount takes only sequential writes. Use a file per process, written in order by one thread.",
+            "this mount takes only sequential writes. "
+            "Use a file per process, written in order by one thread at a queue depth of 1.",
             storage.locate(),
         )
     if options.write and options.transfer_size < min(least_bytes, pattern.rank_bytes):

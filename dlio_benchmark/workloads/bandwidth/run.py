@@ -25,10 +25,16 @@ from dlio_benchmark.trust.other_host import OtherHosts, Shift, Tail, all_held
 from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size, marked_as_scaled
 from dlio_benchmark.workloads.bandwidth.background import BackgroundWrites
-from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table
+from dlio_benchmark.workloads.bandwidth.figures import bandwidth_phase, bandwidth_table, mean_in_flight
 from dlio_benchmark.workloads.bandwidth.files import BandwidthFiles, preparation_step, preparation_tuning
 from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Pattern, check_order_of_writes, make_pattern
-from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transferrer, make_tuning
+from dlio_benchmark.workloads.bandwidth.queued import THREADS, QueuedTransferrer, QueueShape, choose_engine
+from dlio_benchmark.workloads.bandwidth.transfers import (
+    RankTransfers,
+    ThreadedTransferrer,
+    Transferrer,
+    thread_tuning,
+)
 from dlio_benchmark.workloads.side_files import BANDWIDTH_COLUMNS, RankTable, StatusFile
 from dlio_benchmark.workloads.stonewall import Stonewall, Task, WorkRange
 
@@ -45,6 +51,7 @@ class BandwidthProbe:
         self._name, self._most_transfers = options.file_name or options.name, self._pattern.transfers
         self._logs = {phase: SpanLog[TransferSpan](self._laps.most_listed) for phase in ("write", "read")}
         self._writers: list[Writer] = []  # the one that is open, if any
+        self._transferrer: Transferrer | None = None
         self._background: BackgroundWrites | None = None
         self._background_rate: float | None = None
         self._shifted = False
@@ -63,7 +70,7 @@ class BandwidthProbe:
         if not writes:
             with refusing():
                 context.run(lambda: storage.try_reading(pattern.key(self._name, context.rank)))
-        self._tuning = make_tuning(options, context.settings.streaming, storage.traits)
+        self._plan_transfers()
         require_buffer_memory(context, self._tuning)
         self._verify = context.settings.streaming.verify if storage.traits.keeps_data else "none"
         if options.background_writes:
@@ -73,7 +80,7 @@ class BandwidthProbe:
             self._prepare_to_read_only()
             return
         self._status.prepare_to_store()
-        check_order_of_writes(options, pattern, storage, self._tuning.threads)
+        check_order_of_writes(options, pattern, storage, max(options.queue_depth, self._tuning.threads))
         if not options.write:
             self._preparation_tuning = preparation_tuning(context, storage, pattern)
         needed_bytes = 0 if options.deadline and options.write else pattern.rank_bytes
@@ -89,9 +96,9 @@ class BandwidthProbe:
         self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
         if options.prepare and not options.write:
             self._write_for_reading(0)
-        transferrer = Transferrer(self._tuning, options.transfer_size, context.activity)
+        self._transferrer = transferrer = context.run(self._make_transferrer)
         context.recorder.outline(options.name, self._outline())
-        context.group.defer(lambda: self._writers[0].abort() if self._writers else None)
+        context.group.defer(self._let_go)
         self._rank_table.begin(BANDWIDTH_COLUMNS)
         if self._background:
             self._background.start()
@@ -108,7 +115,7 @@ class BandwidthProbe:
                 flush_caches(context)
                 label = self._label("read", iteration)
                 self._record("read", *self._read(transferrer, label, self._verify, options.deadline))
-        transferrer.close()
+        context.run(self._let_go)
         if self._background:
             self._background.stop()
             self._background_rate = self._background.bytes_per_second / GIB
@@ -116,6 +123,34 @@ class BandwidthProbe:
             self._files.remove()
         elif not options.keep_files:
             context.warn("foreign_files", "The files were left in place, as the benchmark did not write them.")
+
+    def _plan_transfers(self) -> None:
+        """A collective. As in IOR, a rank has one transfer in flight unless it is told otherwise."""
+        options, streaming, traits = self._options, self._context.settings.streaming, self._storage.traits
+        if options.transfer_size % traits.alignment:
+            raise InputError(f"O_DIRECT needs a transfer size that is a multiple of {traits.alignment}. Change it.")
+        self._queue = QueueShape(options.transfer_size, options.queue_depth, options.queue_batch)
+        self._engine, threads = None, streaming.threads or 1
+        if options.queue_depth > 1:
+            self._engine, threads = choose_engine(self._context, self._queue, traits, options.name), options.queue_depth
+        if self._engine in (None, THREADS):
+            self._tuning = thread_tuning(threads, options.transfer_size, streaming.memory_limit, traits)
+        else:
+            self._queue.require_room(streaming.memory_limit)
+            self._tuning = self._queue.tuning(streaming.memory_limit)
+
+    def _make_transferrer(self) -> Transferrer:
+        if self._engine and self._engine != THREADS:
+            return QueuedTransferrer(self._engine, self._queue, self._context.activity)
+        return ThreadedTransferrer(self._tuning, self._options.transfer_size, self._context.activity)
+
+    def _let_go(self) -> None:
+        """Of the buffers, and after a failure of the file that is being written."""
+        while self._writers:
+            self._writers.pop().abort()
+        if self._transferrer:
+            self._transferrer.close()
+            self._transferrer = None
 
     def _outline(self) -> BandwidthSection:
         options, pattern = self._options, self._pattern
@@ -129,6 +164,8 @@ class BandwidthProbe:
             random=pattern.random,
             fsync=options.fsync,
             io_mode=self._io_mode,
+            queue_depth=options.queue_depth,
+            queue_engine=self._engine,
             deadline_seconds=options.deadline or None,
             preparation_seconds=self._preparation_seconds,
             background_write_gib_per_second=self._background_rate,
@@ -140,6 +177,8 @@ class BandwidthProbe:
         if section.read:
             figures.add_read_evidence(section.read, self._logs["read"].tallies, self._verify, self._shifted)
         for name, phase in section.phases.items():
+            if self._engine:
+                phase.mean_in_flight = mean_in_flight(self._logs[name].tallies, pattern.ranks)
             evidence = self._evidence(name)
             outcome.notices += judge(phase, self._logs[name].tallies, cluster, evidence)
             outcome.notices += symptoms.transfer_symptoms(evidence.label, phase)
@@ -190,11 +229,12 @@ class BandwidthProbe:
 
     def _title(self, rank_size: str) -> str:
         pattern, scale = self._pattern, self._context.settings.run.scale
+        queue = f"{self._options.queue_depth} in flight through {self._engine}, " if self._engine else ""
         return (
             f"{marked_as_scaled(self._options.name, scale)}: "
             f"{counted(pattern.ranks, 'rank')} x {rank_size} in "
             f"{'random' if pattern.random else 'sequential'} transfers of {format_size(pattern.transfer_bytes)}, "
-            f"{'a file per rank' if pattern.file_per_process else 'one shared file'}"
+            f"{queue}{'a file per rank' if pattern.file_per_process else 'one shared file'}"
         )
 
     def _label(self, phase: str, iteration: int) -> str:
@@ -274,8 +314,9 @@ class BandwidthProbe:
                 opened.append(storage.update(key, pattern.transfer_bytes))
 
         def transfer(work: WorkRange, watch: Stopwatch) -> int:
+            path = context.activity.file = storage.locate(key)
             with watch.part("transfer_seconds"):
-                return transferrer.write(opened[0], own, work, watch)
+                return transferrer.write(opened[0], path, own, work, watch)
 
         def sync(watch: Stopwatch) -> None:
             with watch.part("sync_seconds"):
@@ -332,6 +373,7 @@ class BandwidthProbe:
                 assignments.append(RankTransfers(pattern, rank, self._most_transfers))
         keys = [pattern.key(self._name, transfers.rank) for transfers in assignments]
         cache_counts, opened = self._make_cold(label, [] if is_small and is_new else keys), list[Reader]()
+        context.run(transferrer.clear)
 
         def open_files(watch: Stopwatch) -> None:
             watch.totals += cache_counts

@@ -1,19 +1,19 @@
-"""The bandwidth probe's I/O loop. Small transfers go in batches, so that Python's own cost is shared.
+"""The bandwidth probe's plain I/O loop, in which each thread makes one call after another.
 
-A large one goes alone, without the batches' bookkeeping.
+Small transfers go in batches, so that Python's own cost is shared. A large one goes alone, without that bookkeeping.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dlio_benchmark.activity import Activity
-from dlio_benchmark.config.schema import BandwidthSettings, StreamingSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io import buffers
-from dlio_benchmark.io.buffers import Slots
+from dlio_benchmark.io.buffers import Buffer, Slots
 from dlio_benchmark.io.payload import BLOCK_BYTES, SECTOR_BYTES, Payload, sector_words_in
 from dlio_benchmark.io.storage.base import Reader, Traits, Writer
 from dlio_benchmark.io.streaming import Tuning, wrong_data
@@ -30,18 +30,20 @@ _MOST_SLOTS = 512
 _PLANNED_TRANSFERS = 16384
 
 
-def batch_bytes(transfer_bytes: int) -> int:
-    return transfer_bytes * min(max(1, _BATCH_BYTES // transfer_bytes), _MOST_SLOTS)
-
-
-def make_tuning(options: BandwidthSettings, streaming: StreamingSettings, traits: Traits) -> Tuning:
-    """As in IOR, a rank has one thread unless it is told otherwise."""
-    if options.transfer_size % traits.alignment:
-        raise InputError(f"O_DIRECT needs a transfer size that is a multiple of {traits.alignment}. Change it.")
-    threads, chunk_bytes = streaming.threads or 1, batch_bytes(options.transfer_size)
-    if (threads > 1 or traits.least_part_bytes) and threads * chunk_bytes > streaming.memory_limit:
+def thread_tuning(threads: int, transfer_bytes: int, limit_bytes: int, traits: Traits) -> Tuning:
+    if (threads > 1 or traits.least_part_bytes) and threads * transfer_bytes > limit_bytes:
         raise InputError(f"streaming.memory_limit cannot hold {counted(threads, 'transfer')}. Raise it.")
-    return Tuning(chunk_bytes, threads, max(streaming.memory_limit, chunk_bytes))
+    slots = min(max(1, min(_BATCH_BYTES, limit_bytes // threads) // transfer_bytes), _MOST_SLOTS)
+    return Tuning(slots * transfer_bytes, threads, max(limit_bytes, transfer_bytes))
+
+
+class TransferPlan(NamedTuple):
+    """Each array has an entry for each transfer, from number `first` on."""
+
+    first: int
+    offsets: Indices
+    stream_offsets: Indices  # of its content, in the payload
+    sector_words: NDArray[np.uint64] | None
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,48 @@ class RankTransfers:
     written_as: Pattern | None = None
     every_byte: bool = False
 
-    def numbers_in(self, work: WorkRange) -> range:
-        return range(self.count)[work.first : work.end]
+    @property
+    def is_scattered(self) -> bool:
+        """Whether transfers that follow each other hold pieces of the payload that do not."""
+        source = self.written_as or self.pattern
+        return bool(self.payload) and source != self.pattern and (self.pattern.random or source.random)
+
+    def plans(self, work: WorkRange, most: int, with_words: bool) -> Iterator[TransferPlan]:
+        """For up to so many transfers each."""
+        pattern, numbers = self.pattern, range(self.count)[work.first : work.end]
+        for first in numbers[::most]:
+            end, words = min(first + most, numbers.stop), None
+            positions = pattern.positions(self.rank, first, end)
+            if self.is_scattered:
+                stream = (self.written_as or pattern).stream_offsets(self.rank, positions)
+            else:
+                stream = np.arange(first, end) * pattern.transfer_bytes
+            if with_words and self.payload:
+                blocks = stream[:, None] + np.arange(0, pattern.transfer_bytes, BLOCK_BYTES)
+                words = self.payload.sector_words(blocks.reshape(-1)).reshape(len(stream), -1)
+            yield TransferPlan(first, pattern.offsets(self.rank, positions), stream, words)
+
+
+class Transferrer(Protocol):
+    """One rank's buffers, and its way to keep transfers in flight. Only the worker thread may use it.
+
+    `write` and `read` are each a stonewall's task.
+    """
+
+    def write(self, writer: Writer, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int: ...
+
+    def read(self, reader: Reader, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int: ...
+
+    def clear(self) -> None:
+        """Before a span of reads, so that what was left in the buffers cannot pass for what is read."""
+
+    def close(self) -> None: ...
+
+
+def require_same(payload: Payload, found: Buffer, stream_offset: int, path: str, offset: int) -> None:
+    """Check every byte of one transfer."""
+    if (wrong := payload.first_difference(found, stream_offset)) is not None:
+        raise wrong_data(path, offset + wrong - stream_offset, found[wrong - stream_offset :])
 
 
 class _Batch(NamedTuple):
@@ -66,13 +108,14 @@ class _Batch(NamedTuple):
     sector_words: bytes | None = None
 
 
-class Transferrer:
+class ThreadedTransferrer(Transferrer):
     def __init__(self, tuning: Tuning, transfer_bytes: int, activity: Activity) -> None:
         self._transfer_bytes, self._activity = transfer_bytes, activity
         self._slots = [Slots(buffer, transfer_bytes) for buffer in buffers.allocate(tuning.threads, tuning.chunk_bytes)]
         self._pool = ThreadPool(tuning.threads)
+        self._dealt = 0  # the number of the next transfer
 
-    def write(self, writer: Writer, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
+    def write(self, writer: Writer, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
         assert transfers.payload
         size, fill = BatchSize(len(self._slots[0].views)), transfers.payload.fill
         batches = self._pool.share(self._batches(transfers, size, work))
@@ -102,7 +145,6 @@ class Transferrer:
 
         def read_and_check(member: int) -> None:
             slots, meter = self._slots[member], watch.meters[member]
-            slots.pieces[:, ::SECTOR_BYTES] ^= 0xFF  # so that what was left here cannot pass for what is read
             for batch in batches():
                 began = clock()
                 if len(slots.views) == 1:
@@ -120,35 +162,28 @@ class Transferrer:
         self._pool.run(read_and_check)
         return self._dealt
 
+    def clear(self) -> None:
+        for slots in self._slots:
+            slots.buffer.fill(0)
+
     def close(self) -> None:
         self._pool.close()
 
     def _batches(self, transfers: RankTransfers, size: BatchSize, work: WorkRange) -> Iterator[_Batch]:
-        """In order, and never after the deadline: so what was done is always the first so many."""
-        pattern, step = transfers.pattern, self._transfer_bytes
-        source = transfers.written_as or pattern
-        scattered = bool(transfers.payload) and source != pattern and (pattern.random or source.random)
-        quick = scattered and not transfers.every_byte and step % BLOCK_BYTES == 0
-        window = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if quick else _PLANNED_TRANSFERS
-        numbers, self._dealt = transfers.numbers_in(work), work.first
-        for first in numbers[::window]:
-            positions = pattern.positions(transfers.rank, first, min(first + window, numbers.stop))
-            offsets, stream, words = pattern.offsets(transfers.rank, positions).tolist(), None, None
-            if scattered and transfers.payload:
-                stream = source.stream_offsets(transfers.rank, positions)
-                if quick:
-                    blocks = stream[:, None] + np.arange(0, step, BLOCK_BYTES)
-                    words = transfers.payload.sector_words(blocks.reshape(-1)).reshape(len(stream), -1)
-            done = 0
+        step, is_scattered, self._dealt = self._transfer_bytes, transfers.is_scattered, work.first
+        with_words = is_scattered and not transfers.every_byte and step % BLOCK_BYTES == 0
+        most = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if with_words else _PLANNED_TRANSFERS
+        for first, planned, stream, words in transfers.plans(work, most, with_words):
+            offsets, done = planned.tolist(), 0
             while done < len(offsets):
                 if clock() >= work.stop_at and first + done:
                     return
-                part = slice(done, done + size.count)
-                self._dealt = first + min(part.stop, len(offsets))
-                if stream is None:
-                    yield _Batch(offsets[part], (first + done) * step)
-                else:
+                part = slice(done, min(done + size.count, len(offsets)))
+                self._dealt = first + part.stop
+                if is_scattered:
                     yield _Batch(offsets[part], None, stream[part], None if words is None else words[part].tobytes())
+                else:
+                    yield _Batch(offsets[part], (first + done) * step)
                 done = part.stop
 
     def _check(self, transfers: RankTransfers, payload: Payload, batch: _Batch, slots: Slots, path: str) -> None:
@@ -167,5 +202,4 @@ class Transferrer:
             else batch.stream_offsets
         )
         for piece, offset, start in zip(slots.pieces, batch.offsets, starts.tolist(), strict=False):
-            if (wrong := payload.first_difference(piece, start)) is not None:
-                raise wrong_data(path, offset + wrong - start, piece[wrong - start :])
+            require_same(payload, piece, start, path, offset)
