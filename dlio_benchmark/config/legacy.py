@@ -14,7 +14,7 @@ ALIASES = {
 }
 
 # Up to DLIO 2.0, the model was described under `checkpoint`.
-MOVED_KEYS = {
+_MOVED_KEYS = {
     "model_size": "model_size_bytes",
     "num_layers": "num_layers",
     "layer_parameters": "layer_parameters",
@@ -123,17 +123,17 @@ def modernised(workload: Mapping[str, Any]) -> tuple[dict[str, Any], list[Notice
     if isinstance(modern.get("model"), str | int | float):
         modern["model"] = {"name": modern["model"]}
     checkpoint, model = modern.get("checkpoint"), modern.get("model") or {}
-    if not (isinstance(checkpoint, Mapping) and isinstance(model, Mapping) and MOVED_KEYS.keys() & checkpoint.keys()):
+    if not (isinstance(checkpoint, Mapping) and isinstance(model, Mapping) and _MOVED_KEYS.keys() & checkpoint.keys()):
         return modern, notices
-    modern["checkpoint"] = {name: value for name, value in checkpoint.items() if name not in MOVED_KEYS}
+    modern["checkpoint"] = {name: value for name, value in checkpoint.items() if name not in _MOVED_KEYS}
     modern["model"] = model = dict(model)
-    for old in (name for name in MOVED_KEYS if name in checkpoint):
-        section, _, name = MOVED_KEYS[old].rpartition(".")
+    for old in (name for name in _MOVED_KEYS if name in checkpoint):
+        section, _, name = _MOVED_KEYS[old].rpartition(".")
         place = model
         if section and isinstance(model.setdefault(section, {}), Mapping):
             place = model[section] = dict(model[section])
         if name in place or old in place:
-            notices.append(Notice("ignored_key", f"checkpoint.{old} has no effect: model.{MOVED_KEYS[old]} is given."))
+            notices.append(Notice("ignored_key", f"checkpoint.{old} has no effect: model.{_MOVED_KEYS[old]} is given."))
         else:
             place[name] = checkpoint[old]
     return modern, notices
@@ -157,8 +157,8 @@ def with_plain_storage_type(workload: Mapping[str, Any]) -> Mapping[str, Any]:
 def modern_key(key: str) -> str:
     """Today's name for a dotted key."""
     section, _, name = key.partition(".")
-    if section == "checkpoint" and name in MOVED_KEYS:
-        return f"model.{MOVED_KEYS[name]}"
+    if section == "checkpoint" and name in _MOVED_KEYS:
+        return f"model.{_MOVED_KEYS[name]}"
     return ALIASES.get(key) or (f"{ALIASES[section]}.{name}" if section in ALIASES else key)
 
 

@@ -23,7 +23,7 @@ MARK = b'{"format":"dlio_benchmark '  # how every such file starts
 _MAX_BYTES = 32 * MIB
 
 
-class NewerFormat(Exception):
+class _NewerFormat(Exception):
     """A part of a document has a version of its own, which this release does not know."""
 
 
@@ -66,9 +66,9 @@ class Format(Generic[Stored, T]):
             if header.format != self.name:
                 raise ValueError(f"it is not a {self.name}")
             if header.version > self.version:
-                raise NewerFormat
+                raise _NewerFormat
             return self.convert(msgspec.json.decode(content, type=self.stored_type))
-        except NewerFormat:
+        except _NewerFormat:
             raise InputError("a newer release wrote this. Upgrade dlio_benchmark.", storage.locate(key)) from None
         except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError, InputError) as error:
             message = f"the manifest is damaged ({error!s:.100}). Write the data again."
@@ -77,7 +77,7 @@ class Format(Generic[Stored, T]):
 
 def checked_recipe(recipe: Recipe) -> Recipe:
     if recipe.version > payload.VERSION:
-        raise NewerFormat
+        raise _NewerFormat
     if not (1 <= recipe.compress_ratio <= payload.BLOCK_BYTES and recipe.dedup_ratio >= 1):
         raise ValueError("its payload's ratios are out of range")
     return recipe

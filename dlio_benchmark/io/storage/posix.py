@@ -107,8 +107,8 @@ class PosixStorage(Storage):
         self._abilities = MountAbilities()
         self._real_folder = ""  # without links; known from the first refresh on
         self._refreshed: set[str] = set()
-        # A bucket's client streams a file only while it is written in order. Then it turns, unseen, to a local copy.
         traits = _NETWORK if network else _traits_of(self._mount)
+        # A bucket's client streams a file only while it is written in order. Then it turns, unseen, to a local copy.
         self.traits = replace(traits, is_file_system=True, prefers_order=self._mount.is_bucket)
 
     def locate(self, key: str = "") -> str:
@@ -123,7 +123,7 @@ class PosixStorage(Storage):
         self.traits = replace(self.traits, random_writes=abilities.random_writes, whole_files=abilities.rename)
 
     def refresh(self, key: str = "") -> None:
-        """The folders above ours are looked up anew only the first time, and when something is not where it was."""
+        """The folders above ours are looked up anew only the first time, and when the key is no folder."""
         if self._mount.is_local:
             return
         if not (self._real_folder and self._refresh_downward(key)):
