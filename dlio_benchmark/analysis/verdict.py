@@ -7,7 +7,7 @@ widened for the number of `metrics` that are judged together.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean
 
 from dlio_benchmark.extras import require
 
@@ -191,7 +191,8 @@ class _Spread:
     @classmethod
     def within(cls, groups: Sequence[Sequence[float]]) -> "_Spread":
         degrees = sum(len(group) - 1 for group in groups)
-        squares = sum((len(group) - 1) * variance(group) for group in groups if len(group) > 1)
+        means = map(fmean, groups)  # statistics.variance works in fractions, which is many times slower
+        squares = math.fsum((value - mean) ** 2 for group, mean in zip(groups, means, strict=True) for value in group)
         return cls(squares / max(1, degrees), degrees)
 
 

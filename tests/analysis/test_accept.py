@@ -112,7 +112,7 @@ def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dl
     ("code", "workload", "settings", "fault"),
     [
         ("slow_large_reads", "large_reads", {}, {"call": "preadv", "sleep": 2}),
-        ("slow_metadata", "small_files", {}, {"call": "open", "path": r"file\.", "sleep": 0.05}),
+        ("slow_metadata", "small_files", {}, {"call": "open", "path": r"file\.", "sleep": 0.1}),
         (
             "shared_directory",
             "acceptance",
@@ -131,7 +131,8 @@ def test_acceptance_runs_every_preset_into_one_healthy_result(runner, accept, dl
 @pytest.mark.slow
 def test_an_injected_fault_is_diagnosed(runner, accept, tmpfs, code, workload, settings, fault):
     arguments = overrides(SMALL | {"run.folder": tmpfs} | settings)
-    done = runner.benchmark(f"workload={workload}", *arguments, ranks=2, faults=[fault])
+    how = {"ranks": 2} if code == "shared_directory" else {"clock": "simulated"}
+    done = runner.benchmark(f"workload={workload}", *arguments, faults=[fault], **how)
     assert code in codes(accept("read: 20 MB/s\ncreate: 50/s", done.results))
 
 
@@ -160,9 +161,7 @@ def test_diagnoses_from_healthy_and_unhealthy_figures(accept, tmp_path):
 
 
 def test_a_client_that_is_the_limit_is_diagnosed(runner, accept):
-    done = runner.checkpoints(
-        1, 0, {"storage.storage_type": "discard", "model.num_layers": 100, "streaming.threads": 1}
-    )
+    done = runner.checkpoints(1, 0, {"storage.storage_type": "discard", "model.num_layers": 40, "streaming.threads": 1})
     host = done.summary["checkpointing"]["save"]["hosts"][0]  # other tests may be taking the CPU from this one
     found = {finding["code"] for finding in accept("write: 1 GB/s", done.results).json["diagnosis"]}
     assert host["cpu_fraction"] > 0.1 and ("client_cpu" in found) == (host["cpu_fraction"] >= 0.85)
@@ -176,9 +175,8 @@ def test_a_sweep_is_plotted_with_its_levelling_point(runner, dlio, tmp_path):
         "bandwidth.iterations": 1,
         "streaming.threads": "8,1,4,16",
     }
-    done = runner.benchmark(
-        "workload=large_reads", "--multirun", *overrides(settings), faults=[{"call": "preadv", "sleep": 0.3}]
-    )
+    slow = [{"call": "preadv", "sleep": 0.3}]
+    done = runner.benchmark("workload=large_reads", "--multirun", *overrides(settings), faults=slow, clock="simulated")
     assert dlio("report", done.results).status == 0
     page = (tmp_path / "report.html").read_text()
     assert "large_reads.read by streaming.threads" in page and "levels off at 8" in page

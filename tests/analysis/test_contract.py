@@ -130,8 +130,8 @@ def test_a_time_that_could_be_misread_is_refused(checks, spec):
 
 
 def test_a_scaled_time_and_a_short_soak_say_so(runner, dlio, disk):
-    results = runner.checkpoints(settings={"run.scale": 0.5, "run.duration": 0.2}).results
+    results = runner.checkpoints(settings={"run.scale": 0.01, "run.duration": 0.05}).results
     (disk / "spec.yaml").write_text("checkpoint time: under 1 h\nwrite: 1 KiB/s sustained for 1 h")
     timed, sustained = dlio("accept", results, "--spec", "spec.yaml", "--json").json["checks"]
-    assert "scaled to 0.5" in timed["read_as"] and timed["met"] and not timed["passed"]
+    assert "scaled to 0.01" in timed["read_as"] and timed["met"] and not timed["passed"]
     assert (sustained["metric"], sustained["met"]) == ("checkpoint.write", False)

@@ -16,6 +16,12 @@ UNWITNESSED = {"level": "unproved", "reasons": ["unwitnessed"]}
 RATES = [10.0, 10.001, 9.999]
 
 
+@pytest.fixture(autouse=True)
+def blank_charts(monkeypatch):
+    """These tests read a report's words, and laying out its charts would take most of their time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **options: file.write("<svg></svg>"))
+
+
 def run_with(folder, write, read, **changes):
     summary = json.loads((our_run(folder, RATES, RATES, **changes) / "summary.json").read_text())
     summary["trust"], section = read, summary["checkpointing"]
@@ -174,7 +180,6 @@ def test_a_comparison_passes_only_proved_figures(dlio, tmp_path, base, new):
     assert dlio("compare", *sides, "--allow", code).out.count(f"waived: {code}") == 2
 
 
-@pytest.mark.slow
 def test_a_reports_comparison_is_judged_alike(dlio, tmp_path):
     sides = run_with(tmp_path / "a", PROVED, REFUTED), run_with(tmp_path / "b/1", PROVED, REFUTED, at=200).parent
 

@@ -15,6 +15,7 @@ from support import SAMPLES
 from dlio_benchmark.config.redact import forget_all, redact, redact_text
 from dlio_benchmark.config.secrets import redact_arguments, redact_command, redact_settings
 
+SMALL = {"run.scale": 0.01}
 SECRET = "hunter2pw"
 URL = f"az://container/path?sig={SECRET}"
 
@@ -64,7 +65,7 @@ def test_a_refused_run_shows_no_secret(runner, setting):
 
 
 def test_a_number_in_a_command_is_not_recorded(runner):
-    done = runner.checkpoints(reads=0, settings={"run.flush_command": "true admin 987654321"})
+    done = runner.checkpoints(reads=0, settings=SMALL | {"run.flush_command": "true admin 987654321"})
     assert done.summary["settings"]["run.flush_command"] == "true REDACTED REDACTED"
     assert "987654321" not in all_text(done)
 
@@ -73,7 +74,7 @@ def test_what_a_flush_command_prints_is_redacted(runner):
     script = runner.folder / "flush"
     script.write_text('#!/bin/sh\necho "cannot log in as $1 to $2 with $MY_TOKEN" >&2; exit 3')
     script.chmod(0o755)
-    settings = {"run.flush_command": f"{script} admin:{SECRET} /mnt/test"}
+    settings = SMALL | {"run.flush_command": f"{script} admin:{SECRET} /mnt/test"}
     done = runner.checkpoints(settings=settings, env={"MY_TOKEN": "/abcdefgh"})
     assert done.status == 1 and "cannot log in as REDACTED to /mnt/test with REDACTED" in done.err
 
@@ -94,7 +95,7 @@ def test_a_secret_from_a_file_is_hidden_in_every_file_of_a_run(runner):
     settings = {"checkpoint.checkpoint_folder": f"data/{reference}", "run.label": reference, "run.metrics_file": "m"}
     for command, status in (("true", 0), ("false", 1)):
         done = runner.checkpoints(
-            settings=settings | {"run.flush_command": command}, extra=["workload=w", "--config-dir", "."]
+            settings=SMALL | settings | {"run.flush_command": command}, extra=["workload=w", "--config-dir", "."]
         )
         assert done.status == status and (runner.data / SECRET).is_dir()
         assert SECRET not in all_text(done) + (runner.folder / "m").read_text()

@@ -18,7 +18,9 @@ SECRETS = {
 
 
 def test_only_what_is_public_is_recorded(runner):
-    done = runner.checkpoints(settings=SECRETS | {"run.label": "token: 5", f"{OPTIONS}.region": "north"})
+    done = runner.checkpoints(
+        settings=SECRETS | {"run.scale": 0.01, "run.label": "token: 5", f"{OPTIONS}.region": "north"}
+    )
     settings = done.summary["settings"]
     assert (settings["run.label"], settings[f"{OPTIONS}.region"]) == ("token: 5", "north")
     assert settings["run.flush_command"] == "true REDACTED -u REDACTED REDACTED vm.drop_caches=3"
@@ -73,7 +75,8 @@ def test_trouble_is_never_taken_for_a_regression(tmp_path, line):
 
 
 def test_a_run_outlives_its_terminal(tmp_path):
-    job = f"dlio_benchmark workload=llama3_8b {' '.join(overrides(TINY))} workload.run.scale=0.001 hydra.run.dir=r"
+    keys = TINY | {"run.scale": 0.001, "checkpoint.num_checkpoints_write": 2, "checkpoint.num_checkpoints_read": 1}
+    job = f"dlio_benchmark workload=llama3_8b {' '.join(overrides(keys))} hydra.run.dir=r"
     assert shell(f"{job} 2>&1 | true; exit ${{PIPESTATUS[0]}}", tmp_path).returncode == 0
     assert (tmp_path / "r/summary.json").exists()
 

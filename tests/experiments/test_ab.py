@@ -68,7 +68,7 @@ def test_a_switch_on_each_host(ab, switches, network):
 @pytest.mark.parametrize("ending", ["error", "SIGINT", "SIGKILL"])
 def test_side_a_is_switched_back_whatever_ends_the_job(runner, ab, switches, ending):
     flags, switched = switches
-    effect = {"errno": "EIO"} if ending == "error" else {"sleep": 60}
+    effect = {"errno": "EIO"} if ending == "error" else {"until": str(runner.folder / "never")}
     fault = {"call": "pwrite", "path": "/slow/.*states", "touch": str(runner.folder / "reached"), **effect}
     job = ab(*flags, "--b", f"workload.checkpoint.checkpoint_folder={runner.data}/slow/ck", faults=[fault])
     if ending != "error":
@@ -77,10 +77,13 @@ def test_side_a_is_switched_back_whatever_ends_the_job(runner, ab, switches, end
     assert job.finish().status != 0 and switched() == "aba"
 
 
+def test_one_switch_alone_is_refused(dlio):
+    dlio("ab", "workload=llama3_8b", "--switch-a", "true").error(2, "both")
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
-        (["--switch-a", "true"], 2, "both"),
         (["--switch-a", "true", "--switch-b", "no-such-program"], 2, "no such program"),
         (["--switch-a", "true", "--switch-b", "sh -c 'echo no way; exit 4'"], 1, "status 4 (no way)"),
         (["--metric", "wirte"], 2, "checkpoint.write"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import Runner, processes_with, tracing
+from support import Runner, processes_with, tracing, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +36,11 @@ def traced_runner():
 
 
 def finish_with(job, pauses):
-    """Once the run has begun, the last rank is suspended now and then, as on a busy host."""
-    while not (job.results / "unfinished.json").exists() and job.process.poll() is None:
-        time.sleep(0.005)
+    """Once the run has begun, the last rank is suspended now and then, as on a busy host.
+
+    These sleeps wait for nothing: they are the disturbance under which the figures must hold.
+    """
+    wait_until(lambda: (job.results / "unfinished.json").exists() or job.process.poll() is not None)
     for after, seconds in pauses:
         time.sleep(after)
         with suppress(ProcessLookupError, ValueError):

@@ -9,6 +9,8 @@ import mounts
 import pytest
 from support import SAMPLES, TESTS, Running, wait_until
 
+from dlio_benchmark.cli.requests import read_requests
+from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.output_files import write_atomically
 from dlio_benchmark.results.folder import ResultFolder
 
@@ -40,22 +42,23 @@ def content_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("program", "arguments"),
+    "arguments",
     [
-        ("dlio_benchmark", f"workload=llama3_8b hydra.run.dir={URL}"),
-        ("dlio_benchmark", f"workload=llama3_8b -m workload.streaming.threads=1,2 hydra.sweep.dir={URL}"),
-        ("dlio_benchmark", f"workload=llama3_8b workload.output.folder={URL}"),
-        ("dlio_benchmark", f"workload=llama3_8b workload.run.metrics_file={URL}"),
-        ("dlio", f"tune workload=llama3_8b hydra.run.dir={URL}"),
+        f"hydra.run.dir={URL}",
+        f"workload.streaming.threads=1,2 hydra.sweep.dir={URL}",
+        f"workload.output.folder={URL}",
+        f"workload.run.metrics_file={URL}",
     ],
 )
-def test_a_run_refuses_a_url(runner, program, arguments):
-    words = [
-        program,
-        *arguments.split(),
-        "workload.run.scale=0.00002",
-        "workload.checkpoint.time_between_checkpoints=0",
-    ]
+def test_a_request_refuses_a_url(arguments):
+    with pytest.raises(InputError, match=f"{URL}.*not a URL"):
+        read_requests([], ["workload=llama3_8b", *arguments.split()], None, multirun="," in arguments)
+
+
+@pytest.mark.parametrize("program", ["dlio_benchmark", "dlio tune"])
+def test_a_run_that_refuses_a_url_leaves_nothing(runner, program):
+    keys = ["workload.run.scale=0.00002", "workload.checkpoint.time_between_checkpoints=0"]
+    words = [*program.split(), "workload=llama3_8b", f"hydra.run.dir={URL}", *keys]
     Running(words, runner.folder, {}, runner.folder).finish().error(2, URL, "not a URL")
     assert not list(runner.folder.iterdir())
 
@@ -154,15 +157,18 @@ def test_a_users_other_files_keep_their_names_through_reruns(runner):
     names = ["2024_sales_output.json", "1_output.json", "7_per_epoch_stats.json", "summary.json.earlier-1"]
     names += [".hydra.earlier-2", ".hydra/notes", "collector-staging/hosts", "checkpointing_run.stdout.log"]
     lay_out(results := runner.folder / "project", mine := dict.fromkeys(names, '{"my": 1}'))
-    summaries = [runner.checkpoints(1, 0, SMALL, results=results).summary for _ in range(2)]
+    summary = runner.checkpoints(1, 0, SMALL, results=results).summary
+    ResultFolder(str(results), "", CONFIG_FILES).open(lambda _: None)  # as the next run does
     assert mine.items() <= content_of(results).items()
-    assert json.loads((results / "summary.json.earlier-3").read_text()) == summaries[0]
+    assert json.loads((results / "summary.json.earlier-3").read_text()) == summary
 
 
 def test_a_file_that_comes_during_the_run_is_not_replaced(runner):
-    job = runner.start_checkpoints(1, 0, SMALL, faults=[{"call": "fsync", "path": "optim", "sleep": 1}])
+    written = runner.folder / "written"
+    job = runner.start_checkpoints(1, 0, SMALL, faults=[{"call": "fsync", "path": "optim", "until": str(written)}])
     wait_until((job.results / "unfinished.json").exists)
     (job.results / "summary.json").write_text("mine")
+    written.touch()
     done = job.finish()
     assert (done.status, (job.results / "summary.json").read_text()) == (1, "mine")
     assert "summary.json is in the way" in done.failure["error"]["message"] and done.failure["checkpointing"]["save"]

@@ -62,3 +62,12 @@ def test_it_is_written_as_the_release_wrote_it(tmp_path):
     assert written == document | {"training": {"train": [{"samples_per_second": 3.0, "au_percent": None}]}}
     (tmp_path / "failure.json").write_text(json.dumps(written))
     assert read_partial_summary(tmp_path / "failure.json", has_failed=True).training.train.epochs == epochs
+
+
+def test_a_soak_is_scored_by_all_its_checkpoints_and_not_those_listed(dlio, tmp_path):
+    document = stored("soak")
+    soak = document["so-far"]["summary"]["soak"]["checkpoint.write"]
+    soak |= {"count": 500, "windows": [{"end_seconds": 50, "count": 500, "seconds": 50, "rate": 3.0}]}
+    (tmp_path / "unfinished.json").write_text(json.dumps(document))
+    write = dlio("score", tmp_path, "--json").json[0]["write"]
+    assert (write["count"], write["aggregate_gib_per_second"]) == (500, 3.0)
