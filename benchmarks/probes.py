@@ -27,20 +27,18 @@ def _ours(arguments: Sequence[object], place: str, folder: Path) -> Figures:
 
 
 def bandwidth(bench: Bench) -> None:
-    for label, shape, least in (
-        ("1 MiB", "-b 1g -t 1m", 0.9),
-        ("16 MiB", "-b 1g -t 16m", 0.9),
-        ("4 KiB random", "-b 512m -t 4k -z", 0.7),
-    ):
-        flags = f"-w -r -F -e -i 3 {shape}".split()
+    """IOR rewrites one buffer. With `-l random` it makes new data for each transfer, as ours always does."""
+    for label, shape in (("1 MiB", "-b 1g -t 1m"), ("16 MiB", "-b 1g -t 16m"), ("4 KiB random", "-b 512m -t 4k -z")):
+        flags = f"-w -F -e -i 3 {shape}".split()
+        peers = {"IOR": [*flags, "-r"], "IOR with new data": [*flags, "-l", "random"]} if IOR else {}
         results = bench.race(
             {
-                "ours": in_folder(bench.tmpfs, partial(_ours, ["ior", *flags], "-o")),
-                "IOR": in_folder(bench.tmpfs, partial(ior_rates, flags=flags)) if IOR else None,
+                "ours": in_folder(bench.tmpfs, partial(_ours, ["ior", *flags, "-r"], "-o")),
+                **{name: in_folder(bench.tmpfs, partial(ior_rates, flags=own)) for name, own in peers.items()},
             }
         )
-        for figure in ("write", "read"):
-            bench.ratio(f"{label} {figure}", results, figure, "IOR", least)
+        for figure, other in (("write", "IOR"), ("write", "IOR with new data"), ("read", "IOR")):
+            bench.ratio(f"{label} {figure}", results, figure, other, 0.9)
 
 
 def metadata(bench: Bench) -> None:

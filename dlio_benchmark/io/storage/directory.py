@@ -1,5 +1,6 @@
 """Metadata calls on many names in one open directory. Each method returns the time at which each call ended."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 
@@ -8,6 +9,8 @@ from dlio_benchmark.io.storage.oserrors import explained, translate, wrong_lengt
 from dlio_benchmark.measure.clock import clock
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_STAT_BYTES = 256  # more than any machine's struct stat
+_fstatat = getattr(ctypes.CDLL(None, use_errno=True), "fstatat", None)  # glibc has the symbol from 2.33 on
 
 
 class Directory:
@@ -23,7 +26,18 @@ class Directory:
         os.close(self._fd)
 
     def stat(self, names: list[bytes]) -> list[float]:
-        return self._each("stat", os.stat, names)
+        """Straight to the C library where it has the call: os.stat spends a sixth of a cached look-up on its result."""
+        if not _fstatat:
+            return self._each("stat", os.stat, names)
+        ends: list[float] = []
+        fd, note, status = self._fd, ends.append, ctypes.byref(ctypes.create_string_buffer(_STAT_BYTES))
+        for name in names:
+            if _fstatat(fd, name, status, 0):
+                with explained("stat", self.locate(name)):
+                    self._look_again(OSError(code := ctypes.get_errno(), os.strerror(code)), name)
+                    os.stat(name, dir_fd=fd)
+            note(clock())
+        return ends
 
     def make_directories(self, names: list[bytes]) -> list[float]:
         return self._each("mkdir", os.mkdir, names)

@@ -99,3 +99,9 @@ def test_directories_cannot_be_read(mdtest):
 def test_it_needs_a_file_system(runner, disk, storage_type, status):
     keys = ["workload.run.scale=0.001", f"workload.storage.storage_type={storage_type}"]
     assert runner.benchmark("workload=small_files", *keys).status == status
+
+
+def test_an_item_that_has_gone_fails_its_stat(runner, mdtest):
+    assert mdtest("-n 9 -F -C").status == 0
+    (runner.data / "metadata.tree/iteration.0/shared/file.0.5").unlink()
+    mdtest("-n 9 -F -T").error(1, "file.0.5", "stat failed: No such file")
