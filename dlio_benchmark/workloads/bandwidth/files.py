@@ -55,10 +55,9 @@ class WrittenFiles(ManifestFiles):
 
     def files(self, share: slice = ALL) -> Iterator[ListedFile]:
         pattern = self.written.pattern
-        size_bytes = pattern.rank_bytes * (1 if pattern.file_per_process else pattern.ranks)
         has_holes = set(self.written.transfers) != {pattern.transfers}  # after a crash, or a deadline
-        for number in range(pattern.ranks if pattern.file_per_process else 1)[share]:
-            content = partial(KnownBytes, partial(self._fill, number), size_bytes, has_holes)
+        for number in range(pattern.files)[share]:
+            content = partial(KnownBytes, partial(self._fill, number), pattern.file_bytes, has_holes)
             yield ListedFile(pattern.key(self.name, number), content)
 
     def _fill(self, number: int, out: Buffer, offset: int) -> None:
@@ -113,7 +112,7 @@ class BandwidthFiles:
         old, own, where = self.written, self._pattern, self._storage.locate(self._name)
         if old is None:
             key = own.key(self._name, self._context.rank)
-            wanted = own.rank_bytes * (1 if own.file_per_process else own.ranks)
+            wanted = own.file_bytes
             if transfers < own.transfers and not own.random:  # a deadline cut its write short
                 last = own.positions(self._context.rank, transfers - 1, transfers)
                 wanted = int(own.offsets(self._context.rank, last)[0]) + own.transfer_bytes
@@ -138,6 +137,7 @@ class BandwidthFiles:
     def announce(self, fresh: BandwidthManifest, durable: bool) -> BandwidthManifest:
         """Remove the earlier files, and record the new ones as ours before they exist. It returns that record."""
         self._check()  # again, as an earlier probe or iteration may have taken long
+        had_files = self.written is not None
         if self._overwrite and (old := self.written) and old.pattern == fresh.pattern:
             # The same data again: a file that held two writes' bytes could not be shown to be ours.
             fresh = replace(fresh, recipe=old.recipe)
@@ -152,7 +152,8 @@ class BandwidthFiles:
             self._remove(durable)
         self._context.group.barrier()
         self._claim.announce(self._note(fresh), durable)
-        self._context.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, self._context.rank)))
+        if had_files and self._looks_up_own_name:  # this host may remember a file that another has just removed
+            self._context.run(lambda: self._storage.refresh(fresh.pattern.key(self._name, self._context.rank)))
         return fresh
 
     def refresh_length(self) -> None:
@@ -167,11 +168,14 @@ class BandwidthFiles:
         group, written = self._context.group, self.written
         assert written
         pattern, key = written.pattern, written.pattern.key(self._name, group.rank)
-        has_file = pattern.file_per_process or group.is_root
-        own = transfers, group.run(lambda: self._storage.size(key) or 0) if has_file else 0
-        done = group.combine({group.rank: own}, or_)
+        size_bytes = pattern.file_bytes
+        # Rank 0 cannot tell whether a deadline cut another rank's part of a shared file short.
+        may_be_short = transfers < pattern.transfers if pattern.file_per_process else group.is_root
+        if may_be_short:
+            size_bytes = group.run(lambda: self._storage.size(key) or 0)
+        done = group.combine({group.rank: (transfers, size_bytes)}, or_)
         counts, sizes = zip(*(done[rank] for rank in range(group.size)), strict=True)
-        final = replace(written, transfers=counts, file_bytes=sizes[: len(pattern.keys(""))])
+        final = replace(written, transfers=counts, file_bytes=sizes[: pattern.files])
         self._claim.commit(self._note(final), durable)
 
     def remove(self) -> None:
@@ -181,6 +185,11 @@ class BandwidthFiles:
             self._context.warn("foreign_files", message)
         else:
             self._remove(durable=False)
+
+    @property
+    def _looks_up_own_name(self) -> bool:
+        """One rank on each host does that for a shared file."""
+        return self._pattern.file_per_process or self._context.leads_host
 
     def _note(self, written: BandwidthManifest) -> WrittenFiles:
         self.written, self._stored = written, [WrittenFiles(self._name, written)]
@@ -199,7 +208,8 @@ class BandwidthFiles:
     def _check(self) -> Usage:
         """This rank's share of the old files must be ours, and its own name must be free or one of theirs."""
         found = self._claim.check(self._stored, _REMEDY)
-        self._context.run(self._require_free_name)
+        if self._looks_up_own_name:
+            self._context.run(self._require_free_name)
         return found
 
     def _require_free_name(self) -> None:

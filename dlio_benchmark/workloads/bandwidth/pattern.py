@@ -1,4 +1,4 @@
-"""Where each of a rank's transfers goes, in IOR's layouts, and the record of what a write left behind.
+"""Where each of a rank's transfers goes, in IOR's layouts, and the manifest that records it.
 
 A rank's k-th write carries the k-th piece of its payload stream, wherever it lands. So even random writes
 make their data in long runs, and a reader works back from an offset to the piece that belongs there.
@@ -40,11 +40,16 @@ class Pattern:
     def transfers(self) -> int:
         return self.rank_bytes // self.transfer_bytes
 
+    @property
+    def files(self) -> int:
+        return self.ranks if self.file_per_process else 1
+
+    @property
+    def file_bytes(self) -> int:
+        return self.rank_bytes * self.ranks // self.files
+
     def key(self, name: str, rank: int) -> str:
         return f"{name}.{rank:08d}" if self.file_per_process else name
-
-    def keys(self, name: str) -> list[str]:
-        return [self.key(name, rank) for rank in range(self.ranks if self.file_per_process else 1)]
 
     def positions(self, rank: int, first: int, end: int) -> Indices:
         """Where transfers first .. end - 1 fall, among the rank's own bytes laid end to end."""
@@ -142,7 +147,7 @@ def load(storage: Storage, name: str) -> BandwidthManifest | None:
     return _FORMAT.load(storage, manifest_key(name))
 
 
-class _Stored(msgspec.Struct):
+class _BandwidthJson(msgspec.Struct):
     pattern: dict[str, Any]
     recipe: Recipe
     hosts: tuple[str, ...]
@@ -151,12 +156,12 @@ class _Stored(msgspec.Struct):
     file_bytes: tuple[Count, ...]
 
 
-def _convert(stored: _Stored) -> BandwidthManifest:
+def _convert(stored: _BandwidthJson) -> BandwidthManifest:
     pattern, recipe = load_section(Pattern, stored.pattern, "", []), checked_recipe(stored.recipe)
     check_hosts(stored.hosts, stored.host_of_rank, pattern.ranks)
-    if (len(stored.transfers), len(stored.file_bytes)) not in ((0, 0), (pattern.ranks, len(pattern.keys("")))):
+    if (len(stored.transfers), len(stored.file_bytes)) not in ((0, 0), (pattern.ranks, pattern.files)):
         raise ValueError("its fields disagree")
     return BandwidthManifest(pattern, recipe, stored.hosts, stored.host_of_rank, stored.transfers, stored.file_bytes)
 
 
-_FORMAT = Format("dlio_benchmark bandwidth files", 1, _Stored, _convert)
+_FORMAT = Format("dlio_benchmark bandwidth files", 1, _BandwidthJson, _convert)

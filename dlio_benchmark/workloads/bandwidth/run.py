@@ -359,7 +359,7 @@ class BandwidthProbe:
         is_new = self._other_hosts.note_pass(written and written.recipe, shift)
         # Another job may have read what this one did not write, and -E writes the same bytes again.
         is_new &= (options.write or options.prepare) and not options.overwrite
-        is_small = is_warmed_by_lookup(pattern.rank_bytes * (1 if pattern.file_per_process else pattern.ranks))
+        is_small = is_warmed_by_lookup(pattern.file_bytes)
         is_new &= self._has_new_names or not is_small  # a name that led to another file must be looked up
         if is_figure:
             self._other_host["read"] = all_held(self._other_host["read"], is_new)
@@ -398,7 +398,9 @@ class BandwidthProbe:
         context.activity.enter(f"eviction before {label}")
         if not self._pattern.file_per_process:  # one rank on each host evicts the shared file
             keys = [self._name] if context.leads_host else []
-        context.run(storage.refresh)
+        if context.leads_host:
+            context.run(storage.refresh)
+        context.group.barrier()
         return make_cold(context, storage, keys, are_ours=bool(self._files.written))
 
     def _shift(self) -> Shift:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import partial
 
 from dlio_benchmark.config.schema import MetadataSettings
 from dlio_benchmark.errors import InputError
@@ -101,7 +100,7 @@ class MetadataProbe:
         options, shape = self._options, self._shape
         if not options.create or options.deadline:
             return Usage()
-        block_bytes = self._context.run(self._storage.free_space).block_bytes
+        block_bytes = self._context.group.from_root(lambda: self._storage.free_space().block_bytes)
         items = shape.spread_items * (1 if options.remove else options.iterations)
         kinds = 1 if options.remove else len(shape.kinds)  # the directories are gone before the files are made
         return Usage(items * kinds, items * round_up(shape.write_bytes, block_bytes) if shape.files else 0)
@@ -220,7 +219,7 @@ class MetadataProbe:
             # By the rank that touched them last, so that no host learns of a file that it would not have known.
             last = [each for each in ("create", *operations_on(options, kind)[:-1]) if each != "list"][-1]
             self._tree.check_before_removal(self._manifest, iteration, self._maker(last, context.rank))
-        context.run(partial(self._tree.refresh, shape, iteration, maker))
+        self._tree.refresh(shape, iteration, maker)
         if operation == "read" and options.read_size and not self._is_best_untouched():
             context.activity.enter("eviction before the reads")
             cache_counts = make_cold(context, self._storage, items.file_keys(iteration, maker))

@@ -1,4 +1,4 @@
-"""The life of a metadata probe's tree, none of which is timed."""
+"""A metadata probe's tree outside the timed spans: claiming and checking it, and making and removing its folders."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -197,7 +197,7 @@ class StoredTree:
 
         def remove() -> None:
             for rank in [self._context.rank] if shape.directory_per_rank else self.share_of(1):
-                self.refresh(shape, iteration, rank)
+                self._refresh_folders(shape, iteration, rank)
                 for folder in TreeFiles(self.root, manifest).nodes(iteration, rank):
                     self._storage.remove_folder(folder)
                     self._context.activity.advance()
@@ -206,20 +206,27 @@ class StoredTree:
         self.claim.as_folder_owner(lambda: self._storage.remove_folder(tree.iteration_folder(self.root, iteration)))
 
     def refresh(self, shape: Shape, iteration: int, rank: int) -> None:
-        """No collective. Before this rank works in folders that another host made or changed."""
-        for node in range(shape.folders):
-            self._storage.refresh(shape.folder(self.root, iteration, rank, node))
-            self._context.activity.advance()
+        """Before this rank works on that one's items, in folders that another host may have made or changed."""
+        if shape.directory_per_rank or self._context.leads_host:
+            self._context.run(lambda: self._refresh_folders(shape, iteration, rank))
+        self._context.group.barrier()
 
     def share_of(self, count: int) -> range:
         """No collective. This rank's part of numbered work that the ranks of one folder do between them."""
         return range(count)[self.claim.share]
 
+    def _refresh_folders(self, shape: Shape, iteration: int, rank: int) -> None:
+        for node in range(shape.folders):
+            self._storage.refresh(shape.folder(self.root, iteration, rank, node))
+            self._context.activity.advance()
+
     def _between_barriers(self, label: str, iteration: int, work: Callable[[], None]) -> None:
         context = self._context
         context.activity.enter(label)
         context.group.barrier()
-        context.run(lambda: self._storage.refresh(tree.iteration_folder(self.root, iteration)))
+        if context.leads_host:
+            context.run(lambda: self._storage.refresh(tree.iteration_folder(self.root, iteration)))
+        context.group.barrier()
         context.run(work)
         context.group.barrier()
 

@@ -160,17 +160,17 @@ def load(storage: Storage, root: str) -> TreeManifest | None:
     return _FORMAT.load(storage, manifest_key(root))
 
 
-class _Stored(msgspec.Struct):
+class _TreeJson(msgspec.Struct):
     shape: dict[str, Any]
     recipe: Recipe
     complete: bool
 
 
-def _convert(stored: _Stored) -> TreeManifest:
+def _convert(stored: _TreeJson) -> TreeManifest:
     shape = load_section(Shape, stored.shape, "", [])
     if shape.folders > MAX_FOLDERS:
         raise ValueError("its tree is too large")
     return TreeManifest(shape, checked_recipe(stored.recipe), stored.complete)
 
 
-_FORMAT = Format("dlio_benchmark metadata tree", 2, _Stored, _convert)
+_FORMAT = Format("dlio_benchmark metadata tree", 2, _TreeJson, _convert)
