@@ -13,7 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.buffers import Buffer, round_up
-from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, sector_words_in
+from dlio_benchmark.io.payload import Payload, sector_words_in
 from dlio_benchmark.io.storage.base import Reader, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate
 from dlio_benchmark.io.streaming import Tuning
@@ -28,10 +28,12 @@ from dlio_benchmark.workloads.bandwidth.transfers import RankTransfers, Transfer
 from dlio_benchmark.workloads.stonewall import WorkRange
 
 _BATCH_BYTES = 2 * MIB
-_MOST_BATCH = 256
+_MOST_BATCH = 128  # the work on more would outlast a full queue, and their slots would leave the CPU's cache
 _SMALL_BYTES = 128 * KIB  # up to here, a call of Python's for each transfer would cost more than a copy of it
-_PLANNED_BLOCKS = 4096
-_PENDING_TRANSFERS = 8192
+# Planning offsets and adding up times each delay a full queue. Done this seldom, they leave the p99 alone.
+_PLANNED_BATCHES = 64
+_PENDING_TRANSFERS = 16384
+_PENDING_BATCHES = 256
 _RETURN_SECONDS = 0.02  # so that errors, the watchdog and a cancellation stay sharp on slow storage
 
 
@@ -99,7 +101,7 @@ class QueuedTransferrer(Transferrer):
             self._finish_short(done, "write", path, writer.write_at)
 
         with explained("write", path), self._queue.on_file(writer.fileno(), writes=True):
-            return self._run(self._batches(transfers, work, with_words=False), fill, finish, work, watch)
+            return self._run(self._batches(transfers, work), fill, finish, work, watch)
 
     def read(self, reader: Reader, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
         payload, every_byte, is_small = transfers.payload, transfers.every_byte, self._shape.is_small
@@ -109,8 +111,8 @@ class QueuedTransferrer(Transferrer):
         wanted = self._spare.view(np.uint64) if by_copy else np.empty(found.shape, np.uint64)
 
         def expect(slots: Indices, batch: TransferPlan) -> None:
-            if batch.sector_words is not None:
-                wanted[slots] = batch.sector_words
+            if by_words:
+                wanted[slots] = transfers.sector_words(batch.stream_offsets)
             elif payload and by_copy:
                 content = np.empty(len(slots) * self._transfer_bytes, np.uint8)
                 payload.fill(content, int(batch.stream_offsets[0]))
@@ -124,7 +126,7 @@ class QueuedTransferrer(Transferrer):
                 self._check_each(done.slots, payload, path, every_byte or by_words)
 
         with explained("read", path), self._queue.on_file(reader.fileno(), writes=False):
-            return self._run(self._batches(transfers, work, by_words), expect, finish, work, watch)
+            return self._run(self._batches(transfers, work), expect, finish, work, watch)
 
     def clear(self) -> None:
         self._slots.fill(0)
@@ -132,13 +134,11 @@ class QueuedTransferrer(Transferrer):
     def close(self) -> None:
         self._queue.close()
 
-    def _batches(self, transfers: RankTransfers, work: WorkRange, with_words: bool) -> Iterator[TransferPlan]:
+    def _batches(self, transfers: RankTransfers, work: WorkRange) -> Iterator[TransferPlan]:
         size = self._shape.batch
-        most = round_up(max(1, _PLANNED_BLOCKS * BLOCK_BYTES // self._transfer_bytes), size)
-        for first, offsets, stream, words in transfers.plans(work, most if with_words else 16 * size, with_words):
+        for first, offsets, stream in transfers.plans(work, _PLANNED_BATCHES * size):
             for start in range(0, len(offsets), size):
-                part = slice(start, start + size)
-                yield TransferPlan(first + start, offsets[part], stream[part], None if words is None else words[part])
+                yield TransferPlan(first + start, offsets[start : start + size], stream[start : start + size])
 
     def _run(
         self,
@@ -237,7 +237,7 @@ class _TransferLog:
     def add(self, done: Completions) -> None:
         self._pending.append(done)
         self._count += len(done.slots)
-        if self._count >= _PENDING_TRANSFERS or len(self._pending) >= _MOST_BATCH:
+        if self._count >= _PENDING_TRANSFERS or len(self._pending) >= _PENDING_BATCHES:
             self.settle()
 
     def settle(self) -> None:

@@ -43,7 +43,6 @@ class TransferPlan(NamedTuple):
     first: int
     offsets: Indices
     stream_offsets: Indices  # of its content, in the payload
-    sector_words: NDArray[np.uint64] | None
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,23 @@ class RankTransfers:
         source = self.written_as or self.pattern
         return bool(self.payload) and source != self.pattern and (self.pattern.random or source.random)
 
-    def plans(self, work: WorkRange, most: int, with_words: bool) -> Iterator[TransferPlan]:
+    def plans(self, work: WorkRange, most: int) -> Iterator[TransferPlan]:
         """For up to so many transfers each."""
         pattern, numbers = self.pattern, range(self.count)[work.first : work.end]
         for first in numbers[::most]:
-            end, words = min(first + most, numbers.stop), None
+            end = min(first + most, numbers.stop)
             positions = pattern.positions(self.rank, first, end)
             if self.is_scattered:
                 stream = (self.written_as or pattern).stream_offsets(self.rank, positions)
             else:
                 stream = np.arange(first, end) * pattern.transfer_bytes
-            if with_words and self.payload:
-                blocks = stream[:, None] + np.arange(0, pattern.transfer_bytes, BLOCK_BYTES)
-                words = self.payload.sector_words(blocks.reshape(-1)).reshape(len(stream), -1)
-            yield TransferPlan(first, pattern.offsets(self.rank, positions), stream, words)
+            yield TransferPlan(first, pattern.offsets(self.rank, positions), stream)
+
+    def sector_words(self, stream_offsets: Indices) -> NDArray[np.uint64]:
+        """For each transfer of whole blocks, a row of the words that its sectors must start with."""
+        assert self.payload
+        blocks = stream_offsets[:, None] + np.arange(0, self.pattern.transfer_bytes, BLOCK_BYTES)
+        return self.payload.sector_words(blocks.reshape(-1)).reshape(len(stream_offsets), -1)
 
 
 class Transferrer(Protocol):
@@ -173,7 +175,8 @@ class ThreadedTransferrer(Transferrer):
         step, is_scattered, self._dealt = self._transfer_bytes, transfers.is_scattered, work.first
         with_words = is_scattered and not transfers.every_byte and step % BLOCK_BYTES == 0
         most = max(1, _PLANNED_TRANSFERS * BLOCK_BYTES // step) if with_words else _PLANNED_TRANSFERS
-        for first, planned, stream, words in transfers.plans(work, most, with_words):
+        for first, planned, stream in transfers.plans(work, most):
+            words = transfers.sector_words(stream) if with_words else None
             offsets, done = planned.tolist(), 0
             while done < len(offsets):
                 if clock() >= work.stop_at and first + done:
