@@ -48,7 +48,9 @@ _CALL_NUMBERS = {
 
 _long = ctypes.c_long
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
-_syscall.argtypes, _syscall.restype = [_long], _long  # the rest are variadic
+_syscall.restype = _long
+if platform.machine() == "ppc64le":  # only there does a variadic call differ, and to declare one slows each call
+    _syscall.argtypes = [_long]
 
 _never_freed: list[object] = []  # queues whose transfers could not be waited for, with their buffers
 
@@ -122,7 +124,9 @@ class TransferQueue(ABC):
         depth, least, most = self._depth, self._group or 1, self._group or max(_LEAST_GROUP, self._depth // _GROUPS)
         while (waiting := self.waiting) and (began := clock()) < stop_at:
             room = depth - self.in_flight
-            count = min(room, waiting, most) if room >= least else 0
+            count = most
+            if room < most or waiting < most:
+                count = min(room, waiting) if room >= least else 0
             is_full, enough = room - count < least, enough - count
             returns = began >= return_at or (is_full and enough <= 0)
             submitted, finished = exchange(count, is_full and count < waiting and not returns)

@@ -189,9 +189,7 @@ class QueuedTransferrer(Transferrer):
                 exchange(queue.submit, 0, 0, math.inf)
             must_start = False
             fill_up()
-            done = queue.collect()
-            fill_up()
-            retire(done)
+            retire(queue.collect())
             fill_up()
             ready = prepare_next()
             fill_up(queue.waiting)
