@@ -5,7 +5,6 @@ checkpoint with data and no manifest is another tool's, never one of ours that w
 """
 
 import dataclasses
-import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,6 +73,11 @@ class Manifest:
         return Payload(self.recipe, f"{self.name}/{file_name}")
 
 
+def key_in(folder: str, name: str) -> str:
+    """`folder` is empty where the storage is itself one checkpoint."""
+    return f"{folder}/{name}" if folder else name
+
+
 def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
     content = {
         "state": "complete" if manifest.complete else "writing",
@@ -90,7 +94,7 @@ def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> Non
         "incremental": manifest.link and dataclasses.asdict(manifest.link),
         "series": manifest.series and _series_of(manifest.series),
     }
-    storage.put(posixpath.join(name, FILE_NAME), _FORMAT.encode(content), durable)
+    storage.put(key_in(name, FILE_NAME), _FORMAT.encode(content), durable)
 
 
 def _series_of(series: PlannedCheckpoints) -> dict[str, Any]:
@@ -99,7 +103,7 @@ def _series_of(series: PlannedCheckpoints) -> dict[str, Any]:
 
 
 def load(storage: Storage, name: str) -> Manifest | None:
-    return _FORMAT.load(storage, posixpath.join(name, FILE_NAME))
+    return _FORMAT.load(storage, key_in(name, FILE_NAME))
 
 
 def require_whole(manifest: Manifest, where: str) -> None:

@@ -13,8 +13,7 @@ from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.ownership.proof import KnownBytes, ListedFile
-from dlio_benchmark.workloads.checkpoint.encoding.base import key_in
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest, load
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in, load
 
 _NAME = ".dlio-read"
 _CONTENT = b'{"format":"dlio_benchmark read mark","version":1}\n'

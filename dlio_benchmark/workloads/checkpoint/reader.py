@@ -14,12 +14,13 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.trust.rules import Evidence
+from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.base import Restore, Tier
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
-from dlio_benchmark.workloads.checkpoint.figures import PhaseRecord, add_restart_source, scratch_reads
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
+from dlio_benchmark.workloads.checkpoint.record import PhaseRecord, add_restart_source
 from dlio_benchmark.workloads.checkpoint.search import RestorePoint
 
 
@@ -78,7 +79,11 @@ class CheckpointReader:
         phase, verification = self.record.phase(), self._verify if self._all_have_manifests else "none"
         figures.add_read_evidence(phase, self.record.tallies, verification, self._is_shifted)
         is_reducible = any(point.manifest and point.manifest.recipe.is_reducible for point in self._points)
-        in_scratch = " ".join(notice.finding for notice in scratch_reads(phase.spans))
+        count, reads = (
+            sum(load.source in ("scratch", "mixed") for load in phase.spans),
+            counted(len(phase.spans), "read"),
+        )
+        in_scratch = f"{count} of {reads} came from scratch, in whole or in part." if count else ""
         evidence = Evidence("read", "read", self._keeps_data, is_reducible, "", self._unchecked(), in_scratch)
         outcome.notices += self.record.judge(phase, evidence)
         return phase

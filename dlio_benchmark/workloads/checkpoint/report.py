@@ -4,7 +4,7 @@ from dataclasses import asdict
 from statistics import fmean, pstdev
 
 from dlio_benchmark.results.outcome import Outcome
-from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe
+from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe, Totals
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.strategies import CheckpointCost, cost_table
 from dlio_benchmark.runtime.context import RunContext
@@ -13,9 +13,9 @@ from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding
-from dlio_benchmark.workloads.checkpoint.figures import totals_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.record import dedup_ratio
 
 _HEADINGS = ["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 call", "peak RSS"]
 
@@ -29,7 +29,7 @@ def report_checkpoints(
     section.payload = PayloadRecipe(**asdict(manifest.recipe)) if manifest else None
     section.save, section.load = placement.save_phase(outcome), load
     if not section.is_plain:
-        section.totals = totals_of(section)
+        section.totals = _totals_of(section)
     outcome.summary.checkpointing = section
     outcome.notices += encoding.add_figures(section) + placement.add_figures(section)
     # mlpstorage takes this size for what a checkpoint moves, so for increments it is not the logical one.
@@ -101,3 +101,19 @@ def _strategy_text(section: CheckpointSection) -> str:
         rate, backlog = format_rate(tiering.drain_gib_per_second * GIB), format_size(tiering.peak_backlog_bytes or 0)
         lines.append(f"The drain ran at {rate}. The largest backlog that a checkpoint met was {backlog}.")
     return "\n".join(lines)
+
+
+def _totals_of(section: CheckpointSection) -> Totals:
+    totals = Totals()
+    if saves := section.saves:
+        totals.logical_bytes = sum(save.logical_bytes or 0 for save in saves)
+        totals.stored_bytes = sum(save.stored_bytes or 0 for save in saves)
+        totals.metadata_bytes = sum(save.metadata_bytes or 0 for save in saves)
+        totals.dedup_ratio = dedup_ratio(saves)
+        totals.hash_mean_seconds = fmean(save.hash_seconds or 0 for save in saves)
+        totals.write_mean_seconds = fmean(save.write_seconds or 0 for save in saves)
+        totals.blocked_mean_seconds = fmean(save.blocked_seconds or 0 for save in saves)
+        totals.durable_mean_seconds = fmean(save.duration_seconds for save in saves)
+    if section.load:
+        totals.restart_mean_seconds = section.load.mean_seconds
+    return totals

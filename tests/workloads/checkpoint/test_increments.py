@@ -20,9 +20,8 @@ from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.streaming import Streamer, Tuning
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.chain import Increments, identity_of, restart
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import HEADER_BYTES, Delta, encode, places
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.restart import restart
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.save import Increments, identity_of
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 from dlio_benchmark.workloads.checkpoint.footprint import Versions, digest_bytes
 

@@ -87,8 +87,3 @@ class Encoding(ABC):
         """All that a restart reads, oldest first."""
         files = sorted(self.file_names(manifest.plan, [rank]))
         return [f"{name}/{file}" for name in manifest.chain for file in files]
-
-
-def key_in(folder: str, name: str) -> str:
-    """`folder` is empty where the storage is itself one checkpoint."""
-    return f"{folder}/{name}" if folder else name

@@ -23,8 +23,8 @@ from dlio_benchmark.ownership.proof import ListedFile, first_data
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import KIB, MIB
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, Tier, key_in
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest
+from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, Tier
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in
 from dlio_benchmark.workloads.checkpoint.models.shares import Piece
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 

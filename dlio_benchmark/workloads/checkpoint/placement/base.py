@@ -18,11 +18,11 @@ from dlio_benchmark.trust.other_host import OtherHosts, Tail
 from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_for
 from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, Tier
-from dlio_benchmark.workloads.checkpoint.figures import PhaseRecord, add_save_cost
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder, stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
 from dlio_benchmark.workloads.checkpoint.manifests import SCOPE
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
+from dlio_benchmark.workloads.checkpoint.record import PhaseRecord, add_save_cost
 
 
 def tuning_for(

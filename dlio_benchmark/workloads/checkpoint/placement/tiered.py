@@ -1,10 +1,12 @@
 """Checkpoints go to scratch, and a drain copies them to their folder. In async mode training waits only for scratch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import add
+from statistics import fmean
 
-from dlio_benchmark.config.schema import StorageSettings
+from dlio_benchmark.config.schema import StorageSettings, TieringSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.storage.base import Storage, true_location, worker_only
@@ -13,12 +15,11 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim
-from dlio_benchmark.results.schema.checkpointing import CheckpointSection
+from dlio_benchmark.results.schema.checkpointing import CheckpointSection, TieringFigures
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
-from dlio_benchmark.units import format_seconds, format_size
+from dlio_benchmark.units import GIB, counted, format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint.encoding.base import Tier
-from dlio_benchmark.workloads.checkpoint.figures import tiering_figures, tiering_notices
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
@@ -128,8 +129,8 @@ class Tiered(Placement):
         background.retries = 0
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
-        section.tiering = tiering_figures(self._settings, section)
-        return list(tiering_notices(section))
+        section.tiering = _tiering_figures(self._settings, section)
+        return list(_tiering_notices(section))
 
     def _open_scratch(self, persistent: Storage) -> Storage:
         context, write_behind = self._context, self._context.settings.streaming.write_behind
@@ -207,3 +208,27 @@ class Tiered(Placement):
         span.drain_seconds = copied.seconds
         self.record.add(f"{self._label(number)}, until durable", span, drained.watch, durable)
         self._clear_scratch()
+
+
+def _tiering_figures(settings: TieringSettings, section: CheckpointSection) -> TieringFigures:
+    figures = TieringFigures(mode=settings.mode, scratch_versions=settings.scratch_versions)
+    if saves := section.saves:
+        drain_seconds = sum(save.drain_seconds or 0 for save in saves)
+        figures.drain_gib_per_second = sum(save.bytes for save in saves) / GIB / drain_seconds
+        figures.drain_wait_seconds = sum(save.drain_wait_seconds or 0.0 for save in saves)
+        figures.peak_backlog_checkpoints = max(save.backlog_checkpoints or 0 for save in saves)
+        figures.peak_backlog_bytes = max(save.backlog_bytes or 0 for save in saves)
+    if loads := section.loads:
+        figures.restart_mean_seconds = {
+            source: fmean(load.duration_seconds for load in loads if load.source == source)
+            for source in sorted({load.source for load in loads if load.source})
+        }
+    return figures
+
+
+def _tiering_notices(section: CheckpointSection) -> Iterator[Notice]:
+    if section.saves:
+        yield Notice("tiered", "The write rate counts the time in scratch, and any wait, as well as the drain.")
+    if waits := [save.drain_wait_seconds for save in section.saves if save.drain_wait_seconds]:
+        waited = f"{counted(len(waits), 'checkpoint')} waited {format_seconds(sum(waits))} in all for room in scratch"
+        yield Notice("drain_behind", f"The drain could not keep up: {waited}.")

@@ -1,10 +1,8 @@
-"""The figures that a run with increments or tiers adds. Logical, stored and metadata bytes are kept apart."""
+"""Rank 0's record of one phase: all the checkpoints that were saved, or all that were loaded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
-from dlio_benchmark.config.schema import TieringSettings
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import Moments, SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
@@ -14,15 +12,12 @@ from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.outcome import local_stamp
 from dlio_benchmark.results.schema.checkpointing import (
     CheckpointPhase,
-    CheckpointSection,
     CheckpointSpan,
-    TieringFigures,
-    Totals,
 )
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust.other_host import all_held
 from dlio_benchmark.trust.rules import Evidence, judge
-from dlio_benchmark.units import GIB, counted, format_rate, format_seconds, format_size
+from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size
 
 
 def add_save_cost(span: CheckpointSpan, written: Tally, logical_bytes: int, is_full: bool) -> None:
@@ -46,22 +41,6 @@ def add_restart_source(span: CheckpointSpan, read: Tally, logical_bytes: int, ch
 
 def dedup_ratio(saves: Sequence[CheckpointSpan]) -> float:
     return sum(save.logical_bytes or 0 for save in saves) / sum(save.bytes for save in saves)
-
-
-def totals_of(section: CheckpointSection) -> Totals:
-    totals = Totals()
-    if saves := section.saves:
-        totals.logical_bytes = sum(save.logical_bytes or 0 for save in saves)
-        totals.stored_bytes = sum(save.stored_bytes or 0 for save in saves)
-        totals.metadata_bytes = sum(save.metadata_bytes or 0 for save in saves)
-        totals.dedup_ratio = dedup_ratio(saves)
-        totals.hash_mean_seconds = fmean(save.hash_seconds or 0 for save in saves)
-        totals.write_mean_seconds = fmean(save.write_seconds or 0 for save in saves)
-        totals.blocked_mean_seconds = fmean(save.blocked_seconds or 0 for save in saves)
-        totals.durable_mean_seconds = fmean(save.duration_seconds for save in saves)
-    if section.load:
-        totals.restart_mean_seconds = section.load.mean_seconds
-    return totals
 
 
 class PhaseRecord:
@@ -121,33 +100,3 @@ class PhaseRecord:
         phase.checkpoints = self._log.records
         phase.rank0_rate_mean_gib_per_second = self._rank0_rates.mean
         return phase
-
-
-def tiering_figures(settings: TieringSettings, section: CheckpointSection) -> TieringFigures:
-    figures = TieringFigures(mode=settings.mode, scratch_versions=settings.scratch_versions)
-    if saves := section.saves:
-        drain_seconds = sum(save.drain_seconds or 0 for save in saves)
-        figures.drain_gib_per_second = sum(save.bytes for save in saves) / GIB / drain_seconds
-        figures.drain_wait_seconds = sum(save.drain_wait_seconds or 0.0 for save in saves)
-        figures.peak_backlog_checkpoints = max(save.backlog_checkpoints or 0 for save in saves)
-        figures.peak_backlog_bytes = max(save.backlog_bytes or 0 for save in saves)
-    if loads := section.loads:
-        figures.restart_mean_seconds = {
-            source: fmean(load.duration_seconds for load in loads if load.source == source)
-            for source in sorted({load.source for load in loads if load.source})
-        }
-    return figures
-
-
-def tiering_notices(section: CheckpointSection) -> Iterator[Notice]:
-    if section.saves:
-        yield Notice("tiered", "The write rate counts the time in scratch, and any wait, as well as the drain.")
-    if waits := [save.drain_wait_seconds for save in section.saves if save.drain_wait_seconds]:
-        waited = f"{counted(len(waits), 'checkpoint')} waited {format_seconds(sum(waits))} in all for room in scratch"
-        yield Notice("drain_behind", f"The drain could not keep up: {waited}.")
-
-
-def scratch_reads(loads: Sequence[CheckpointSpan]) -> Iterator[Notice]:
-    if from_scratch := sum(load.source in ("scratch", "mixed") for load in loads):
-        reads = counted(len(loads), "read")
-        yield Notice("scratch_reads", f"{from_scratch} of {reads} came from scratch, in whole or in part.")
