@@ -1,7 +1,9 @@
-"""Optional dependencies, which are imported only where they are used."""
+"""Optional dependencies and features, which are imported only where they are used."""
 
 import resource
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from dlio_benchmark.errors import InputError
 
@@ -27,3 +29,9 @@ def _require_address_space(purpose: str) -> None:
 def require_engine(engine: str) -> None:
     modules = {"stream": [], "safetensors": ["torch", "safetensors"]}.get(engine, ["torch"])
     require("torch", f"run.engine={engine}", *modules)
+
+
+def load_class(package: str, name: str) -> Any:
+    """`name` is module:class within that package. A table of such names loads only what a run asks for."""
+    module, _, kind = name.partition(":")
+    return getattr(import_module(f"{package}.{module}"), kind)

@@ -11,13 +11,8 @@ from dlio_benchmark.runtime.request import Request
 class Workload(ABC):
     """The runner calls these methods in this order. Making a workload does nothing else."""
 
-    makes_data_for_others = False  # then it runs before them
-
     def __init__(self, request: Request) -> None:
         self.request, self.settings = request, request.settings
-
-    @abstractmethod
-    def is_asked_for(self) -> bool: ...
 
     @abstractmethod
     def check(self, ranks: int) -> None:

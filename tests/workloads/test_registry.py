@@ -3,21 +3,10 @@ from dataclasses import replace
 import pytest
 from support import settings_of
 
-from dlio_benchmark import workloads
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.workloads.registry import workloads_for
-
-NEW_WORKLOAD = """
-from dlio_benchmark.workloads.probes import Probes
-
-class Newcomer(Probes):
-    def is_asked_for(self):
-        return self.request.command == "newcomer"
-
-WORKLOADS = (Newcomer,)
-"""
 
 
 def request_for(**workflow):
@@ -35,9 +24,3 @@ def test_the_workflow_chooses_and_data_is_made_first():
     assert chosen(replace(request_for(), probes=[BandwidthSettings()])) == ["Probes"]
     with pytest.raises(InputError, match="nothing to do"):
         chosen(request_for(train=False, checkpoint=False))
-
-
-def test_a_new_module_is_found_without_being_named_anywhere(tmp_path, monkeypatch):
-    (tmp_path / "newcomer.py").write_text(NEW_WORKLOAD)
-    monkeypatch.setattr(workloads, "__path__", [*workloads.__path__, str(tmp_path)])
-    assert chosen(replace(request_for(train=False, checkpoint=False), command="newcomer")) == ["Newcomer"]

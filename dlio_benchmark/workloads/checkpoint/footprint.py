@@ -2,9 +2,10 @@
 
 from itertools import accumulate
 
-from dlio_benchmark.config.schema import IncrementalSettings, Settings
+from dlio_benchmark.config.schema import IncrementalSettings, RunSettings, Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.units import MIB, counted, format_size
+from dlio_benchmark.workloads.checkpoint.engines import ENGINES
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 
 _MOST_CHUNKS = 2**31 - 1  # a stored entry has 32 bits
@@ -145,8 +146,10 @@ class EngineFootprint(Footprint):
             )
 
 
-def footprint_of(settings: IncrementalSettings, engine: str = "stream", is_asynchronous: bool = False) -> Footprint:
-    if engine != "stream":
+def footprint_of(
+    settings: IncrementalSettings, engine: str = RunSettings.engine, is_asynchronous: bool = False
+) -> Footprint:
+    if engine in ENGINES:
         return EngineFootprint(is_asynchronous)
     return IncrementalFootprint(settings) if settings.method in METHODS else Footprint()
 

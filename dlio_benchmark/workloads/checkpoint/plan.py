@@ -10,14 +10,16 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, Settings
+from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, RunSettings, Settings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import counted, format_size, marked_as_scaled
+from dlio_benchmark.workloads.checkpoint.engines import ENGINES, Engine
 from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
 from dlio_benchmark.workloads.checkpoint.models.shares import OPTIMIZER, WEIGHTS, Piece, Shares
 
 MAX_FILES = 2_000_000
+ENDLESS = 2**31 - 1  # more epochs or steps than any run takes
 
 _CHECKPOINT_NAME = re.compile(r"global_epoch(\d+)_step(\d+)")
 
@@ -32,6 +34,35 @@ def checkpoint_order(name: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+@dataclass(frozen=True)
+class Names:
+    """One checkpoint at each of these steps, in each of these epochs. A soak has too many to list."""
+
+    steps: range
+    epochs: range = range(1, 2)
+
+    def __len__(self) -> int:
+        return len(self.steps) * len(self.epochs)
+
+    def __getitem__(self, number: int) -> str:
+        epoch, step = divmod(number, len(self.steps))
+        return checkpoint_name(self.steps[step], self.epochs[epoch])
+
+    def number_of(self, name: str) -> int:
+        epoch, step = checkpoint_order(name) or (0, 0)
+        return self.epochs.index(epoch) * len(self.steps) + self.steps.index(step)
+
+    def __contains__(self, name: str) -> bool:
+        order = checkpoint_order(name)
+        return bool(
+            order and order[0] in self.epochs and order[1] in self.steps and name == checkpoint_name(order[1], order[0])
+        )
+
+    @property
+    def is_endless(self) -> bool:
+        return ENDLESS in (self.steps.stop, self.epochs.stop)
+
+
 class File(NamedTuple):
     name: str
     size_bytes: int
@@ -44,13 +75,18 @@ class Plan:
     data_parallel: int
     scale: float = 1.0
     subset: bool = False
-    engine: str = "stream"
+    engine: str = RunSettings.engine
 
     def describe(self, with_files: bool) -> str:
         name = f"{self.model.name} (subset)" if self.mode == "subset" else marked_as_scaled(self.model.name, self.scale)
-        name += "" if self.engine == "stream" else f", by {self.engine}"
+        name += f", by {self.engine}" if self.library else ""
         form = f"in {counted(self.file_count, 'file')}" if with_files else "of state"
         return f"{name}: {format_size(self.size_bytes)} {form} a checkpoint, on {counted(self.ranks, 'rank')}"
+
+    @property
+    def library(self) -> Engine | None:
+        """None for the streaming writer."""
+        return ENGINES.get(self.engine)
 
     @property
     def model_parallel(self) -> int:
@@ -85,7 +121,7 @@ class Plan:
     @property
     def is_by_tensor(self) -> bool:
         """Whether its sizes come from a list of tensors, and not from DLIO's formulas."""
-        return self.model.is_beyond_dlio or self.engine != "stream"
+        return self.model.is_beyond_dlio or self.library is not None
 
     @property
     def parameters(self) -> int | None:
@@ -138,17 +174,17 @@ class Plan:
     @cached_property
     def _shares(self) -> Shares:
         """An engine's tensors are scaled one by one. The streaming writer's files are scaled whole."""
-        return Shares.of(self.model, self.data_parallel, 1 if self.engine == "stream" else self.scale)
+        return Shares.of(self.model, self.data_parallel, self.scale if self.library else 1)
 
     def _part_bytes(self, rank: int, part: str) -> int:
         size_bytes = self._shares.size_bytes(rank, part)
-        return max(1, int(size_bytes * self._exact_scale)) if self.engine == "stream" else size_bytes
+        return size_bytes if self.library else max(1, int(size_bytes * self._exact_scale))
 
     def _parts_by_file(self, rank: int) -> dict[str, list[str]]:
-        if self.engine == "dcp":
-            return {f"__{rank}_0.distcp": [WEIGHTS, OPTIMIZER]}
+        ending = self.library.ending if self.library else "pt"
+        if self.library and self.library.is_distributed:
+            return {f"__{rank}_0.{ending}": [WEIGHTS, OPTIMIZER]}
         own = "zero_pp_rank_{}_mp_rank_{}".format(*divmod(rank, self.model_parallel))
-        ending = "safetensors" if self.engine == "safetensors" else "pt"
         names = {WEIGHTS: f"{own}_model_states.{ending}", OPTIMIZER: f"{own}_optim_states.{ending}"}
         return {name: [part] for part, name in names.items() if self._shares.size_bytes(rank, part)}
 
@@ -296,10 +332,10 @@ def _check_experts(model: Model, data_parallel: int) -> None:
 
 
 def _check_engine(settings: Settings) -> None:
-    engine, model = settings.run.engine, settings.model
-    if settings.run.engine_async and engine != "dcp":
+    engine, model, library = settings.run.engine, settings.model, ENGINES.get(settings.run.engine)
+    if settings.run.engine_async and not (library and library.is_distributed):
         raise InputError("run.engine_async goes only with run.engine=dcp. For the streaming writer, see tiering.mode.")
-    if engine == "stream":
+    if not library:
         return
     if not settings.checkpoints_are_plain or not settings.storage.back_end.is_buffered:
         raise InputError(
@@ -328,35 +364,3 @@ def _whole_replicas(ranks: int, width: int) -> int:
             f"{width}. Run on {nearest} ranks, or set checkpoint.mode=subset and model.parallelism.data."
         )
     return ranks // width
-
-
-ENDLESS = 2**31 - 1  # more epochs or steps than any soak takes
-
-
-@dataclass(frozen=True)
-class Names:
-    """One checkpoint at each of these steps, in each of these epochs."""
-
-    steps: range
-    epochs: range = range(1, 2)
-
-    def __len__(self) -> int:
-        return len(self.steps) * len(self.epochs)
-
-    def __getitem__(self, number: int) -> str:
-        epoch, step = divmod(number, len(self.steps))
-        return checkpoint_name(self.steps[step], self.epochs[epoch])
-
-    def number_of(self, name: str) -> int:
-        epoch, step = checkpoint_order(name) or (0, 0)
-        return self.epochs.index(epoch) * len(self.steps) + self.steps.index(step)
-
-    def __contains__(self, name: str) -> bool:
-        order = checkpoint_order(name)
-        return bool(
-            order and order[0] in self.epochs and order[1] in self.steps and name == checkpoint_name(order[1], order[0])
-        )
-
-    @property
-    def is_endless(self) -> bool:
-        return ENDLESS in (self.steps.stop, self.epochs.stop)

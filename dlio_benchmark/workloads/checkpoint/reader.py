@@ -15,8 +15,7 @@ from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.units import counted
-from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
-from dlio_benchmark.workloads.checkpoint.encoding.base import Restore, Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Restore, Tier, encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
@@ -101,11 +100,12 @@ class CheckpointReader:
             return Restore(
                 [step for rank in writers for step in unchecked_reading_steps(tier, point.name, self._plan, rank)]
             )
-        encoding = encoding_of(point.manifest) if self._plan.engine == "stream" else self._placement.encoding
+        encoding = self._placement.encoding.as_stored(point.manifest)
         return encoding.restore(tier, point.name, point.manifest, writers, self._verify)
 
     def _is_resharded(self, point: RestorePoint) -> bool:
-        return self._plan.engine == "dcp" and point.manifest is not None and point.manifest.plan != self._plan
+        written = point.manifest.plan if point.manifest else self._plan
+        return written != self._plan and self._placement.encoding.can_reshard(written, self._plan)
 
     def _keys(self, point: RestorePoint, writers: list[int]) -> list[str]:
         if not point.manifest:

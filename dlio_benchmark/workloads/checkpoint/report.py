@@ -11,8 +11,7 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust import symptoms
 from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
-from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding
+from dlio_benchmark.workloads.checkpoint.encoding import Encoding, encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.record import dedup_ratio
@@ -64,7 +63,7 @@ def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:
         size_bytes=plan.size_bytes,
         files=sum(encoding.footprint.files_by_rank(plan)),
         strategy=", ".join(filter(None, [encoding.name, placement.name])) or PLAIN,
-        engine=placement.engine_name,
+        engine=placement.encoding.engine_name,
     )
 
 

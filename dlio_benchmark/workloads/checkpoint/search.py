@@ -14,7 +14,7 @@ from dlio_benchmark.io.storage.base import Storage, true_location
 from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
 from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint import manifests
-from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
+from dlio_benchmark.workloads.checkpoint.encoding import encoding_for, encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, holds_checkpoint, require_whole, stored_names
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement, require_encoding_memory
 from dlio_benchmark.workloads.checkpoint.plan import Plan, checkpoint_order
@@ -82,7 +82,7 @@ def require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, wh
         raise InputError(f"it was written with incremental.method={found.method}. Read it as it was written.", where)
     if found.plan.engine != plan.engine:
         raise InputError(f"it was written with run.engine={found.plan.engine}. Read it as it was written.", where)
-    if not found.plan.has_same_files(plan) and not _can_be_resharded(found.plan, plan):
+    if not found.plan.has_same_files(plan) and not encoding_of(found).can_reshard(found.plan, plan):
         written, asked = flatten(asdict(found.plan)), flatten(asdict(plan))
         changes = "; ".join(
             f"{key} was {written[key]!s:.60}, and is now {asked[key]!s:.60}"
@@ -92,11 +92,6 @@ def require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, wh
         raise InputError(
             f"it was written with another model or rank count ({changes}). Read it as it was written.", where
         )
-
-
-def _can_be_resharded(written: Plan, asked: Plan) -> bool:
-    same_ways = replace(written.model, parallelism=asked.model.parallelism)
-    return asked.engine == "dcp" and not written.subset and (same_ways, written.scale) == (asked.model, asked.scale)
 
 
 def first_in_order(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePoint]:
@@ -120,7 +115,7 @@ def _choose(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePo
     for name in names:
         if name in found:
             require_alike(context.settings, found[name], name, plan, storage.locate(name))
-        elif plan.engine != "stream":
+        elif encoding_for(context.settings.incremental, plan.engine).needs_manifest:
             raise InputError(
                 "it has no manifest, and an engine reads only what it wrote. Write it first.", storage.locate(name)
             )

@@ -3,13 +3,13 @@
 import time
 
 from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.extras import require_engine
 from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.runtime.cold import flush_caches, report_data_size
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import pause
 from dlio_benchmark.units import counted, format_seconds
 from dlio_benchmark.workloads.base import Workload
+from dlio_benchmark.workloads.checkpoint.engines import require_engine
 from dlio_benchmark.workloads.checkpoint.placement import placement_for
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.reader import CheckpointReader
@@ -19,10 +19,6 @@ from dlio_benchmark.workloads.checkpoint.search import find_restore_points
 
 
 class Checkpointing(Workload):
-    def is_asked_for(self) -> bool:
-        """Training takes checkpoints of its own."""
-        return self.request.workflow.checkpoint and not self.request.workflow.train
-
     def check(self, ranks: int) -> None:
         plan_benchmark(self.settings, ranks)
         require_engine(self.settings.run.engine)
@@ -124,6 +120,3 @@ class Checkpointing(Workload):
             return self._placement.versions.kept_bytes(checkpoint_bytes)
         share_their_data = not self._placement.encoding.footprint.has_model_files
         return checkpoint_bytes if share_their_data else checkpoint_bytes * len(self._points)
-
-
-WORKLOADS = (Checkpointing,)

@@ -6,12 +6,14 @@ from functools import partial
 from dlio_benchmark.io.streaming import checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.ownership.proof import Content, KnownBytes, ListedFile
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Encoding, RankWriter, Tier
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in
 from dlio_benchmark.workloads.checkpoint.plan import File, Plan
 
 
 class Full(Encoding):
+    needs_manifest = False
+
     @property
     def name(self) -> str:
         return ""

@@ -5,7 +5,7 @@ import importlib
 import re
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from dlio_benchmark.ownership.proof import ListedFile, first_data
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import KIB, MIB
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Restore, Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Encoding, RankWriter, Restore, Tier
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in
 from dlio_benchmark.workloads.checkpoint.models.shares import Piece
 from dlio_benchmark.workloads.checkpoint.plan import Plan
@@ -69,8 +69,7 @@ class RealTensors(Encoding):
         return ""
 
     def start(self, context: RunContext, plan: Plan, storage: Storage, is_shared: bool) -> None:
-        if plan.engine == "dcp" and not is_shared:
-            raise InputError("run.engine=dcp needs a folder that every host sees. Use another folder or engine.")
+        self.engine_name = plan.engine + (" async" if context.settings.run.engine_async else "")
         context.activity.enter("loading PyTorch")
         context.run(lambda: importlib.import_module("torch"))  # it takes seconds, so not on the main thread
         from dlio_benchmark.workloads.checkpoint.engines.state import RankState
@@ -78,14 +77,10 @@ class RealTensors(Encoding):
         self._state = RankState(context, plan, storage)
 
     def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
-        ranks = list(ranks)
-        return plan.file_names(ranks) | ({INDEX, f"{INDEX}.tmp"} if plan.engine == "dcp" and 0 in ranks else set())
+        return plan.file_names(ranks)
 
-    def own_keys(self, manifest: Manifest, rank: int) -> list[str]:
-        return [key for key in super().own_keys(manifest, rank) if not key.endswith(".tmp")]
-
-    def needed_keys(self, manifest: Manifest, rank: int) -> list[str]:
-        return self.own_keys(manifest, rank)
+    def as_stored(self, manifest: Manifest) -> Encoding:
+        return self  # which holds the tensors
 
     def writer(self, tier: Tier, rank: int, durable: bool) -> RankWriter:
         return lambda manifest: self._state.saving_step(manifest, mark_of(manifest), durable)
@@ -97,18 +92,9 @@ class RealTensors(Encoding):
         return self._state.restore(manifest, writers, verify)
 
     def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
-        """For `dlio verify`. The first rank's step checks a whole distributed checkpoint, which has one index."""
-        where, plan = Path(tier.storage.locate(folder)), manifest.plan
-        if plan.engine != "dcp":
-            return [
-                partial(_check_file, where / name, pieces, manifest) for name, pieces in plan.pieces_of(rank).items()
-            ]
-        pieces = (
-            [piece for each in range(plan.ranks) for own in plan.pieces_of(each).values() for piece in own]
-            if rank == 0
-            else []
-        )
-        return [partial(_check_file, where / INDEX, pieces, manifest)] if pieces else []
+        """For `dlio verify`."""
+        where, files = Path(tier.storage.locate(folder)), manifest.plan.pieces_of(rank)
+        return [partial(_check_file, where / name, pieces, manifest) for name, pieces in files.items()]
 
     def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
         return _marked(folder, manifest, sorted(self.file_names(manifest.plan, [rank])))
@@ -119,6 +105,39 @@ class RealTensors(Encoding):
 
     def add_figures(self, section: CheckpointSection) -> list[Notice]:
         return [Notice("engine", f"These figures are what {section.engine} gets, and the storage may be faster.")]
+
+
+class DistributedTensors(RealTensors):
+    """All ranks write one checkpoint, and the first adds its index."""
+
+    def start(self, context: RunContext, plan: Plan, storage: Storage, is_shared: bool) -> None:
+        if not is_shared:
+            raise InputError(
+                f"run.engine={plan.engine} needs a folder that every host sees. Use another folder or engine."
+            )
+        super().start(context, plan, storage, is_shared)
+
+    def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
+        ranks = list(ranks)
+        return plan.file_names(ranks) | ({INDEX, f"{INDEX}.tmp"} if 0 in ranks else set())
+
+    def own_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        return [key for key in super().own_keys(manifest, rank) if not key.endswith(".tmp")]
+
+    def needed_keys(self, manifest: Manifest, rank: int) -> list[str]:
+        return self.own_keys(manifest, rank)
+
+    def can_reshard(self, written: Plan, asked: Plan) -> bool:
+        same_ways = replace(written.model, parallelism=asked.model.parallelism)
+        return not written.subset and (same_ways, written.scale) == (asked.model, asked.scale)
+
+    def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
+        """The first rank's step checks all of it, through the index."""
+        if rank:
+            return []
+        plan = manifest.plan
+        pieces = [piece for each in range(plan.ranks) for own in plan.pieces_of(each).values() for piece in own]
+        return [partial(_check_file, Path(tier.storage.locate(folder)) / INDEX, pieces, manifest)]
 
 
 def _check_file(path: Path, pieces: list[Piece], manifest: Manifest, watch: Stopwatch) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.checkpoint.models.shares import Piece
 
 Tensors = dict[Piece, Any]
@@ -51,6 +52,10 @@ def sync(path: Path, watch: Stopwatch) -> None:
 class Library(ABC):
     loads_in_place = False  # then `load` is given tensors to fill, and otherwise None for each piece
 
+    def __init__(self, context: RunContext) -> None:
+        """A collective."""
+        return
+
     @abstractmethod
     def save(self, path: Path, tensors: Tensors, mark: str, durable: bool, watch: Stopwatch) -> None:
         """The mark must stand near the start of the file, where it shows whose even a cut-off file is."""
@@ -71,7 +76,7 @@ class TorchSave(Library):
 
 
 class Safetensors(Library):
-    def __init__(self) -> None:
+    def __init__(self, context: RunContext) -> None:
         import safetensors.torch
 
         self._module = safetensors.torch

@@ -8,6 +8,7 @@ from pathlib import Path
 from dlio_benchmark import machine
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.errors import BenchmarkError, CorruptError, StorageError
+from dlio_benchmark.extras import load_class
 from dlio_benchmark.io.buffers import release_freed_memory
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import explained
@@ -17,7 +18,8 @@ from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.ownership.proof import require_absent
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.units import KIB
-from dlio_benchmark.workloads.checkpoint.encoding.base import Restore
+from dlio_benchmark.workloads.checkpoint import engines
+from dlio_benchmark.workloads.checkpoint.encoding import Restore
 from dlio_benchmark.workloads.checkpoint.engines import libraries
 from dlio_benchmark.workloads.checkpoint.engines.libraries import Library, Tensors
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
@@ -29,7 +31,7 @@ _LEAST_BYTES = 256 * KIB  # reading /proc counts as I/O too
 
 @contextlib.contextmanager
 def library_call(action: str, path: Path, activity: Activity) -> Iterator[None]:
-    """The process's own I/O counters show that it is moving."""
+    """A library's call gives no sign of life, and fails in its own words. The process's I/O counters show it move."""
     has_ended = threading.Event()
 
     def keep_watch() -> None:
@@ -62,7 +64,7 @@ class RankState:
     def __init__(self, context: RunContext, plan: Plan, storage: Storage) -> None:
         """A collective."""
         self._activity, self._rank, self._plan, self._storage = context.activity, context.rank, plan, storage
-        self._library = _library_for(context, plan.engine)
+        self._library: Library = load_class(engines.__name__, engines.ENGINES[plan.engine].library)(context)
         context.activity.enter(CHECKS)
         self._files: dict[str, Tensors] = {}  # by the name of the file
 
@@ -135,11 +137,3 @@ class RankState:
             if check and (wrong := check(libraries.bytes_of(tensor), piece.rows.start * piece.row_bytes)) is not None:
                 raise CorruptError(f"wrong data at byte {wrong} of {piece.name}. Check the storage.", str(path))
             self._activity.advance()
-
-
-def _library_for(context: RunContext, engine: str) -> Library:
-    if engine != "dcp":
-        return libraries.TorchSave() if engine == "torch" else libraries.Safetensors()
-    from dlio_benchmark.workloads.checkpoint.engines.dcp import DistributedCheckpoint
-
-    return DistributedCheckpoint(context)

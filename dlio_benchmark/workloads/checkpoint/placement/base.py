@@ -16,8 +16,7 @@ from dlio_benchmark.runtime.timing import observer_of, pause, time_span
 from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.trust.other_host import OtherHosts, Tail
 from dlio_benchmark.trust.rules import Evidence
-from dlio_benchmark.workloads.checkpoint.encoding import encoding_for
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Encoding, Tier, encoding_for
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder, stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
 from dlio_benchmark.workloads.checkpoint.manifests import SCOPE
@@ -116,12 +115,6 @@ class Placement(ABC):
     @property
     def tiers(self) -> list[Tier]:
         return [self.persistent, self.scratch] if self.scratch else [self.persistent]
-
-    @property
-    def engine_name(self) -> str | None:
-        """None for the streaming writer."""
-        is_asynchronous = self._context.settings.run.engine_async
-        return None if self.plan.engine == "stream" else self.plan.engine + " async" * is_asynchronous
 
     @property
     def location(self) -> str:

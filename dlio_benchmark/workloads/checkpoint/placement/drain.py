@@ -15,7 +15,7 @@ from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.background import BackgroundBarrier
 from dlio_benchmark.trust.observer import Observer
-from dlio_benchmark.workloads.checkpoint.encoding.base import Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Tier
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
 
 

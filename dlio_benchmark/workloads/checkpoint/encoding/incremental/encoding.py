@@ -14,7 +14,7 @@ from dlio_benchmark.ownership.proof import LEAST_PROOF_BYTES, Content, KnownByte
 from dlio_benchmark.permutation import Indices
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection, IncrementalFigures
 from dlio_benchmark.results.strategies import curve_of
-from dlio_benchmark.workloads.checkpoint.encoding.base import Encoding, RankWriter, Tier
+from dlio_benchmark.workloads.checkpoint.encoding import Encoding, RankWriter, Tier
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.chain import Increments, gather, identity_of, restart
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import HEADER_BYTES, MAGIC, Delta, decode
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
