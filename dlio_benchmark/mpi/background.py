@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from dlio_benchmark.activity import Activity, BackgroundActivity
@@ -20,6 +20,8 @@ class Team(Protocol):
     def activity(self) -> Activity: ...
 
     def run(self, step: Callable[[], T]) -> T: ...
+
+    def from_first(self, ranks: Sequence[int], step: Callable[[], T]) -> T: ...
 
     def barrier(self) -> None: ...
 
@@ -42,6 +44,10 @@ class BackgroundBarrier:
     def run(self, step: Callable[[], T]) -> T:
         self.activity.advance()
         return step()
+
+    def from_first(self, ranks: Sequence[int], step: Callable[[], T]) -> T:
+        """Background threads pass no values, so each runs the step itself."""
+        return self.run(step)
 
     def barrier(self) -> None:
         """On the background thread. Waiting is a sign of life, so that only the rank at fault is called stuck."""

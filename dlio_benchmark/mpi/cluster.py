@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dlio_benchmark import machine
 from dlio_benchmark.mpi.group import Group
@@ -37,7 +38,16 @@ def merge_hosts(ours: HostsByIdentity, theirs: HostsByIdentity) -> HostsByIdenti
     return ours | {key: ours[key] + host if key in ours else host for key, host in theirs.items()}
 
 
+class RankLayout(NamedTuple):
+    """As a manifest records it."""
+
+    hosts: tuple[str, ...] = ()
+    host_of_rank: tuple[int, ...] = ()
+
+
 class Cluster:
+    """All hosts. Only rank 0 has it."""
+
     def __init__(self, hosts_seen: HostsByIdentity) -> None:
         self.hosts = sorted(hosts_seen.values(), key=lambda host: host.ranks[0])
         self.host_index = [0] * sum(len(host.ranks) for host in self.hosts)
@@ -48,8 +58,9 @@ class Cluster:
     def host_of(self, rank: int) -> Host:
         return self.hosts[self.host_index[rank]]
 
-    def leads_host(self, rank: int) -> bool:
-        return self.host_of(rank).ranks[0] == rank
+    @property
+    def layout(self) -> RankLayout:
+        return RankLayout(tuple(host.name for host in self.hosts), tuple(self.host_index))
 
     def hosts_by_kernel(self) -> list[list[int]]:
         """The indices of the hosts on each machine. Containers are hosts of their own, but share its CPUs."""
@@ -58,13 +69,30 @@ class Cluster:
             groups.setdefault(host.boot_id or index, []).append(index)
         return list(groups.values())
 
-    def own_cpus(self, rank: int) -> float:
-        """The calling rank's share of its host."""
-        host = self.host_of(rank)
-        return min(len(machine.usable_cpus()), host.cpus / len(host.ranks))
+
+@dataclass(frozen=True)
+class Place:
+    """One rank's place in the job. On every rank but 0, its size does not grow with the job."""
+
+    host: Host
+    host_index: int
+    host_count: int
+    leads_host: bool
+    _cluster: Cluster | None
+
+    @property
+    def cluster(self) -> Cluster:
+        assert self._cluster, "only rank 0 knows every host"
+        return self._cluster
+
+    @property
+    def cpus(self) -> float:
+        """This rank's share of its host."""
+        return min(len(machine.usable_cpus()), self.host.cpus / len(self.host.ranks))
 
 
-def survey(group: Group) -> Cluster:
+def survey(group: Group) -> Place:
+    """A collective."""
     own = Host(
         group.host,
         (group.rank,),
@@ -76,4 +104,12 @@ def survey(group: Group) -> Cluster:
         machine.memory_limit_bytes(),
         machine.boot_id(),
     )
-    return Cluster(group.combine({(own.name, own.boot_id): own}, merge_hosts))
+    seen = group.reduce({(own.name, own.boot_id): own}, merge_hosts)
+    cluster = Cluster(seen) if group.is_root else None
+
+    def place_of(rank: int) -> Place:
+        assert cluster
+        host, index = cluster.host_of(rank), cluster.host_index[rank]
+        return Place(host, index, len(cluster.hosts), host.ranks[0] == rank, None if rank else cluster)
+
+    return group.scatter(place_of)

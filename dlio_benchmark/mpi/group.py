@@ -7,12 +7,13 @@ watch. So a rank that is stuck in a system call can still say so, and any rank c
 import contextlib
 import math
 import os
+import pickle
 import queue
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -23,7 +24,7 @@ from dlio_benchmark.mpi.background import BackgroundBarrier
 from dlio_benchmark.mpi.failure import Ending, Fault, Stop, fault_from, lost
 from dlio_benchmark.mpi.launcher import SRUN, find_launch
 from dlio_benchmark.mpi.messenger import Messenger
-from dlio_benchmark.mpi.tree import Tree, children_of, find_neighbour
+from dlio_benchmark.mpi.tree import DIRECT, Tree, children_of, find_neighbour
 from dlio_benchmark.units import format_seconds
 
 T = TypeVar("T")
@@ -155,10 +156,41 @@ class Group:
                 background = self._background
                 self._stall(background.activity if background and background.activity.is_awaited else self.activity)
 
-    def from_root(self, step: Callable[[], T]) -> T:
+    def from_root(self, step: Callable[[], T], computes: bool = False) -> T:
         """Run a step on rank 0 alone, and give every rank its result."""
-        result: T = self.broadcast(self.run(step) if self.is_root else None)
+        result: T = self.broadcast(self.run(step, computes) if self.is_root else None)
         return result
+
+    def from_first(self, ranks: Sequence[int], step: Callable[[], T], for_others: Callable[[T], T] | None = None) -> T:
+        """`from_root` among those ranks, such as a host's. `for_others` gives the part that the others need."""
+        if self.rank != ranks[0]:
+            received: T = self.broadcast(None) if len(ranks) == self.size else self._receive(ranks[0], DIRECT)
+            return received
+        result = self.run(step)
+        shared = for_others(result) if for_others else result
+        if len(ranks) == self.size:
+            self.broadcast(shared)
+        else:
+            for rank in ranks[1:]:
+                self._send(rank, DIRECT, shared)
+        return result
+
+    def scatter(self, share_of: Callable[[int], T]) -> T:
+        """Only rank 0's function is called. A rank gets its own share, and passes on those below it unread."""
+
+        def packed(rank: int) -> bytes:
+            return pickle.dumps((share_of(rank), [*map(packed, children_of(rank, self.size))]))
+
+        tree = self._tree
+        own: T
+        if tree.parent is None:
+            own, below = self.compute(lambda: (share_of(0), [*map(packed, tree.working_children)]))
+        else:
+            own, below = pickle.loads(self._receive(tree.parent, "down"))
+        for child, shares in zip(tree.working_children, below, strict=True):
+            tree.send(child, "down", shares)
+        self._nap_until(self._messenger.all_sent)
+        return own
 
     def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge values up the tree. Only rank 0's result covers every rank."""

@@ -10,6 +10,7 @@ from dlio_benchmark.mpi.messenger import Messenger
 
 FAN_OUT = 32
 DEPUTY = 1  # watches rank 0, and speaks for the job if rank 0 cannot
+DIRECT = "direct"  # the kind of a message that may come from any rank
 
 
 def parent_of(rank: int) -> int | None:
@@ -28,7 +29,7 @@ def children_of(rank: int, size: int) -> range:
 
 @dataclass
 class Peer:
-    """What was last heard from a neighbour."""
+    """What was last heard from a parent or a child."""
 
     heard_at: float = field(default_factory=time.monotonic)
     host: str = "unknown"
@@ -36,7 +37,6 @@ class Peer:
     file: str | None = None
     done: int = 0  # by it and all ranks below it
     has_died: bool = False  # known for certain, from a rank on its host
-    mail: dict[str, list[Any]] = field(default_factory=dict)
 
 
 class Tree:
@@ -47,6 +47,7 @@ class Tree:
         self.working_children = self.children  # those that take part in collectives
         self.peers = {rank: Peer() for rank in (self.parent, *self.children) if rank is not None}
         self.watched = [*self.children, 0] if messenger.rank == DEPUTY else list(self.children)
+        self._mail: dict[tuple[int, str], list[Any]] = {}  # by sender and kind
         self.alarmed = False
         self.hurried = False  # the launcher is about to kill every rank
 
@@ -80,37 +81,38 @@ class Tree:
             if kind == "died":
                 self._note_death(content)
                 continue
-            peer = self.peers[rank]
-            peer.heard_at = time.monotonic()
+            if kind != DIRECT:
+                self.peers[rank].heard_at = time.monotonic()
             if kind == "beat":
+                peer = self.peers[rank]
                 peer.host, peer.phase, peer.file, peer.done = content
             else:
                 if kind == "alarm":
                     self.alarmed = True
                     self.hurried |= content
-                peer.mail.setdefault(kind, []).append(content)
+                self._mail.setdefault((rank, kind), []).append(content)
 
     def has(self, rank: int, kind: str) -> bool:
-        return bool(self.peers[rank].mail.get(kind))
+        return bool(self._mail.get((rank, kind)))
 
     def peek(self, rank: int, kind: str) -> Any:
-        return self.peers[rank].mail[kind][0]
+        return self._mail[rank, kind][0]
 
     def take(self, rank: int, kind: str) -> Any:
-        return self.peers[rank].mail[kind].pop(0)
+        return self._mail[rank, kind].pop(0)
 
     def _note_death(self, rank: int) -> None:
         self.peers[rank].has_died = self.alarmed = self.hurried = True
 
 
-# Notices at once that another rank on this host has died.
-#
-# srun gives the other ranks no warning of that. With --mpi=pmix it kills them a second later, which is too soon
-# for a missing heartbeat to show, and with --mpi=pmi2 it leaves them waiting.
-
-
 @dataclass(frozen=True)
 class Neighbour:
+    """Another rank on this host, whose death this one notices at once.
+
+    srun gives the other ranks no warning of that. With --mpi=pmix it kills them a second later, which is too soon
+    for a missing heartbeat to show, and with --mpi=pmi2 it leaves them waiting.
+    """
+
     rank: int
     pid: int
 

@@ -18,7 +18,7 @@ from dlio_benchmark.activity import CHECKS
 from dlio_benchmark.errors import CorruptError, FullError, InputError, MissingError, StorageError, refusing
 from dlio_benchmark.io.storage.base import MountAbilities, Storage
 from dlio_benchmark.mpi.background import Team
-from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.cluster import Place
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.lease import Fence, Holder, Lease, Terms, stored_leases
@@ -29,6 +29,7 @@ from dlio_benchmark.ownership.proof import (
     OwnershipChecker,
     Usage,
     abort_own_uploads,
+    finished_at,
     foreign_manifests,
     ignore,
     remove_manifest,
@@ -43,7 +44,7 @@ class Claimant:
     """What all the claims of one run share, on one rank."""
 
     group: Group
-    cluster: Cluster
+    place: Place
     run_id: str
     started_utc: str
     room: Room = field(default_factory=Room)
@@ -53,7 +54,7 @@ class Claimant:
     def holder(self) -> Holder:
         """A collective: this rank, as a lease describes it."""
         own = Holder(machine.user(), self.group.host, os.getpid(), self.started_utc)
-        if len(self.cluster.hosts) > 1:
+        if self.place.host_count > 1:
             return own
         processes = self.group.combine({(machine.pid_space(), own.pid)}, or_)
         if {space for space, _ in processes} != {machine.pid_space()}:
@@ -101,7 +102,7 @@ class Claim:
         """It also finds out what the mount can do. `earlier` gives what was left here; it is asked on a full disk."""
         group, storage, abilities = self._group, self._storage, MountAbilities()
         self._take("write", lambda: make_room(storage, earlier, group.activity))
-        if self._claimant.cluster.leads_host(group.rank):
+        if self._claimant.place.leads_host:
             with refusing(), contextlib.suppress(FullError):
                 abilities = group.run(storage.try_abilities)
         self.abilities = group.combine(abilities, MountAbilities.__and__)
@@ -127,10 +128,10 @@ class Claim:
         other._team, other._storage = team, storage
         return other
 
-    def read_once(self, step: Callable[[], T]) -> T:
-        """For manifests and listings: rank 0 runs the step for all. A node-local folder is each rank's to read."""
+    def read_once(self, step: Callable[[], T], for_others: Callable[[T], T] | None = None) -> T:
+        """For manifests and listings: each folder's owner runs the step, and its ranks get what is `for_others`."""
         with refusing():
-            return self._group.from_root(step) if self.is_shared else self._group.run(step)
+            return self._group.from_first(self.ranks, step, for_others)
 
     def reserve(self, stage: str, needed: Usage, replaced: Usage, remedy: str, is_kept: bool = True) -> None:
         """Each rank gives what it will make, and what it will remove first. `Claimant.require_room` judges the sum."""
@@ -139,8 +140,9 @@ class Claim:
             shared = {key: [*map(Usage.__add__, first[key], second[key])] for key in first.keys() & second.keys()}
             return first | second | shared
 
-        needed, replaced = self._group.combine({self.ranks[0]: [needed, replaced]}, add)[self.ranks[0]]
-        if self.is_folder_owner:
+        by_owner = self._group.reduce({self.ranks[0]: [needed, replaced]}, add)
+        if totals := self._group.scatter(by_owner.get):
+            needed, replaced = totals
             with refusing():
                 room = self._claimant.room
                 self._group.run(lambda: room.reserve(self._storage, stage, needed, replaced, is_kept, remedy))
@@ -148,19 +150,37 @@ class Claim:
     def check(self, earlier: Sequence[ManifestFiles], remedy: str | None) -> Usage:
         """Raise NotOurs unless each of their files is ours or missing. Returns the size of this rank's share.
 
-        With no `remedy`, a file that is not ours is passed over. This method alone is no collective.
+        With no `remedy`, a file that is not ours is passed over. Only the rank that finds one raises.
         """
+        team, storage = self._team, self._storage
 
         def refuse(key: str) -> None:
             if remedy is not None:
-                raise NotOurs(self._storage.locate(key), remedy)
+                raise NotOurs(storage.locate(key), remedy)
 
-        def check(listed: ManifestFiles) -> Usage:
-            checker = OwnershipChecker(self._storage, listed, self._team.activity)
-            drafts = checker.check(self._drafts(listed), refuse if listed.reuses_draft_names else ignore)
-            return drafts + checker.check(listed.files(self.share), refuse)
+        def check(listed: ManifestFiles, finished_ns: int | None) -> Usage:
+            checker = OwnershipChecker(storage, listed, team.activity, is_refreshed=True)
+            on_foreign_draft = refuse if listed.reuses_draft_names else ignore
+            drafts = checker.check_since(finished_ns, self._drafts(listed), on_foreign_draft)
+            return drafts + checker.check_since(finished_ns, listed.files(self.share), refuse)
 
-        return self._team.run(lambda: sum(map(check, earlier), Usage()))
+        if not earlier and self.is_shared:
+            return Usage()
+        self.refresh(folder for listed in earlier for folder in listed.folders())
+        times = team.from_first(self.ranks, lambda: [finished_at(storage, listed) for listed in earlier])
+        return team.run(lambda: sum(map(check, earlier, times), Usage()))
+
+    def refresh(self, folders: Iterable[str]) -> None:
+        """After another host has changed them. The cache is a host's, so one rank on each does it."""
+
+        def refresh() -> None:
+            for folder in folders:
+                self._storage.refresh(folder)
+                self._team.activity.advance()
+
+        if self._claimant.place.leads_host:
+            self._team.run(refresh)
+        self._team.barrier()
 
     def first_foreign(self, earlier: Sequence[ManifestFiles]) -> str:
         """The path of a file of theirs that is not ours, or an empty string."""
@@ -185,7 +205,8 @@ class Claim:
 
         def remove_files() -> None:
             for listed in earlier:
-                OwnershipChecker(storage, listed, team.activity).remove(listed.files(self.share), on_foreign)
+                checker = OwnershipChecker(storage, listed, team.activity, is_refreshed=True)
+                checker.remove(listed.files(self.share), on_foreign)
 
         def remove_inner_folders() -> None:
             for listed in earlier:
@@ -194,6 +215,7 @@ class Claim:
         team.barrier()  # every rank's check has passed
         self.remove_drafts(earlier)
         self.as_folder_owner(mark)
+        self.refresh(folder for listed in earlier for folder in listed.folders())
         team.run(remove_files)
         team.barrier()
         team.run(remove_inner_folders)
@@ -271,7 +293,7 @@ class Claim:
         with refusing():
             has_lease = group.from_root(lambda: storage.traits.keeps_data and self._acquire(mode, on_full))
             claimant.dead_jobs |= group.broadcast(claimant.dead_jobs)
-            if has_lease and not group.is_root and claimant.cluster.leads_host(group.rank):
+            if has_lease and not group.is_root and claimant.place.leads_host:
                 first = Terms(self._scope, mode, claimant.run_id, 0)
                 if group.run(lambda: storage.size(first.key) is None and self._acquire(mode, on_full)):
                     owner = None
@@ -324,15 +346,18 @@ class Claim:
         return owner
 
     def _share_out(self, owner: int) -> None:
-        group, cluster = self._group, self._claimant.cluster
-        host = cluster.host_index[group.rank]
-        others = group.combine({host: owner} if owner else {}, or_)  # the hosts that do not see rank 0's folder
-        hosts_by_owner = defaultdict(list)
-        for index, each in enumerate(cluster.hosts):
-            hosts_by_owner[others.get(index, 0)].append(each)
-        self.ranks = tuple(sorted(rank for each in hosts_by_owner[others.get(host, 0)] for rank in each.ranks))
+        group, place = self._group, self._claimant.place
+        others = group.reduce({place.host_index: owner} if owner else {}, or_)  # hosts that do not see rank 0's folder
+        self.is_shared: bool = group.broadcast(not others)
+        self.ranks: Sequence[int] = range(group.size)  # that see this rank's folder
+        if not self.is_shared:
+            by_owner = defaultdict(list)
+            owner_of = [others.get(host, 0) for host in place.cluster.host_index] if group.is_root else []
+            for rank, each in enumerate(owner_of):
+                by_owner[each].append(rank)
+            self.ranks = group.scatter(lambda rank: tuple(by_owner[owner_of[rank]]))
         self.share = slice(self.ranks.index(group.rank), None, len(self.ranks))  # of work that they divide
-        self.is_folder_owner, self.is_shared = self.ranks[0] == group.rank, not others
+        self.is_folder_owner = self.ranks[0] == group.rank
 
     def _release(self) -> None:
         if self._fence:

@@ -109,16 +109,26 @@ def ignore(key: str) -> None:
     pass
 
 
+def finished_at(storage: Storage, listed: ManifestFiles) -> int | None:
+    manifest = storage.status(listed.manifest_key) if listed.is_finished else None
+    return manifest.modified_ns if manifest else None
+
+
 class OwnershipChecker:
     """Applies the rule to the files of one manifest."""
 
-    def __init__(self, storage: Storage, listed: ManifestFiles, activity: Activity) -> None:
+    def __init__(self, storage: Storage, listed: ManifestFiles, activity: Activity, is_refreshed: bool = False) -> None:
+        """`is_refreshed` if this host has just refreshed the manifest's `folders`."""
         self._storage, self._listed, self._activity = storage, listed, activity
+        self._is_refreshed = is_refreshed
 
     def check(self, files: Iterable[ListedFile], on_foreign: _OnKey, on_ours: _OnKey = ignore) -> Usage:
         """Returns the size of those that are there and ours."""
-        manifest = self._storage.status(self._listed.manifest_key) if self._listed.is_finished else None
-        return self._visit(files, manifest.modified_ns if manifest else None, on_ours, on_foreign)
+        return self._visit(files, finished_at(self._storage, self._listed), on_ours, on_foreign)
+
+    def check_since(self, finished_ns: int | None, files: Iterable[ListedFile], on_foreign: _OnKey) -> Usage:
+        """`check`, for a rank that has been told `finished_at`."""
+        return self._visit(files, finished_ns, ignore, on_foreign)
 
     def remove(self, files: Iterable[ListedFile], on_foreign: _OnKey) -> Usage:
         """After `check`. Each file is proved again at the moment of its removal, so no list of them can go stale."""
@@ -158,7 +168,7 @@ class OwnershipChecker:
         return sum(totals, Usage())
 
     def _preparing(self, files: Iterable[ListedFile]) -> Iterator[ListedFile]:
-        seen, remaining = set(), iter(files)
+        seen, remaining = set(self._listed.folders() if self._is_refreshed else ()), iter(files)
         while batch := list(islice(remaining, _READ_AHEAD_FILES)):
             for key, _ in batch:
                 if (folder := key.rpartition("/")[0]) not in seen:  # another host may have changed it

@@ -12,7 +12,7 @@ from dlio_benchmark.io.payload import Recipe
 from dlio_benchmark.io.storage import find_setup, open_storage
 from dlio_benchmark.io.storage.base import Storage, worker_only
 from dlio_benchmark.io.streaming import Tuning
-from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.cluster import Cluster, Place, RankLayout
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim, Claimant
@@ -29,15 +29,27 @@ T = TypeVar("T")
 class RunContext:
     """One rank's. A collective is a call that every rank must make; the basic ones are those of `group`."""
 
-    def __init__(self, settings: Settings, group: Group, cluster: Cluster, recorder: Recorder, run_id: str) -> None:
-        self.settings, self.group, self.cluster, self.recorder = settings, group, cluster, recorder
+    def __init__(self, settings: Settings, group: Group, place: Place, recorder: Recorder, run_id: str) -> None:
+        self.settings, self.group, self.place, self.recorder = settings, group, place, recorder
         self.rank, self.ranks, self.is_root = group.rank, group.size, group.is_root
-        self.leads_host = cluster.leads_host(group.rank)
+        self.leads_host = place.leads_host
         self.activity = group.activity
         self.run_id = run_id
         self.recipe = Recipe(run_id, settings.payload.compress_ratio, settings.payload.dedup_ratio)
         self.routes: dict[str, Route | None] = {}  # to each storage, by its location; None unless this rank leads
-        self.claimant = Claimant(group, cluster, run_id, recorder.started_utc, dead_jobs=recorder.dead_jobs)
+        self.claimant = Claimant(group, place, run_id, recorder.started_utc, dead_jobs=recorder.dead_jobs)
+
+    @property
+    def cluster(self) -> Cluster:
+        """On rank 0 alone."""
+        return self.place.cluster
+
+    def layout_for(self, claim: Claim) -> RankLayout:
+        """A collective. Where every rank runs, for a new manifest. It is empty on a rank that stores none."""
+        layout = self.cluster.layout if self.is_root else RankLayout()
+        if not claim.is_shared:
+            layout = self.group.broadcast(layout)
+        return layout if claim.is_folder_owner else RankLayout()
 
     def run(self, step: Callable[[], T]) -> T:
         """Run a step of this rank's on the worker thread, under the watchdog. Storage is used only in such steps."""
@@ -99,7 +111,7 @@ class RunContext:
 
 
 def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:
-    host = context.cluster.host_of(context.rank)
+    host = context.place.host
     needed_bytes = len(host.ranks) * tuning.threads * tuning.thread_bytes
     if needed_bytes > host.memory_limit_bytes // 2:
         raise InputError(

@@ -21,7 +21,7 @@ def observer_of(context: RunContext, storage: Storage, writes: bool, may_pause: 
         route = context.run(lambda: route_to(storage)) if context.leads_host else None
         show_counters(context.group, route, storage)
         context.routes[where] = route
-    return Observer(context.routes[where], context.cluster.host_of(context.rank).usable_cpus, writes, may_pause)
+    return Observer(context.routes[where], context.place.host.usable_cpus, writes, may_pause)
 
 
 def time_span(
@@ -70,7 +70,7 @@ def time_span(
 
 def tally_of(context: RunContext, watch: Stopwatch) -> Tally:
     """Only rank 0's result covers every rank."""
-    return context.group.reduce(watch.tally(context.rank, context.cluster.host_index[context.rank]), add)
+    return context.group.reduce(watch.tally(context.rank, context.place.host_index), add)
 
 
 def start_progress(context: RunContext, label: str, total: int, show: Callable[[float], str]) -> None:

@@ -4,14 +4,14 @@ import hashlib
 import itertools
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from functools import cached_property
 from operator import and_, or_, xor
 from typing import NamedTuple
 
 from dlio_benchmark.errors import BenchmarkError
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.cluster import Place, RankLayout
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.trust.counters.route import device_number, lowest_folder
@@ -23,8 +23,6 @@ _SHARED_CACHE = Notice(
     "rank_shift_impossible", "Some reads were shifted only to another container that shares the writer's cache."
 )
 
-Placement = tuple[Sequence[str], Sequence[int]]  # the names of the hosts, and the host of each rank
-
 
 class Tail(NamedTuple):
     """The last bytes that a rank wrote to a file."""
@@ -34,83 +32,88 @@ class Tail(NamedTuple):
 
 
 class Shift(NamedTuple):
-    reader_of: list[int]  # for each writer
+    """One rank's part in a pass of reads."""
+
+    writers: list[int]  # whose files it reads
     is_shifted: bool = False
     notices: Sequence[Notice] = ()
-
-    def writers_for(self, rank: int) -> list[int]:
-        return [writer for writer, reader in enumerate(self.reader_of) if reader == rank]
+    read_here: Set[int] = frozenset()  # the writers whose files go through its host's cache
+    reader_of: Sequence[int] = ()  # for each writer, on rank 0 alone
 
 
 class OtherHosts:
-    """Who reads and confirms whose files on one storage. Making one is a collective."""
+    """Who reads and confirms whose files on one storage. Making one is a collective, and rank 0 alone chooses."""
 
-    def __init__(self, group: Group, cluster: Cluster, storage: Storage) -> None:
-        self._group, self._cluster, self._storage = group, cluster, storage
-        self._now: Placement = [host.name for host in cluster.hosts], cluster.host_index
+    def __init__(self, group: Group, place: Place, storage: Storage) -> None:
+        self._group, self._storage = group, storage
+        self._now: RankLayout = place.cluster.layout if group.is_root else RankLayout()
         self._passes: Counter[Hashable] = Counter()
         self._read_here: dict[Hashable, set[int]] = defaultdict(set)  # the writers whose data this cache has held
-        host = cluster.host_index[group.rank]
+        host = place.host_index
 
         def caches() -> tuple[Hashable, Hashable]:
             """Containers on one machine share a page cache for every mount that they share, or that is under theirs."""
             if not storage.traits.is_file_system:
                 return host, host
-            kernel, folder = cluster.hosts[host].boot_id or host, storage.locate()
+            kernel, folder = place.host.boot_id or host, storage.locate()
             return (kernel, device_number(folder)), (kernel, device_number(lowest_folder(folder)))
 
-        by_host = group.combine({host: group.run(caches)} if cluster.leads_host(group.rank) else {}, or_)
-        self._caches: list[Hashable] = [by_host[index][0] for index in range(len(by_host))]
-        self._exist = storage.traits.keeps_data and len(set(self._caches)) > 1
-        self.can_prove = self._exist and len({lowest for _, lowest in by_host.values()}) == len(set(self._caches))
+        by_host = group.reduce({host: group.run(caches)} if place.leads_host else {}, or_)
+        self._caches = [by_host[index][0] for index in sorted(by_host)]  # on rank 0
+        self._cache_count, lowest_count = group.broadcast(
+            (len(set(self._caches)), len({lowest for _, lowest in by_host.values()}))
+        )
+        self._exist: bool = storage.traits.keeps_data and self._cache_count > 1
+        self.can_prove: bool = self._exist and lowest_count == self._cache_count
+        self._host_count = place.host_count
 
     def share_a_cache(self, first_rank: int, second_rank: int) -> bool:
+        """On rank 0."""
         return self._cache_of(first_rank) == self._cache_of(second_rank)
 
     def unshifted(self, notices: Sequence[Notice] = ()) -> Shift:
-        return Shift(list(range(self._group.size)), False, notices)
+        return Shift([self._group.rank], False, notices)
 
     def shift(
         self,
         is_asked_for: bool | None,
         data: Hashable = None,
-        written: Placement | None = None,
+        written: RankLayout | None = None,
         hosts_away: int = 1,
         seed: str | None = None,
     ) -> Shift:
-        """Each further pass over the same `data` goes one host further. Without `written`, the writers were as now.
+        """A collective. Each further pass over the same `data` goes one host further.
 
+        Without `written`, the writers were as now. Only rank 0's counts.
         If the user did not say, reads are shifted where that gives every rank the same work on another cache.
         """
         if is_asked_for is False or (is_asked_for is None and not self._exist):
             return self.unshifted()
-        written = written or self._now
-        hosts_away = (hosts_away - 1 + self._passes[data]) % max(1, len(written[0]) - 1) + 1
-        reader_of, notices = shifted_readers(_hosts_by_rank(*written), _hosts_by_rank(*self._now), hosts_away, seed)
-        pairs = zip(self._caches_of_writers(written), map(self._cache_of, reader_of), strict=True)
-        if len(self._caches) > 1 and any(writers == readers for writers, readers in pairs):
-            notices.append(_SHARED_CACHE)
-        if is_asked_for is None and notices:
-            return self.unshifted()
-        return Shift(reader_of, all(notice.code != "rank_shift_impossible" for notice in notices), notices)
 
-    def note_pass(self, data: Hashable, shift: Shift, written: Placement | None = None) -> bool:
+        def choose() -> list[Shift]:
+            return self._shifts(is_asked_for, written or self._now, hosts_away + self._passes[data], seed)
+
+        shifts = self._group.compute(choose) if self._group.is_root else []
+        return self._group.scatter(shifts.__getitem__)
+
+    def note_pass(self, data: Hashable, shift: Shift, written: RankLayout | None = None) -> bool:
         """A collective. Whether each file goes to a host that is known to have neither written nor read it.
 
         A writer that is not in this job may have been another container with the reader's own cache.
         """
         if not shift.is_shifted:
             return False
-        own, caches = self._cache_of(self._group.rank), self._caches_of_writers(written or self._now)
-        here = {writer for writer, reader in enumerate(shift.reader_of) if self._cache_of(reader) == own}
-        is_new = not here & self._read_here[data] and all(caches[writer] not in (own, None) for writer in here)
+        is_new = not shift.read_here & self._read_here[data]
+        if self._group.is_root:
+            pairs = zip(self._caches_of_writers(written or self._now), shift.reader_of, strict=True)
+            is_new &= all(cache not in (self._cache_of(reader), None) for cache, reader in pairs)
         self._passes[data] += 1
-        self._read_here[data] |= here
+        self._read_here[data].update(shift.read_here)
         return self.can_prove and self._group.combine(is_new, and_)
 
     def have_all_read(self, data: Hashable) -> bool:
         """Whether its shifted passes have used up the hosts to which it was new."""
-        return self.can_prove and self._passes[data] >= len(set(self._caches)) - 1
+        return self.can_prove and bool(self._passes[data] >= self._cache_count - 1)
 
     def forget(self, data: Hashable) -> None:
         """Once it is removed, so that a soak's memory does not grow."""
@@ -136,18 +139,37 @@ class OtherHosts:
         group.barrier()
         return not group.combine(theirs ^ group.run(lambda: self._digest(tails_of(group.rank))), xor)
 
+    def _shifts(self, is_asked_for: bool | None, written: RankLayout, hosts_away: int, seed: str | None) -> list[Shift]:
+        ranks = range(self._group.size)
+        hosts_away = (hosts_away - 1) % max(1, len(written.hosts) - 1) + 1
+        reader_of, notices = shifted_readers(_hosts_by_rank(*written), _hosts_by_rank(*self._now), hosts_away, seed)
+        pairs = zip(self._caches_of_writers(written), map(self._cache_of, reader_of), strict=True)
+        if len(self._caches) > 1 and any(writers == readers for writers, readers in pairs):
+            notices.append(_SHARED_CACHE)
+        if is_asked_for is None and notices:
+            return [Shift([rank]) for rank in ranks]
+        is_shifted = all(notice.code != "rank_shift_impossible" for notice in notices)
+        by_reader, by_cache = defaultdict(list), defaultdict(set)
+        for writer, reader in enumerate(reader_of):
+            by_reader[reader].append(writer)
+            by_cache[self._cache_of(reader)].add(writer)
+        return [
+            Shift(by_reader[rank], is_shifted, notices, by_cache[self._cache_of(rank)], () if rank else reader_of)
+            for rank in ranks
+        ]
+
     @cached_property
     def _to_confirm(self) -> list[int] | None:
         """By the host that would read them last, so that the look warms as little as can be."""
-        shift = self.shift(True, hosts_away=len(self._caches) - 1) if self.can_prove else self.unshifted()
-        return shift.writers_for(self._group.rank) if shift.is_shifted else None
+        shift = self.shift(True, hosts_away=self._host_count - 1) if self.can_prove else self.unshifted()
+        return shift.writers if shift.is_shifted else None
 
     def _digest(self, tails: Iterable[Tail]) -> int:
         total = 0
         for key, extent in tails:
             self._group.activity.file = self._storage.locate(key)
             try:
-                size_bytes = self._storage.size(key)  # which also renews what this host knows of the file
+                size_bytes = known_size(self._storage, key)  # which also renews what this host knows of the file
                 extent = extent or range(size_bytes or 0)
                 (content,) = self._storage.read_pieces(key, [extent[-_TAIL_BYTES:]])
             except BenchmarkError:  # a mount need not show a new file at once
@@ -159,11 +181,11 @@ class OtherHosts:
         return total
 
     def _cache_of(self, rank: int) -> Hashable:
-        return self._caches[self._cluster.host_index[rank]]
+        return self._caches[self._now.host_of_rank[rank]]
 
-    def _caches_of_writers(self, written: Placement) -> list[Hashable]:
+    def _caches_of_writers(self, written: RankLayout) -> list[Hashable]:
         """None for a host that is not in this job."""
-        names = self._now[0]
+        names = self._now.hosts
         by_label = dict(zip(_hosts_by_rank(names, range(len(names))), self._caches, strict=True))
         return [by_label.get(label) for label in _hosts_by_rank(*written)]
 
@@ -207,6 +229,12 @@ def shifted_readers(
 def all_held(earlier: bool | None, latest: bool | None) -> bool | None:
     """Of a phase, span by span. A proof is either tried in all of them or in none."""
     return latest if earlier is None else earlier and latest
+
+
+def known_size(storage: Storage, key: str) -> int | None:
+    """`Storage.size` of a file that should be there. The path to it is looked up anew only if it seems not to be."""
+    status = storage.status(key)
+    return status.size_bytes if status and status.is_file else storage.size(key)
 
 
 def _hosts_by_rank(names: Sequence[str], host_of_rank: Sequence[int]) -> list[tuple[str, int]]:

@@ -10,7 +10,7 @@ from dlio_benchmark.activity import START_UP
 from dlio_benchmark.config.secrets import redact_settings
 from dlio_benchmark.io.buffers import forget_earlier_runs
 from dlio_benchmark.io.payload import new_seed
-from dlio_benchmark.mpi.cluster import Cluster, survey
+from dlio_benchmark.mpi.cluster import Place, survey
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
@@ -39,15 +39,15 @@ class Runner:
     def __init__(self, program: str, group: Group) -> None:
         self.group, self.status = group, JobStatus(group, program)
         self._program = program
-        self._clusters: dict[int, Cluster] = {}
+        self._places: dict[int, Place] = {}
         self._recorder: Recorder | None = None  # of the run in hand
 
     @property
-    def cluster(self) -> Cluster:
-        """Of the ranks that are at work. Its first use is a collective."""
-        if self.group.size not in self._clusters:
-            self._clusters[self.group.size] = survey(self.group)
-        return self._clusters[self.group.size]
+    def place(self) -> Place:
+        """Among the ranks that are at work. Its first use is a collective."""
+        if self.group.size not in self._places:
+            self._places[self.group.size] = survey(self.group)
+        return self._places[self.group.size]
 
     def check(self, requests: list[Request]) -> None:
         if self.group.is_root and requests:
@@ -91,12 +91,12 @@ class Runner:
         group.activity.enter(START_UP)
         self.status.expect(request.settings)
         redact_settings(asdict(request.settings))  # any rank may report a fault, so each must know the secrets
-        cluster = self.cluster
+        place = self.place
         run_id, started = group.broadcast((new_seed(), time.time()))
-        self._recorder = Recorder(group, cluster, request, self.status, self._program, run_id, started)
+        self._recorder = Recorder(group, place, request, self.status, self._program, run_id, started)
         group.stall_timeout = request.settings.run.stall_timeout
         group.on_progress = self._recorder.show_progress if group.is_root else None
-        return RunContext(request.settings, group, cluster, self._recorder, run_id)
+        return RunContext(request.settings, group, place, self._recorder, run_id)
 
     def _finish(self, context: RunContext, workloads: list[Workload]) -> Json | None:
         context.activity.enter("writing the results")

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from operator import add
+from operator import or_
 
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io import buffers
@@ -29,16 +29,18 @@ Readings = dict[str, CounterTotals]
 def show_counters(group: Group, route: Route | None, storage: Storage) -> None:
     """A collective, in which the first rank of each host gives its route. It sets the counters, if any count."""
     trying = route if route and route.candidates else None
-    scopes = group.combine(Counter([trying.scope] if trying else []), add)
-    if not scopes:
+    if not group.combine(bool(trying), or_):
         return
+    scope_of = group.reduce({group.rank: trying.scope} if trying else {}, or_)
+    counts = Counter(scope_of.values())
+    hosts_counted = group.scatter(lambda rank: counts[scope_of[rank]] if rank in scope_of else 0)
     group.activity.enter("the trial of the counters")
     trial = Trial(trying) if trying else None
     group.barrier()  # containers that share their counters must all have read them
     was_written = bool(trial) and group.run(lambda: _write(storage))
     group.barrier()
     if trying and trial and was_written:
-        size_bytes = TRIAL_BYTES * scopes[trying.scope]
+        size_bytes = TRIAL_BYTES * hosts_counted
         if not trial.judge(size_bytes) and trying.links and trying.links.lagging:
             group.sleep(REFRESH_SECONDS + IDLE_SECONDS)
             trial.judge(size_bytes)

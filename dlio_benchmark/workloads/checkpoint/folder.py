@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dlio_benchmark.activity import Activity
@@ -77,8 +77,8 @@ def find_in_the_way(
     It refuses a file that has one of the run's names and is in no manifest. The others are for the ranks to prove.
     """
     # The model's own names too: a checkpoint must not end up beside DLIO's files of the same step.
-    taken = new.plan.file_names(new.ranks_here) | _file_names(new, new.ranks_here)
-    found = []
+    taken = new.plan.file_names(new.ranks_here) | _file_names(new)
+    found, file_names = [], {}  # the names by all that they depend on, as most manifests are of one run
     for name in stored_names(storage):
         activity.advance()
         if name not in names:
@@ -91,7 +91,9 @@ def find_in_the_way(
             raise InputError(message, storage.locate(name))
         in_the_way = present & taken
         if old and not replace_unmarked:
-            in_the_way -= _file_names(old, old.ranks_here)
+            if (kind := (old.plan, old.method, old.local_ranks)) not in file_names:
+                file_names[kind] = _file_names(old)
+            in_the_way -= file_names[kind]
         unmarked = [*foreign, *(f"{name}/{file}" for file in sorted(in_the_way))]
         if unmarked and not replace_unmarked:
             raise NotOurs(storage.locate(unmarked[0]), remedy_for(new))
@@ -104,8 +106,8 @@ def _is_link(storage: Storage, name: str) -> bool:
     return (status := storage.status(name)) is not None and not status.is_folder and not status.is_file
 
 
-def _file_names(manifest: Manifest, ranks: Sequence[int]) -> set[str]:
-    return encoding_of(manifest).file_names(manifest.plan, ranks)
+def _file_names(manifest: Manifest) -> set[str]:
+    return encoding_of(manifest).file_names(manifest.plan, manifest.ranks_here)
 
 
 def _dependents(storage: Storage, name: str, replaced: Names, drains_to: str | None) -> list[CheckpointFiles]:
@@ -150,9 +152,8 @@ class CheckpointFolder:
             "",
             plan,
             context.recipe,
-            tuple(host.name for host in context.cluster.hosts),
-            tuple(context.cluster.host_index),
-            None if claim.is_shared else claim.ranks,
+            *context.layout_for(claim),
+            None if claim.is_shared else tuple(claim.ranks),
             run_started_utc=context.recorder.started_utc,
             drains_to=drains_to,
             series=None if drains_to else PlannedCheckpoints(names, self.versions.keep),
@@ -165,14 +166,15 @@ class CheckpointFolder:
         """
         context, claim, new = self._context, self._claim, self.manifest(0)
         self._earlier = claim.read_once(
-            lambda: find_in_the_way(self._storage, new, self._names, self._replace_unmarked, context.activity)
+            lambda: find_in_the_way(self._storage, new, self._names, self._replace_unmarked, context.activity),
+            lambda found: [replace(each, manifest=each.manifest and each.manifest.without_hosts()) for each in found],
         )
         with refusing():
             replaced = claim.check(self._earlier, None if self._replace_unmarked else remedy_for(new))
         files = held * len(encoding_of(new).own_keys(new, context.rank))
         if claim.is_folder_owner:  # each checkpoint also has its folder and its manifest
             files, replaced = files + 2 * held, replaced + Usage(2 * len(self._earlier))
-        claim.reserve("checkpoints", Usage(files, space_bytes(new.plan.bytes_by_rank[context.rank])), replaced, remedy)
+        claim.reserve("checkpoints", Usage(files, space_bytes(new.plan.bytes_of(context.rank))), replaced, remedy)
 
     def worked_by(self, team: Team, storage: Storage) -> "CheckpointFolder":
         """For other threads to take over, once the earlier checkpoints are cleared."""
@@ -193,7 +195,7 @@ class CheckpointFolder:
 
     def announce(self, number: int) -> None:
         self._claim.announce(self._whole(number), self._durable, [self._names[number]])
-        self._team.run(lambda: self._storage.refresh(self._names[number]))
+        self._claim.refresh([self._names[number]])
 
     def commit(self, number: int) -> None:
         self._claim.commit(self._whole(number), self._durable)

@@ -113,7 +113,7 @@ class IncrementalFootprint(Footprint):
         return [min(1, files) for files in plan.files_by_rank]
 
     def largest_file_bytes(self, plan: Plan) -> int:
-        return self.stored_bytes(0, max(plan.bytes_by_rank))
+        return self.stored_bytes(0, plan.largest_rank_bytes)
 
     def memory_bytes(self, count: int, state_bytes: int) -> int:
         return digest_bytes(self._settings, count, state_bytes)

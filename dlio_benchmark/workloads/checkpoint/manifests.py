@@ -8,6 +8,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -72,6 +73,10 @@ class Manifest:
     def payload_of(self, file_name: str) -> Payload:
         return Payload(self.recipe, f"{self.name}/{file_name}")
 
+    def without_hosts(self) -> "Manifest":
+        """For a rank that neither stores manifests nor chooses readers. The rest does not grow with the job."""
+        return dataclasses.replace(self, hosts=(), host_of_rank=())
+
 
 def key_in(folder: str, name: str) -> str:
     """`folder` is empty where the storage is itself one checkpoint."""
@@ -79,6 +84,7 @@ def key_in(folder: str, name: str) -> str:
 
 
 def store(storage: Storage, name: str, manifest: Manifest, durable: bool) -> None:
+    assert manifest.hosts
     content = {
         "state": "complete" if manifest.complete else "writing",
         "name": manifest.name,
@@ -154,11 +160,15 @@ class _Stored(msgspec.Struct):
     series: _StoredSeries | None = None
 
 
+# A folder's manifests share one plan, whose sizes are worked out once.
+_checked = lru_cache(maxsize=4)(check_limits)
+
+
 def _convert(stored: _Stored) -> Manifest:
     layout, recipe = stored.layout, checked_recipe(stored.payload)
     model = load_section(Model, layout.model, "model.", [])
     engine = load_section(RunSettings, {"engine": layout.engine}, "run.", []).engine
-    plan = check_limits(Plan(model, layout.ranks, layout.data_parallel, layout.scale, layout.subset, engine))
+    plan = _checked(Plan(model, layout.ranks, layout.data_parallel, layout.scale, layout.subset, engine))
     check_hosts(stored.hosts, stored.host_of_rank, plan.ranks)
     if stored.size_bytes != plan.size_bytes or max(stored.local_ranks or [0]) >= plan.ranks:
         raise ValueError("its fields disagree")

@@ -5,7 +5,7 @@ This one calculation serves `dlio plan`, the free-space check, the run, and `dli
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -68,6 +68,13 @@ class File(NamedTuple):
     size_bytes: int
 
 
+class _Totals(NamedTuple):
+    size_bytes: int
+    files: int
+    largest_file_bytes: int
+    largest_rank_bytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     model: Model
@@ -98,25 +105,30 @@ class Plan:
 
     @cached_property
     def bytes_by_rank(self) -> list[int]:
-        return self._by_rank(0)
+        return [rank.size_bytes for rank in self._by_rank]
 
     @cached_property
     def files_by_rank(self) -> list[int]:
-        return self._by_rank(1)
+        return [rank.files for rank in self._by_rank]
 
     @property
     def size_bytes(self) -> int:
-        return sum(self.bytes_by_rank)
+        return self._totals.size_bytes
 
     @property
     def file_count(self) -> int:
-        return sum(self.files_by_rank)
+        return self._totals.files
 
-    @cached_property
+    @property
     def largest_file_bytes(self) -> int:
-        """The first and the last pipeline stage hold the largest files."""
-        ranks = range(self.ranks) if self.is_by_tensor else (0, min(self.ranks, self.model_parallel) - 1)
-        return max(file.size_bytes for rank in ranks for file in self.files_of(rank))
+        return self._totals.largest_file_bytes
+
+    @property
+    def largest_rank_bytes(self) -> int:
+        return self._totals.largest_rank_bytes
+
+    def bytes_of(self, rank: int) -> int:
+        return sum(file.size_bytes for file in self.files_of(rank))
 
     @property
     def is_by_tensor(self) -> bool:
@@ -141,10 +153,7 @@ class Plan:
     def files_of(self, rank: int) -> list[File]:
         """Weights first, then the optimizer's state."""
         if self.is_by_tensor:
-            return [
-                File(name, sum(self._part_bytes(rank, part) for part in parts))
-                for name, parts in self._parts_by_file(rank).items()
-            ]
+            return [File(name, sum(sizes.values())) for name, sizes in self._parts_by_file(rank).items()]
         replica, shard = divmod(rank, self.model_parallel)
         stage = self.model.parallelism.zero_stage
         if stage == 0 and replica > 0:
@@ -176,33 +185,43 @@ class Plan:
         """An engine's tensors are scaled one by one. The streaming writer's files are scaled whole."""
         return Shares.of(self.model, self.data_parallel, self.scale if self.library else 1)
 
-    def _part_bytes(self, rank: int, part: str) -> int:
-        size_bytes = self._shares.size_bytes(rank, part)
-        return size_bytes if self.library else max(1, int(size_bytes * self._exact_scale))
-
-    def _parts_by_file(self, rank: int) -> dict[str, list[str]]:
-        ending = self.library.ending if self.library else "pt"
-        if self.library and self.library.is_distributed:
-            return {f"__{rank}_0.{ending}": [WEIGHTS, OPTIMIZER]}
+    def _parts_by_file(self, rank: int) -> dict[str, dict[str, int]]:
+        """The size of each part."""
+        sizes = {part: self._shares.size_bytes(rank, part) for part in (WEIGHTS, OPTIMIZER)}
+        if not self.library:
+            sizes = {part: size and max(1, int(size * self._exact_scale)) for part, size in sizes.items()}
+        elif self.library.is_distributed:
+            return {f"__{rank}_0.{self.library.ending}": sizes}
         own = "zero_pp_rank_{}_mp_rank_{}".format(*divmod(rank, self.model_parallel))
+        ending = self.library.ending if self.library else "pt"
         names = {WEIGHTS: f"{own}_model_states.{ending}", OPTIMIZER: f"{own}_optim_states.{ending}"}
-        return {name: [part] for part, name in names.items() if self._shares.size_bytes(rank, part)}
+        return {name: {part: sizes[part]} for part, name in names.items() if sizes[part]}
 
     @cached_property
     def _exact_scale(self) -> Fraction:
         return Fraction(self.scale).limit_denominator(10**12)
 
-    def _by_rank(self, column: int) -> list[int]:
+    @cached_property
+    def _by_rank(self) -> list[_Totals]:
         """DLIO's sizes depend only on the pipeline stage, and on whether a rank is in the first replica."""
-        tensor, known = self.model.parallelism.tensor, {}
-        values = []
+        tensor, width, is_by_tensor = self.model.parallelism.tensor, self.model_parallel, self.is_by_tensor
+        known, totals = {}, []
         for rank in range(self.ranks):
-            kind = rank if self.is_by_tensor else (rank % self.model_parallel // tensor, rank < self.model_parallel)
+            kind = rank if is_by_tensor else (rank % width // tensor, rank < width)
             if kind not in known:
-                files = self.files_of(rank)
-                known[kind] = sum(file.size_bytes for file in files), len(files)
-            values.append(known[kind][column])
-        return values
+                sizes = [file.size_bytes for file in self.files_of(rank)]
+                known[kind] = _Totals(sum(sizes), len(sizes), max(sizes, default=0), sum(sizes))
+            totals.append(known[kind])
+        return totals
+
+    @cached_property
+    def _totals(self) -> _Totals:
+        size_bytes, files, largest_files, _ = zip(*self._by_rank, strict=True)
+        return _Totals(sum(size_bytes), sum(files), max(largest_files), max(size_bytes))
+
+    def __getstate__(self) -> dict[str, object]:
+        """Other ranks are sent the totals, and work out only their own files."""
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"_totals": self._totals}
 
     def _layers_of(self, stage: int) -> range:
         """Layer 0 is the embedding, 1 to L the transformer's, L + 1 the head and L + 2 the last norm."""

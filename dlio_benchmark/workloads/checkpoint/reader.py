@@ -5,6 +5,7 @@ from operator import or_
 
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.mpi.cluster import RankLayout
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
@@ -12,7 +13,7 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span
-from dlio_benchmark.trust.other_host import Shift
+from dlio_benchmark.trust.other_host import Shift, known_size
 from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint.encoding import Restore, Tier, encoding_of
@@ -48,26 +49,31 @@ class CheckpointReader:
         context.activity.enter(f"eviction before load {number + 1}")
         shift = self._shift(point)
         context.warn_of(list(shift.notices))
-        self._writers, self._is_shifted = shift.writers_for(context.rank), self._is_shifted and shift.is_shifted
+        self._writers, self._is_shifted = shift.writers, self._is_shifted and shift.is_shifted
         self.record.note_other_host(is_new := self._is_first_read_there(point, shift))
         steps, afterwards = context.run(lambda: self._restore(tier, point))
-        context.run(lambda: self._refresh(tier.storage, point))
+        if context.leads_host:
+            context.run(lambda: self._refresh(point))
+        context.group.barrier()
         counts = make_cold(
             context, tier.storage, self._keys_to_evict(tier.storage, point, is_new), bool(point.manifest)
         )
         if steps:
             counts["scratch_ranks" if point.from_scratch else "persistent_ranks"] += 1
+        # A restart may fetch a chunk twice, as part of a gap or through a reference.
+        distinct_bytes = sum(map(self._plan.bytes_of, self._writers))
 
         def read(watch: Stopwatch) -> None:
             watch.totals += counts
-            # A restart may fetch a chunk twice, as part of a gap or through a reference.
-            watch.most_distinct_bytes = sum(self._plan.bytes_by_rank[rank] for rank in self._writers)
+            watch.most_distinct_bytes = distinct_bytes
             for step in steps:
                 step(watch)
 
         observer, threads = self._observers[placement.tiers.index(tier)], tier.streamer.tuning.threads
         watch, tally = time_span(context, label, self._plan.size_bytes, threads, read, observer=observer)
         context.run(afterwards)
+        if not context.is_root:
+            return
         span = self.record.new_span(point.name, tally)
         if point.manifest and not context.settings.checkpoints_are_plain:
             add_restart_source(span, tally, self._plan.size_bytes, len(point.manifest.chain))
@@ -111,19 +117,21 @@ class CheckpointReader:
         if not point.manifest:
             return [f"{point.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
         encoding = encoding_of(point.manifest)
-        if self._is_resharded(point):  # any rank may read from any file
-            writers = list(range(point.manifest.plan.ranks))
+        if self._is_resharded(point):  # any rank may read from any file, so a host's ranks divide them all
+            on_host = self._context.place.host.ranks
+            writers = list(range(point.manifest.plan.ranks)[on_host.index(self._context.rank) :: len(on_host)])
         return [key for rank in writers for key in encoding.needed_keys(point.manifest, rank)]
 
-    def _refresh(self, storage: Storage, point: RestorePoint) -> None:
-        for name in point.manifest.chain if point.manifest else [point.name]:
-            storage.refresh(name)
+    def _refresh(self, point: RestorePoint) -> None:
+        for tier in self._placement.tiers:
+            for name in point.manifest.chain if point.manifest else [point.name]:
+                tier.storage.refresh(name)
 
     def _keys_to_evict(self, storage: Storage, point: RestorePoint, is_new: bool) -> Iterator[str]:
         """A file that is lost is left for the read to report."""
         files = [file for rank in self._writers for file in self._plan.files_of(rank)]
         cold = {f"{point.name}/{name}" for name, size_bytes in files if is_new and is_warmed_by_lookup(size_bytes)}
-        return (key for key in self._keys(point, self._writers) if key not in cold and storage.size(key))
+        return (key for key in self._keys(point, self._writers) if key not in cold and known_size(storage, key))
 
     def _shift(self, point: RestorePoint) -> Shift:
         """A collective. Unless it is asked for, there is no shift that would keep a restart from its scratch."""
@@ -134,9 +142,9 @@ class CheckpointReader:
         if self._is_resharded(point):
             obstacle = "the ranks that wrote were others"
         else:
-            written = (manifest.hosts, manifest.host_of_rank) if manifest else None
+            written = RankLayout(manifest.hosts, manifest.host_of_rank) if manifest else None
             shift = hosts.shift(is_asked_for, manifest.chain[0] if manifest else point.name, written)
-            if not context.group.combine(self._is_node_local(point, shift.writers_for(context.rank)), or_):
+            if not context.group.combine(self._is_node_local(point, shift.writers), or_):
                 return shift
             obstacle = "hosts cannot see each other's files"
         notice = Notice("rank_shift_impossible", f"The reads were not shifted: {obstacle}.")
@@ -147,7 +155,7 @@ class CheckpointReader:
         if not (manifest := point.manifest):
             return False
         is_new = self._placement.other_hosts.note_pass(
-            manifest.chain[0], shift, (manifest.hosts, manifest.host_of_rank)
+            manifest.chain[0], shift, RankLayout(manifest.hosts, manifest.host_of_rank)
         )
         return is_new and manifest.chain[0] in self._unread
 
@@ -155,4 +163,4 @@ class CheckpointReader:
         if point.manifest:
             return point.host_bound or point.manifest.local_ranks is not None
         storage = self._placement.persistent.storage
-        return self._context.run(lambda: any(storage.size(key) is None for key in self._keys(point, writers)))
+        return self._context.run(lambda: any(known_size(storage, key) is None for key in self._keys(point, writers)))

@@ -63,8 +63,6 @@ class PhaseRecord:
 
     def add(self, label: str, span: CheckpointSpan, watch: Stopwatch, tally: Tally) -> None:
         context = self._context
-        if not context.is_root:
-            return
         self._log.add(tally, span)
         self._rank0_rates.add(rank0_rate := tally.size_bytes / GIB / watch.seconds)
         if self._log.count <= (self._most_listed or self._log.count):

@@ -50,7 +50,8 @@ def report_checkpoints(
 
 
 def outline_checkpoints(context: RunContext, placement: Placement) -> None:
-    context.recorder.outline("checkpointing", to_json(_outline(placement, placement.encoding)))
+    if context.is_root:
+        context.recorder.outline("checkpointing", to_json(_outline(placement, placement.encoding)))
 
 
 def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:

@@ -12,6 +12,7 @@ from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage, true_location
 from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
+from dlio_benchmark.trust.other_host import known_size
 from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_for, encoding_of
@@ -97,7 +98,11 @@ def require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, wh
 def first_in_order(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePoint]:
     """A collective. Rank 0 chooses, and each host confirms that it sees the same."""
     context.activity.enter(CHECKS)
-    points = context.group.from_root(lambda: _choose(context, storage, plan))
+    points = context.group.from_first(
+        range(context.ranks),
+        lambda: _choose(context, storage, plan),
+        lambda points: [replace(point, manifest=point.manifest and point.manifest.without_hosts()) for point in points],
+    )
     if context.leads_host and not context.is_root:
         context.run(lambda: _confirm(context, storage, points))
     context.group.barrier()
@@ -157,7 +162,7 @@ def _check_sizes(storage: Storage, points: list[RestorePoint], plan: Plan, rank:
     for name in (point.name for point in points if not point.manifest):
         for file in plan.files_of(rank):
             key = f"{name}/{file.name}"
-            if (size_bytes := storage.size(key)) != file.size_bytes:
+            if (size_bytes := known_size(storage, key)) != file.size_bytes:
                 found = "is missing" if size_bytes is None else f"has {size_bytes} bytes, not {file.size_bytes}"
                 raise CorruptError(
                     f"the file {found}. It is damaged, or was written with another model or rank count.",
@@ -205,7 +210,6 @@ class _Survey:
 
     def __init__(self, context: RunContext, placement: Placement) -> None:
         self._context, self._placement = context, placement
-        self._host = context.cluster.host_index[context.rank]
 
     def take(self, names: list[str]) -> None:
         """A collective."""
@@ -221,11 +225,16 @@ class _Survey:
 
         # That scratch is node-local says nothing of who can read the checkpoint folder.
         in_scratch = {name: replace(each, local_ranks=None) for name, each in scratch.manifests.items()}
-        self.manifests = group.combine(in_scratch, or_) | group.combine(persistent.manifests, or_)
+        found = group.reduce(in_scratch, or_) | group.reduce(persistent.manifests, or_)
+        self.manifests = group.from_first(
+            range(group.size), lambda: found, lambda found: {name: each.without_hosts() for name, each in found.items()}
+        )
         self.unusable_in_scratch = group.combine(scratch.unusable, or_)
         self._damaged = group.combine(persistent.unusable, or_)
-        self._drained_by_host = self._by_host(persistent.complete)
-        self._whole_in_own_scratch = self._by_host(scratch.complete)[self._host]
+        self._drained_here, self._whole_in_own_scratch = group.from_first(
+            self._context.place.host.ranks, lambda: (persistent.complete, scratch.complete)
+        )
+        self._drained_everywhere = group.combine(self._drained_here, and_)
 
     def names_newest_first(self) -> list[str]:
         return sorted(self.manifests | self._damaged, key=lambda name: checkpoint_order(name) or (0, 0), reverse=True)
@@ -235,12 +244,12 @@ class _Survey:
         if problem := self._damaged.get(name):
             raise CorruptError(problem.message, problem.file)
         context, manifest = self._context, self.manifests[name]
-        is_shared = manifest.local_ranks is None and all(name in drained for drained in self._drained_by_host.values())
+        is_shared = manifest.local_ranks is None and name in self._drained_everywhere
         # A rank shift stands for hosts that were replaced, and whose scratch is gone with them.
         is_shifted = is_shared and context.settings.checkpoint.recovery_rank_shift
         from_scratch = not is_shifted and context.run(partial(self._is_in_scratch, manifest))
         has_no_part = not self._placement.encoding.own_keys(manifest, context.rank)
-        can_read = from_scratch or has_no_part or name in self._drained_by_host[self._host]
+        can_read = from_scratch or has_no_part or name in self._drained_here
         if not context.group.combine(can_read, and_):
             return None
         return RestorePoint(name, manifest, from_scratch, host_bound=not is_shared)
@@ -253,6 +262,8 @@ class _Survey:
 
     def _list_scratch(self, storage: Storage, names: list[str]) -> Listing:
         listing = self._list(storage, names)
+        if not listing.manifests:
+            return listing
         target = self._context.run(partial(true_location, self._placement.persistent.storage))
         for name, manifest in list(listing.manifests.items()):
             if manifest.drains_to != target:
@@ -260,14 +271,13 @@ class _Survey:
                 del listing.manifests[name]
         return listing
 
-    def _by_host(self, names: set[str]) -> dict[int, set[str]]:
-        return self._context.group.combine({self._host: names} if self._context.leads_host else {}, or_)
-
     def _is_in_scratch(self, manifest: Manifest) -> bool:
         scratch, encoding = self._placement.scratch, self._placement.encoding
         if not scratch or manifest.name not in self._whole_in_own_scratch:
             return False
-        return all(scratch.storage.size(key) is not None for key in encoding.needed_keys(manifest, self._context.rank))
+        return all(
+            known_size(scratch.storage, key) is not None for key in encoding.needed_keys(manifest, self._context.rank)
+        )
 
 
 def _run_of(manifest: Manifest) -> tuple[str, str]:

@@ -115,7 +115,7 @@ def _verify(
         mark_as_read(storage, [found], is_inside=not name)
     encoding, ranks, sound = encoding_of(found), found.ranks_here, True
     if found.link:
-        encoding.footprint.require_memory(1, [max(found.plan.bytes_by_rank)], machine.memory_limit_bytes())
+        encoding.footprint.require_memory(1, [found.plan.largest_rank_bytes], machine.memory_limit_bytes())
     for rank in ranks:
         for key in encoding.needed_keys(found, rank):
             with contextlib.suppress(StorageError):  # the read will say what is wrong

@@ -36,7 +36,9 @@ class Checkpointing(Workload):
         self._context = context
         self._writes = self.settings.checkpoint.num_checkpoints_write
         self._reads = self.settings.checkpoint.num_checkpoints_read
-        self._plan, notices = context.group.compute(lambda: plan_benchmark(self.settings, context.ranks))
+        self._plan, notices = context.group.from_root(
+            lambda: plan_benchmark(self.settings, context.ranks), computes=True
+        )
         context.warn_of(notices)
         is_endless = self._writes and self.settings.run.duration
         self._placement = placement_for(
@@ -49,7 +51,8 @@ class Checkpointing(Workload):
 
     def run(self) -> None:
         self._started = time.time()
-        self._context.say(self._introduction())
+        if self._context.is_root:
+            self._context.say(self._introduction())
         outline_checkpoints(self._context, self._placement)
         if self._writes:
             self._save_all()
@@ -96,7 +99,7 @@ class Checkpointing(Workload):
     def _introduction(self) -> str:
         placement, footprint = self._placement, self._placement.encoding.footprint
         memory = f"memory: {' and '.join(str(tier.streamer.tuning) for tier in placement.tiers)} a rank"
-        if self._writes and (more := footprint.describe_memory(self._writes, max(self._plan.bytes_by_rank))):
+        if self._writes and (more := footprint.describe_memory(self._writes, self._plan.largest_rank_bytes)):
             memory += f", and {more}"
         hosts = counted(len(self._context.cluster.hosts), "host")
         return (

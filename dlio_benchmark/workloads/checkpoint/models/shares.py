@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from dlio_benchmark.config import limits
@@ -77,7 +78,7 @@ class Shares:
         stage, tensor_rank = divmod(shard, ways.tensor)
         is_sharded = ways.zero_stage >= (3 if part == WEIGHTS else 1)
         datatype = self.model.model_datatype if part == WEIGHTS else self.model.optimizer_datatype
-        for group in self.groups:
+        for group, layers in self._layers_by_stage[stage]:
             experts, own_replica, replicas = range(1), replica, self.data_parallel
             if group.experts:
                 experts = _even_part(group.experts, replica % ways.expert, ways.expert)
@@ -85,8 +86,15 @@ class Shares:
             # Each tensor-parallel rank holds a whole copy of a norm or a bias, and the first saves it.
             rows = _chunk(range(group.shape[0]), tensor_rank, ways.tensor if len(group.shape) > 1 else 1)
             rows = _chunk(rows, own_replica, replicas if is_sharded else 1)
-            if rows and experts and (layers := self._layers_in(group, stage)):
+            if rows and experts:
                 yield _Share(Piece(group.name, group.shape, rows, datatype), layers, experts)
+
+    @cached_property
+    def _layers_by_stage(self) -> list[list[tuple[TensorGroup, Sequence[int]]]]:
+        return [
+            [(group, layers) for group in self.groups if (layers := self._layers_in(group, stage))]
+            for stage in range(self.model.parallelism.pipeline)
+        ]
 
     def _layers_in(self, group: TensorGroup, stage: int) -> Sequence[int]:
         """What lies in no layer belongs to the first pipeline stage if it is an embedding, and else to the last."""

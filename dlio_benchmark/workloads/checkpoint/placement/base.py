@@ -36,7 +36,7 @@ def tuning_for(
     tuning = tune(
         streaming,
         traits.for_writing() if writes else traits.for_reading(),
-        context.cluster.own_cpus(context.rank),
+        context.place.cpus,
         encoding.footprint.largest_file_bytes(plan),
         memory_share,
         encoding.needs_spare_buffers,
@@ -143,7 +143,7 @@ class Placement(ABC):
 
     def _open_persistent(self, storage: Storage, memory_share: float = 1.0) -> Claim | None:
         self.persistent, claim = self._open_tier(storage, memory_share)
-        self.other_hosts = OtherHosts(self._context.group, self._context.cluster, storage)
+        self.other_hosts = OtherHosts(self._context.group, self._context.place, storage)
         self.is_shared = not claim or claim.is_shared
         self.record = PhaseRecord(self._context, "save", self.persistent.streamer.tuning)
         require_encoding_memory(self._context, self.plan, self.encoding, len(self.names))
@@ -218,7 +218,8 @@ class Untiered(Placement):
         watch, tally = self._timed_write(self.folder, self._next_step(), self._observer)
         self._confirm_on_other_hosts(number)
         self.folder.commit(number)
-        self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
+        if self._context.is_root:
+            self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
         self.folder.evict(number)
         self.folder.apply_keep_limit(number)
 

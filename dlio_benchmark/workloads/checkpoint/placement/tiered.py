@@ -201,12 +201,13 @@ class Tiered(Placement):
         drained, oldest = self._drain.finished.pop(number), self._backlog.pop(0)
         durable = tally_of(self._context, drained.watch).lasting(drained.committed_at - drained.watch.started)
         copied = tally_of(self._context, drained.watch.since(drained.copy_started))
-        span = self._new_span(number, durable, oldest.written)
-        span.blocked_seconds = durable.seconds if self._is_sync else oldest.blocked_seconds
-        span.wait_seconds, span.drain_wait_seconds = oldest.wait_seconds, oldest.drain_wait_seconds
-        span.backlog_checkpoints, span.backlog_bytes = oldest.backlog_checkpoints, oldest.backlog_bytes
-        span.drain_seconds = copied.seconds
-        self.record.add(f"{self._label(number)}, until durable", span, drained.watch, durable)
+        if self._context.is_root:
+            span = self._new_span(number, durable, oldest.written)
+            span.blocked_seconds = durable.seconds if self._is_sync else oldest.blocked_seconds
+            span.wait_seconds, span.drain_wait_seconds = oldest.wait_seconds, oldest.drain_wait_seconds
+            span.backlog_checkpoints, span.backlog_bytes = oldest.backlog_checkpoints, oldest.backlog_bytes
+            span.drain_seconds = copied.seconds
+            self.record.add(f"{self._label(number)}, until durable", span, drained.watch, durable)
         self._clear_scratch()
 
 

@@ -109,7 +109,7 @@ class Incremental(Encoding):
         return f"incremental {self.settings.method}"
 
     def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
-        return {f"rank_{rank}.delta" for rank in ranks if plan.bytes_by_rank[rank]}
+        return {f"rank_{rank}.delta" for rank in ranks if plan.bytes_of(rank)}
 
     def writer(self, tier: Tier, rank: int, durable: bool) -> RankWriter:
         increments: Increments | None = None  # it keeps the digests from one save to the next
@@ -162,7 +162,7 @@ class Incremental(Encoding):
 
     def first_state(self, manifest: Manifest, rank: int) -> State:
         """As it was at the run's first checkpoint."""
-        return State(manifest.recipe, rank, manifest.plan.bytes_by_rank[rank], self.settings)
+        return State(manifest.recipe, rank, manifest.plan.bytes_of(rank), self.settings)
 
 
 def _place_of(manifest: Manifest) -> tuple[int, int]:
