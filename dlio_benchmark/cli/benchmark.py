@@ -5,7 +5,7 @@ import sys
 import textwrap
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dlio_benchmark import __version__
 from dlio_benchmark.cli.program import Parser, exit_status_of, is_rank_zero
@@ -13,6 +13,7 @@ from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK
 from dlio_benchmark.terminal import tell
 
 if TYPE_CHECKING:
+    from dlio_benchmark.analysis.run import Run
     from dlio_benchmark.runtime.request import Request
     from dlio_benchmark.workloads.runner import Runner
 
@@ -104,8 +105,6 @@ def _run(argv: list[str]) -> int:
 
 
 def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -> int:
-    from dlio_benchmark.analysis.run import Run
-
     runs: list[Run] = []  # of a sweep, on rank 0
 
     def read() -> "list[Request]":
@@ -117,6 +116,11 @@ def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -
 
             requests, runs[:] = without_done(requests, runner.group.size)
         return requests
+
+    def as_run(folder: Path, document: dict[str, Any]) -> "Run":
+        from dlio_benchmark.analysis.run import Run
+
+        return Run(folder, document, folder)
 
     def table() -> str:
         from dlio_benchmark.cli.multirun import closing_table
@@ -130,8 +134,7 @@ def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -
         runner.check_result_folder(request)
     for request in requests:
         if (document := runner.run(request)) and arguments.multirun and "trust" in document:
-            folder = Path(request.result_folder)
-            runs.append(group.compute(partial(Run, folder, document, folder)))
+            runs.append(group.compute(partial(as_run, Path(request.result_folder), document)))
     if runs:
         tell(f"\n{group.compute(table)}", sys.stdout)
     return EXIT_OK

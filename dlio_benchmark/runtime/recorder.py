@@ -25,7 +25,7 @@ from dlio_benchmark.io.storage.oserrors import explained
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.spanlog import SOAK_SPANS, Reservoir
-from dlio_benchmark.mpi.cluster import Cluster
+from dlio_benchmark.mpi.cluster import Cluster, Place
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
@@ -201,7 +201,7 @@ class Recorder:
     def __init__(
         self,
         group: Group,
-        cluster: Cluster,
+        place: Place,
         request: Request,
         status: JobStatus,
         program: str,
@@ -211,7 +211,7 @@ class Recorder:
         self.notices = list(request.notices)
         self.progress = Progress(group.is_root and stderr_reaches_terminal())
         self.started_utc = utc_stamp(started)
-        self._group, self._cluster, self._request = group, cluster, request
+        self._group, self._place, self._request = group, place, request
         self._status, self._started = status, started
         self.results_option = results_option(program)
         self._folder = _folder_of(request)
@@ -284,7 +284,9 @@ class Recorder:
         """For the workloads to fill in."""
         if abilities := self._abilities.get(self._storage_facts.get("location", "")):
             self._storage_facts["abilities"] = dataclasses.asdict(abilities)
-        summary = new_summary(self._request, self._cluster, self._group.mpi_library, self._storage_facts, self._started)
+        summary = new_summary(
+            self._request, self._place.cluster, self._group.mpi_library, self._storage_facts, self._started
+        )
         summary.retries, summary.launch = retries, launch_line(self._group.launcher, self._group.size)
         return Outcome(summary, bool(self._storage_facts.get("shares_results_file_system")))
 

@@ -7,32 +7,30 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.cluster import RankLayout
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift, known_size
-from dlio_benchmark.trust.rules import Evidence
-from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint.encoding import Restore, Tier, encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
 from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
-from dlio_benchmark.workloads.checkpoint.record import PhaseRecord, add_restart_source
 from dlio_benchmark.workloads.checkpoint.search import RestorePoint
 
 
 class CheckpointReader:
     def __init__(self, context: RunContext, placement: Placement, points: list[RestorePoint]) -> None:
-        self.record = PhaseRecord(context, "load", placement.persistent.streamer.tuning)
         self._context, self._placement, self._plan, self._points = context, placement, placement.plan, points
         self._keeps_data = placement.persistent.storage.traits.keeps_data
         self._verify = context.settings.streaming.verify if self._keeps_data else "none"
-        self._all_have_manifests = all(point.manifest for point in points)
         self._is_shifted = True  # in every load so far
         self._writers: list[int] = []  # whose part this rank reads, in the load in hand
+        if context.is_root:
+            from dlio_benchmark.workloads.checkpoint.record import LoadRecord
+
+            self.record = LoadRecord(context, placement.persistent.streamer.tuning)
 
     def prepare(self) -> None:
         """A collective."""
@@ -50,7 +48,7 @@ class CheckpointReader:
         shift = self._shift(point)
         context.warn_of(list(shift.notices))
         self._writers, self._is_shifted = shift.writers, self._is_shifted and shift.is_shifted
-        self.record.note_other_host(is_new := self._is_first_read_there(point, shift))
+        is_new = self._is_first_read_there(point, shift)
         steps, afterwards = context.run(lambda: self._restore(tier, point))
         if context.leads_host:
             context.run(lambda: self._refresh(point))
@@ -72,33 +70,13 @@ class CheckpointReader:
         observer, threads = self._observers[placement.tiers.index(tier)], tier.streamer.tuning.threads
         watch, tally = time_span(context, label, self._plan.size_bytes, threads, read, observer=observer)
         context.run(afterwards)
-        if not context.is_root:
-            return
-        span = self.record.new_span(point.name, tally)
-        if point.manifest and not context.settings.checkpoints_are_plain:
-            add_restart_source(span, tally, self._plan.size_bytes, len(point.manifest.chain))
-        self.record.add(label, span, watch, tally)
+        if context.is_root:
+            self.record.add(label, self.record.new_span(point.name, tally, point.manifest), watch, tally, is_new)
 
     def phase(self, outcome: Outcome) -> CheckpointPhase:
         """On rank 0, after the last read."""
-        phase, verification = self.record.phase(), self._verify if self._all_have_manifests else "none"
-        figures.add_read_evidence(phase, self.record.tallies, verification, self._is_shifted)
-        is_reducible = any(point.manifest and point.manifest.recipe.is_reducible for point in self._points)
-        count, reads = (
-            sum(load.source in ("scratch", "mixed") for load in phase.spans),
-            counted(len(phase.spans), "read"),
-        )
-        in_scratch = f"{count} of {reads} came from scratch, in whole or in part." if count else ""
-        evidence = Evidence("read", "read", self._keeps_data, is_reducible, "", self._unchecked(), in_scratch)
-        outcome.notices += self.record.judge(phase, evidence)
-        return phase
-
-    def _unchecked(self) -> str:
-        if not self._all_have_manifests:
-            return (
-                "The content that was read was not checked: the checkpoints have no manifest, as when DLIO wrote them."
-            )
-        return "The content that was read was not checked: streaming.verify is none." if self._verify == "none" else ""
+        manifests = [point.manifest for point in self._points]
+        return self.record.phase(outcome, manifests, self._keeps_data, self._verify, self._is_shifted)
 
     def _restore(self, tier: Tier, point: RestorePoint) -> Restore:
         writers = self._writers

@@ -5,7 +5,6 @@ from statistics import fmean, pstdev
 
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import PLAIN, CheckpointPhase, CheckpointSection, PayloadRecipe, Totals
-from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.results.strategies import CheckpointCost, cost_table
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.trust import symptoms
@@ -51,7 +50,7 @@ def report_checkpoints(
 
 def outline_checkpoints(context: RunContext, placement: Placement) -> None:
     if context.is_root:
-        context.recorder.outline("checkpointing", to_json(_outline(placement, placement.encoding)))
+        context.recorder.outline("checkpointing", _outline(placement, placement.encoding))
 
 
 def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:

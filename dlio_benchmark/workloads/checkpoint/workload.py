@@ -13,8 +13,6 @@ from dlio_benchmark.workloads.checkpoint.engines import require_engine
 from dlio_benchmark.workloads.checkpoint.placement import placement_for
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, plan_benchmark
 from dlio_benchmark.workloads.checkpoint.reader import CheckpointReader
-from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints, report_checkpoints
-from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules
 from dlio_benchmark.workloads.checkpoint.search import find_restore_points
 
 
@@ -52,14 +50,19 @@ class Checkpointing(Workload):
     def run(self) -> None:
         self._started = time.time()
         if self._context.is_root:
+            from dlio_benchmark.workloads.checkpoint.report import outline_checkpoints
+
             self._context.say(self._introduction())
-        outline_checkpoints(self._context, self._placement)
+            outline_checkpoints(self._context, self._placement)
         if self._writes:
             self._save_all()
         if self._reads:
             self._load_all()
 
     def report(self, outcome: Outcome) -> None:
+        from dlio_benchmark.workloads.checkpoint.report import report_checkpoints
+        from dlio_benchmark.workloads.checkpoint.rules import HostLoad, check_rules
+
         placement, reader, cluster = self._placement, self._reader, self._context.cluster
         loads = [
             HostLoad(len(host.ranks), sum(self._plan.bytes_by_rank[rank] for rank in host.ranks), host.memory_bytes)

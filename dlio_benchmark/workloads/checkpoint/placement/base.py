@@ -15,45 +15,11 @@ from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import observer_of, pause, time_span
 from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.trust.other_host import OtherHosts, Tail
-from dlio_benchmark.trust.rules import Evidence
 from dlio_benchmark.workloads.checkpoint.encoding import Encoding, Tier, encoding_for
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder, stored_checkpoints
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
 from dlio_benchmark.workloads.checkpoint.manifests import SCOPE
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
-from dlio_benchmark.workloads.checkpoint.record import PhaseRecord, add_save_cost
-
-
-def tuning_for(
-    context: RunContext, plan: Plan, encoding: Encoding, storage: Storage, memory_share: float, writes: bool
-) -> Tuning:
-    streaming, traits = context.settings.streaming, storage.traits
-    if writes and not traits.random_writes:
-        if (streaming.threads or 1) > 1:
-            finding = "This mount takes only sequential writes, so each rank wrote with one thread."
-            context.warn("sequential_writes", finding)
-        streaming = replace(streaming, threads=1)
-    tuning = tune(
-        streaming,
-        traits.for_writing() if writes else traits.for_reading(),
-        context.place.cpus,
-        encoding.footprint.largest_file_bytes(plan),
-        memory_share,
-        encoding.needs_spare_buffers,
-    )
-    if tuning.threads < (streaming.threads or 0):
-        context.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
-    require_buffer_memory(context, tuning)
-    return tuning
-
-
-def require_encoding_memory(context: RunContext, plan: Plan, encoding: Encoding, count: int) -> None:
-    """A collective, for a job that writes that many checkpoints. A restart needs as much as one."""
-    if context.is_root:
-        for host in context.cluster.hosts:
-            states = [plan.bytes_by_rank[rank] for rank in host.ranks]
-            encoding.footprint.require_memory(count, states, host.memory_limit_bytes)
-    context.group.barrier()
 
 
 class Placement(ABC):
@@ -63,7 +29,6 @@ class Placement(ABC):
     persistent: Tier  # the checkpoint folder
     scratch: Tier | None = None
     folder: CheckpointFolder  # the run's checkpoints in the persistent tier, if it writes any
-    record: PhaseRecord
     other_hosts: OtherHosts
 
     def __init__(self, context: RunContext, plan: Plan, names: Names) -> None:
@@ -105,12 +70,8 @@ class Placement(ABC):
 
     def save_phase(self, outcome: Outcome) -> CheckpointPhase | None:
         """On rank 0, after the last save."""
-        if not self._saved:
-            return None
-        phase, keeps_data = self.record.phase(), self.persistent.storage.traits.keeps_data
-        evidence = Evidence("write", "write", keeps_data, self._context.recipe.is_reducible, self._unsynced)
-        outcome.notices += self.record.judge(phase, evidence)
-        return phase
+        keeps_data = self.persistent.storage.traits.keeps_data
+        return self.record.phase(outcome, keeps_data, self._unsynced) if self._saved else None
 
     @property
     def tiers(self) -> list[Tier]:
@@ -126,7 +87,7 @@ class Placement(ABC):
         if files and not self.names:
             context.run(lambda: self.persistent.storage.try_reading(f"{checkpoint}/{min(files)}"))
         for tier in self.tiers:
-            tuning = tuning_for(context, self.plan, self.encoding, tier.storage, tier.memory_share, writes=False)
+            tuning = _tuning_for(context, self.plan, self.encoding, tier.storage, tier.memory_share, writes=False)
             tier.streamer.retune(tuning)
 
     def _open_tier(self, storage: Storage, memory_share: float = 1.0) -> tuple[Tier, Claim | None]:
@@ -136,7 +97,7 @@ class Placement(ABC):
         if not writes:
             context.claim_for_reading(storage, SCOPE)
         streamer = Streamer(
-            tuning_for(context, self.plan, self.encoding, storage, memory_share, writes), context.activity
+            _tuning_for(context, self.plan, self.encoding, storage, memory_share, writes), context.activity
         )
         context.group.defer(streamer.close)
         return Tier(storage, streamer, memory_share), claim
@@ -145,7 +106,10 @@ class Placement(ABC):
         self.persistent, claim = self._open_tier(storage, memory_share)
         self.other_hosts = OtherHosts(self._context.group, self._context.place, storage)
         self.is_shared = not claim or claim.is_shared
-        self.record = PhaseRecord(self._context, "save", self.persistent.streamer.tuning)
+        if self._context.is_root:
+            from dlio_benchmark.workloads.checkpoint.record import SaveRecord
+
+            self.record = SaveRecord(self._context, self.persistent.streamer.tuning)
         require_encoding_memory(self._context, self.plan, self.encoding, len(self.names))
         self.encoding.start(self._context, self.plan, storage, self.is_shared)
         return claim
@@ -189,16 +153,13 @@ class Placement(ABC):
         return time_span(self._context, label, total_bytes, self._threads, step, observer=observer)
 
     def _new_span(self, number: int, durable: Tally, written: Tally) -> CheckpointSpan:
-        """`written` is the write to the first tier, and `durable` lasts until the checkpoint folder has it."""
-        span = self.record.new_span(self.names[number], durable)
-        if not self._context.settings.checkpoints_are_plain:
-            add_save_cost(span, written, self.plan.size_bytes, self.versions.chain_start(number) == number)
-        elif blocked_seconds := written.peaks.get("blocked_seconds"):  # by an asynchronous engine
-            span.blocked_seconds = blocked_seconds
-        return span
+        is_full = self.versions.chain_start(number) == number
+        return self.record.new_span(self.names[number], durable, written, self.plan.size_bytes, is_full)
 
 
 class Untiered(Placement):
+    """Checkpoints go straight to their folder, and training waits until they are durable there."""
+
     @property
     def name(self) -> str:
         return ""
@@ -216,22 +177,53 @@ class Untiered(Placement):
         number = self._saved
         self._make_room()
         watch, tally = self._timed_write(self.folder, self._next_step(), self._observer)
-        self._confirm_on_other_hosts(number)
+        is_confirmed = self._confirm_on_other_hosts(number)
         self.folder.commit(number)
         if self._context.is_root:
-            self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally)
+            self.record.add(self._label(number), self._new_span(number, tally, tally), watch, tally, is_confirmed)
         self.folder.evict(number)
         self.folder.apply_keep_limit(number)
 
-    def _confirm_on_other_hosts(self, number: int) -> None:
-        if self.is_shared and not self._unsynced:
-            manifest = self.folder.manifest(number)
-            held = self.other_hosts.confirm_writes(
-                lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)),
-                self.plan.size_bytes / self.plan.file_count,
-            )
-            self.record.note_other_host(held)
+    def _confirm_on_other_hosts(self, number: int) -> bool | None:
+        if not self.is_shared or self._unsynced:
+            return None
+        manifest, file_bytes = self.folder.manifest(number), self.plan.size_bytes / self.plan.file_count
+        return self.other_hosts.confirm_writes(
+            lambda rank: map(Tail, self.encoding.own_keys(manifest, rank)), file_bytes
+        )
 
     def _make_room(self) -> None:
         if self.versions.removes_before_writing:
             self.folder.apply_keep_limit(self._saved)
+
+
+def _tuning_for(
+    context: RunContext, plan: Plan, encoding: Encoding, storage: Storage, memory_share: float, writes: bool
+) -> Tuning:
+    streaming, traits = context.settings.streaming, storage.traits
+    if writes and not traits.random_writes:
+        if (streaming.threads or 1) > 1:
+            finding = "This mount takes only sequential writes, so each rank wrote with one thread."
+            context.warn("sequential_writes", finding)
+        streaming = replace(streaming, threads=1)
+    tuning = tune(
+        streaming,
+        traits.for_writing() if writes else traits.for_reading(),
+        context.place.cpus,
+        encoding.footprint.largest_file_bytes(plan),
+        memory_share,
+        encoding.needs_spare_buffers,
+    )
+    if tuning.threads < (streaming.threads or 0):
+        context.warn("threads_reduced", f"The memory limit holds buffers for only {tuning.threads} threads.")
+    require_buffer_memory(context, tuning)
+    return tuning
+
+
+def require_encoding_memory(context: RunContext, plan: Plan, encoding: Encoding, count: int) -> None:
+    """A collective, for a job that writes that many checkpoints. A restart needs as much as one."""
+    if context.is_root:
+        for host in context.cluster.hosts:
+            states = [plan.bytes_by_rank[rank] for rank in host.ranks]
+            encoding.footprint.require_memory(count, states, host.memory_limit_bytes)
+    context.group.barrier()
