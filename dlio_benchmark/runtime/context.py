@@ -1,8 +1,10 @@
 """What a workload is given: its settings, its place among the ranks, storage, and a voice."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.config.back_ends import BUFFERED, DIRECT
@@ -17,11 +19,13 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim, Claimant
 from dlio_benchmark.ownership.proof import ManifestFiles
-from dlio_benchmark.runtime.laps import Iterations
 from dlio_benchmark.runtime.recorder import Recorder
-from dlio_benchmark.trust.counters.route import Route
+from dlio_benchmark.runtime.soak import Iterations
 from dlio_benchmark.trust.symptoms import DISCARDED
 from dlio_benchmark.units import counted, format_size
+
+if TYPE_CHECKING:
+    from dlio_benchmark.trust.counters.route import Route
 
 T = TypeVar("T")
 

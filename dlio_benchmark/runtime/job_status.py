@@ -1,16 +1,21 @@
 """Shows whether the job is running, has ended or has failed: before its first run and between its runs too."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import HYDRA
-from dlio_benchmark.runtime.course import RateHistory
-from dlio_benchmark.runtime.kill_reporter import KillReporter
-from dlio_benchmark.runtime.metrics_file import MetricsFile, mark_failed, mark_failed_to_start, require_usable
+
+if TYPE_CHECKING:
+    from dlio_benchmark.runtime.kill_reporter import KillReporter
+    from dlio_benchmark.runtime.metrics_file import MetricsFile
+    from dlio_benchmark.runtime.soak import RateHistory
 
 
 class JobStatus:
@@ -34,8 +39,12 @@ class JobStatus:
         if path != self._path:
             self._close_metrics_file()
             self._path, self._has_begun = path, False
+            if path:  # now, as there may be no time for an import when the job fails
+                from dlio_benchmark.runtime import metrics_file
+
+                self._metrics = metrics_file
             if path and self._group.is_root:
-                self._group.run(lambda: require_usable(path))
+                self._group.run(lambda: self._metrics.require_usable(path))
                 self._start_kill_reporter()
             self._tell_reporter(metrics_path=str(path or ""), labels=self._labels, has_written_metrics=False)
 
@@ -45,7 +54,7 @@ class JobStatus:
             self._metrics_file.show(self._labels, courses)
         elif (path := self._path) and self._group.is_root:
             self._tell_reporter(has_written_metrics=True)
-            self._metrics_file = self._group.run(lambda: MetricsFile(path, self._labels, courses))
+            self._metrics_file = self._group.run(lambda: self._metrics.MetricsFile(path, self._labels, courses))
 
     def guard_results(self, folder: Path, log_name: str) -> None:
         """On rank 0. Until `release_results`, that folder gets a failure.json even if no rank can write one."""
@@ -65,7 +74,7 @@ class JobStatus:
     def report_lost_root(self) -> None:
         """On the rank that reports in rank 0's place. The kill reporter may have gone down with that host."""
         if self._path and self._has_begun:
-            mark_failed(self._path)
+            self._metrics.mark_failed(self._path)
 
     def close(self) -> None:
         """The job has succeeded."""
@@ -78,7 +87,7 @@ class JobStatus:
         if self._metrics_file:
             self._metrics_file.close(has_failed=True)
         elif self._path:
-            mark_failed_to_start(self._path, self._labels)
+            self._metrics.mark_failed_to_start(self._path, self._labels)
 
     def _close_metrics_file(self) -> None:
         if self._metrics_file:
@@ -86,6 +95,8 @@ class JobStatus:
             self._metrics_file = None
 
     def _start_kill_reporter(self) -> None:
+        from dlio_benchmark.runtime.kill_reporter import KillReporter
+
         if not self._kill_reporter:
             with contextlib.suppress(OSError):  # the run does not depend on it
                 self._kill_reporter = self._group.run(lambda: KillReporter(self._program))

@@ -15,7 +15,7 @@ from dlio_benchmark.results.signatures import is_foreign
 from dlio_benchmark.units import GIB
 
 if TYPE_CHECKING:  # the kill reporter uses this module, and must stay small
-    from dlio_benchmark.runtime.course import RateHistory
+    from dlio_benchmark.runtime.soak import RateHistory
 
 _INTERVAL_SECONDS = 2.0
 _STALE_SECONDS = 3 * _INTERVAL_SECONDS

@@ -45,10 +45,10 @@ from dlio_benchmark.results.schema.summary import (
     to_json,
 )
 from dlio_benchmark.results.schema.training import Epoch
-from dlio_benchmark.runtime.course import RateHistory, collapses, soak_table
 from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
+from dlio_benchmark.runtime.soak import RateHistory, collapses, soak_table
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import GIB

@@ -7,7 +7,6 @@ from operator import add
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.trust.counters.route import route_to
 from dlio_benchmark.trust.counters.trial import show_counters
 from dlio_benchmark.trust.observer import Observer
 from dlio_benchmark.units import format_size
@@ -18,7 +17,11 @@ PAUSE = "the pause between checkpoints"
 def observer_of(context: RunContext, storage: Storage, writes: bool, may_pause: bool = True) -> Observer:
     """A collective, for the spans that write to a storage or for those that read from it."""
     if (where := storage.locate()) not in context.routes:
-        route = context.run(lambda: route_to(storage)) if context.leads_host else None
+        route = None
+        if context.leads_host:
+            from dlio_benchmark.trust.counters.route import route_to
+
+            route = context.run(lambda: route_to(storage))
         show_counters(context.group, route, storage)
         context.routes[where] = route
     return Observer(context.routes[where], context.place.host.usable_cpus, writes, may_pause)

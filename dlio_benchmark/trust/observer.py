@@ -1,18 +1,22 @@
 """One rank on each host reads the counters as a span begins, now and then within it, and as it ends."""
 
+from __future__ import annotations
+
 import hashlib
 import math
 import os
 import time
 from collections.abc import Set
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.histogram import ByteSlices
 from dlio_benchmark.measure.statscounter import CounterSample, LinkLoad, Stopwatch
 from dlio_benchmark.trust.counters import proc_path, text_of
-from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.trust.counters.trial import IDLE_SECONDS, LEAST_DEVICE_SHARE, Readings, moved
+
+if TYPE_CHECKING:
+    from dlio_benchmark.trust.counters.route import Route
 
 
 class CpuTimes(NamedTuple):

@@ -14,7 +14,6 @@ from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.cluster import Place, RankLayout
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.trust.counters.route import device_number, lowest_folder
 from dlio_benchmark.trust.symptoms import CACHED_LIMIT
 from dlio_benchmark.units import KIB
 
@@ -55,6 +54,8 @@ class OtherHosts:
             """Containers on one machine share a page cache for every mount that they share, or that is under theirs."""
             if not storage.traits.is_file_system:
                 return host, host
+            from dlio_benchmark.trust.counters.route import device_number, lowest_folder
+
             kernel, folder = place.host.boot_id or host, storage.locate()
             return (kernel, device_number(folder)), (kernel, device_number(lowest_folder(folder)))
 

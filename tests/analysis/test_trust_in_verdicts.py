@@ -7,7 +7,7 @@ from fixtures import IOR_TEXT, dlio_run, our_run
 from support import TESTS
 
 from dlio_benchmark.results.schema.summary import to_json
-from dlio_benchmark.runtime.course import RateHistory
+from dlio_benchmark.runtime.soak import RateHistory
 
 PROVED = {"level": "proved", "reasons": []}
 UNPROVED = {"level": "unproved", "reasons": ["unverified"]}

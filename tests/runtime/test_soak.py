@@ -13,7 +13,7 @@ from simulated_mpi import tally_of
 from support import files_in, overrides, wait_until
 
 from dlio_benchmark.measure.spanlog import SpanLog
-from dlio_benchmark.runtime.course import RateHistory
+from dlio_benchmark.runtime.soak import RateHistory
 
 SMALL = {"run.scale": 0.0001}
 FEW_LISTED = {"DLIO_CONSTANTS": json.dumps({"runtime.laps.SOAK_SPANS": 5})}

@@ -74,7 +74,6 @@ _RELAY_KINDS = ("bond", "bridge", "vlan", "vxlan", "geneve", "openvswitch", "tea
 _WORD_BYTES = 4  # a port counts its data in these
 _FLIT_BYTES = 8  # but Omni-Path's counts in these
 _STOPPED_AT = 2**32 - 1  # a 32-bit port counter does not wrap
-REFRESH_SECONDS = 1.0  # some drivers fetch their counts from the card only this often
 
 
 @dataclass

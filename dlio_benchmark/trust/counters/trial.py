@@ -1,9 +1,12 @@
 """Showing which counters count a storage's bytes, by a short, untimed write on every host."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections import Counter
 from operator import or_
+from typing import TYPE_CHECKING
 
 from dlio_benchmark.errors import StorageError
 from dlio_benchmark.io import buffers
@@ -11,10 +14,12 @@ from dlio_benchmark.io.storage.abilities import new_trial_name, trial_payload
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.trust.counters import Counters, CounterTotals
-from dlio_benchmark.trust.counters.links import REFRESH_SECONDS
-from dlio_benchmark.trust.counters.route import Route
 from dlio_benchmark.units import MIB
 
+if TYPE_CHECKING:
+    from dlio_benchmark.trust.counters.route import Route
+
+REFRESH_SECONDS = 1.0  # some drivers fetch their counts from the card only this often
 TRIAL_BYTES = 4 * MIB
 IDLE_SECONDS = 0.05  # for which the counters are watched while the job does nothing
 LEAST_DEVICE_SHARE = 0.02  # of the bytes, for a device to be named as carrying them

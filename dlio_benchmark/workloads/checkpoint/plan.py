@@ -3,20 +3,23 @@
 This one calculation serves `dlio plan`, the free-space check, the run, and `dlio verify`.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, RunSettings, Settings
+from dlio_benchmark.config.schema import DATATYPE_BYTES, MAX_RANKS, Model, RunSettings, Settings, TensorGroup
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.units import counted, format_size, marked_as_scaled
 from dlio_benchmark.workloads.checkpoint.engines import ENGINES, Engine
-from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
-from dlio_benchmark.workloads.checkpoint.models.shares import OPTIMIZER, WEIGHTS, Piece, Shares
+
+if TYPE_CHECKING:
+    from dlio_benchmark.workloads.checkpoint.models.shares import Piece, Shares
 
 MAX_FILES = 2_000_000
 ENDLESS = 2**31 - 1  # more epochs or steps than any run takes
@@ -141,7 +144,7 @@ class Plan:
         model = self.model
         if not model.tensors and (not model.num_layers or model.layer_parameters):
             return None
-        return sum(group.parameters for group in tensors_of(model))
+        return sum(group.parameters for group in _tensors_of(model))
 
     def pieces_of(self, rank: int) -> dict[str, list[Piece]]:
         """By the name of the file. Only an engine needs them."""
@@ -175,7 +178,7 @@ class Plan:
     def file_names(self, ranks: Iterable[int]) -> set[str]:
         return {file.name for rank in ranks for file in self.files_of(rank)}
 
-    def has_same_files(self, other: "Plan") -> bool:
+    def has_same_files(self, other: Plan) -> bool:
         return self == other or (
             self.ranks == other.ranks and all(self.files_of(rank) == other.files_of(rank) for rank in range(self.ranks))
         )
@@ -183,19 +186,20 @@ class Plan:
     @cached_property
     def _shares(self) -> Shares:
         """An engine's tensors are scaled one by one. The streaming writer's files are scaled whole."""
+        from dlio_benchmark.workloads.checkpoint.models.shares import Shares
+
         return Shares.of(self.model, self.data_parallel, self.scale if self.library else 1)
 
     def _parts_by_file(self, rank: int) -> dict[str, dict[str, int]]:
         """The size of each part."""
-        sizes = {part: self._shares.size_bytes(rank, part) for part in (WEIGHTS, OPTIMIZER)}
+        sizes = {part: self._shares.size_bytes(rank, part) for part in self._shares.PARTS}
         if not self.library:
             sizes = {part: size and max(1, int(size * self._exact_scale)) for part, size in sizes.items()}
         elif self.library.is_distributed:
             return {f"__{rank}_0.{self.library.ending}": sizes}
         own = "zero_pp_rank_{}_mp_rank_{}".format(*divmod(rank, self.model_parallel))
         ending = self.library.ending if self.library else "pt"
-        names = {WEIGHTS: f"{own}_model_states.{ending}", OPTIMIZER: f"{own}_optim_states.{ending}"}
-        return {name: {part: sizes[part]} for part, name in names.items() if sizes[part]}
+        return {f"{own}_{part}_states.{ending}": {part: size} for part, size in sizes.items() if size}
 
     @cached_property
     def _exact_scale(self) -> Fraction:
@@ -339,7 +343,7 @@ def _check_experts(model: Model, data_parallel: int) -> None:
         raise InputError("a model with experts needs model.num_layers. Give it.")
     ways, experts = (
         model.parallelism.expert,
-        max(group.experts for group in tensors_of(model)) if model.is_beyond_dlio else 0,
+        max(group.experts for group in _tensors_of(model)) if model.is_beyond_dlio else 0,
     )
     if ways > max(1, experts):
         raise InputError(
@@ -383,3 +387,9 @@ def _whole_replicas(ranks: int, width: int) -> int:
             f"{width}. Run on {nearest} ranks, or set checkpoint.mode=subset and model.parallelism.data."
         )
     return ranks // width
+
+
+def _tensors_of(model: Model) -> tuple[TensorGroup, ...]:
+    from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
+
+    return tensors_of(model)

@@ -11,7 +11,7 @@ from dlio_benchmark.config import limits
 from dlio_benchmark.config.schema import DATATYPE_BYTES, Model, TensorGroup
 from dlio_benchmark.workloads.checkpoint.models.families import tensors_of
 
-WEIGHTS, OPTIMIZER = "weights", "optimizer"
+WEIGHTS, OPTIMIZER = "model", "optim"  # as in the names of their files
 
 _OPTIMIZER_STATES = ("master", "exp_avg", "exp_avg_sq")  # Adam's, with a copy of the weights in full precision
 
@@ -46,6 +46,7 @@ class Shares:
     model: Model
     data_parallel: int
     groups: tuple[TensorGroup, ...]
+    PARTS = WEIGHTS, OPTIMIZER
 
     @classmethod
     def of(cls, model: Model, data_parallel: int, scale: float = 1.0) -> "Shares":

@@ -1,13 +1,44 @@
-"""The course of one figure while a run lasts, in bounded memory. It gives a soak's figures and the live ones."""
+"""A soak: a loop that repeats any workload's timed work for run.duration, and the history of its rates."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from dlio_benchmark.measure.spanlog import Moments
+from dlio_benchmark.measure.clock import clock
+from dlio_benchmark.measure.spanlog import SOAK_SPANS, Moments
+from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.phases import Soak, Window, sustained_windows
 from dlio_benchmark.trust.symptoms import find_step
 from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
+
+
+@dataclass(frozen=True)
+class Iterations:
+    group: Group
+    count: int
+    soak_seconds: float | None  # it takes the place of the count
+    limit_seconds: float = 0  # after which no lap starts, whatever the count
+
+    def __iter__(self) -> Iterator[int]:
+        """Numbers from 0. Against the clock each step is a collective, and the lap in hand is always finished."""
+        if not (seconds := self.soak_seconds or self.limit_seconds):
+            yield from range(self.count)
+            return
+        end = clock() + seconds
+        for number in itertools.count() if self.soak_seconds else range(self.count):
+            yield number
+            if self.group.broadcast(clock() >= end):
+                return
+
+    def label(self, number: int) -> str:
+        return f"{number + 1}" if self.soak_seconds else f"{number + 1} of {self.count}"
+
+    @property
+    def most_listed(self) -> int | None:
+        return SOAK_SPANS if self.soak_seconds else None
+
 
 _MOST_WINDOWS = 128
 _BURST_SHARE = 0.1
