@@ -13,12 +13,13 @@ GIB = 2**30
 
 
 class Network:
-    def __init__(self, size):
+    def __init__(self, size, kind=Group):
         self.size, self.mailboxes = size, [deque() for _ in range(size)]
         self.barriers_entered = [0] * size
         self.received_bytes, self.senders = Counter(), [set() for _ in range(size)]
         self.is_held_up = lambda rank: False
-        self.groups = [Group(_Messenger(self, rank)) for rank in range(size)]
+        self.on_send = lambda rank: None
+        self.groups = [kind(_Messenger(self, rank)) for rank in range(size)]
 
 
 class _Messenger:
@@ -33,6 +34,7 @@ class _Messenger:
         self._network.received_bytes[rank] += len(content)
         self._network.senders[rank].add(self.rank)
         self._network.mailboxes[rank].append(content)
+        self._network.on_send(rank)
 
     def all_sent(self):
         return True

@@ -1,4 +1,4 @@
-"""Run by `make test` under mpirun, on three ranks."""
+"""The collectives on real MPI: mpirun -n 3 python -m pytest --only-mpi"""
 
 import threading
 import time
@@ -9,9 +9,8 @@ import pytest
 from dlio_benchmark.mpi import tree
 from dlio_benchmark.mpi.cluster import survey
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.mpi.launcher import launcher_rank
 
-pytestmark = pytest.mark.skipif(launcher_rank() is None, reason="`make test` runs these afterwards, under mpirun")
+pytestmark = pytest.mark.mpi(min_size=3)
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +18,6 @@ def group():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tree, "FAN_OUT", 1)  # a chain, so that three ranks make a tree with a middle
         yield Group()
-    from mpi4py import MPI
-
-    MPI.COMM_WORLD.Barrier()
-    MPI.Finalize()  # a job does this at its end, and mpirun fails without it
 
 
 def test_values_go_up_and_down_the_tree(group):
@@ -30,8 +25,23 @@ def test_values_go_up_and_down_the_tree(group):
     assert group.from_root(lambda: bytes([group.rank]) * 1_000_000) == bytes(1_000_000)
 
 
+def test_each_rank_gets_its_own_share(group):
+    assert (
+        group.scatter(lambda rank: rank**2 if group.is_root else pytest.fail("only rank 0 is asked")) == group.rank**2
+    )
+
+
+@pytest.mark.parametrize("ranks", [(0, 1, 2), (0, 2), (1, 2)])
+def test_the_first_of_some_ranks_works_for_them(group, ranks):
+    if group.rank in ranks:
+        found = group.from_first(ranks, lambda: [group.rank, "and more"], lambda whole: whole[:1])
+        assert found == ([ranks[0], "and more"] if group.rank == ranks[0] else [ranks[0]])
+    group.barrier()
+
+
 def test_one_entry_for_the_one_host(group):
-    assert [host.ranks for host in survey(group).hosts] == [tuple(range(group.size))]
+    place = survey(group)
+    assert (place.host.ranks, place.host_count, place.leads_host) == (tuple(range(group.size)), 1, group.is_root)
 
 
 def test_a_waiting_rank_sleeps(group):

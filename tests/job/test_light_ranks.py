@@ -1,0 +1,64 @@
+"""A rank that leads nothing does the same, and knows the same, in a job of any size."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import TESTS, TINY, overrides, tracing
+
+COUNTS = "workload.checkpoint.num_checkpoints_write={} workload.checkpoint.num_checkpoints_read={}"
+SMALL_BUFFERS = "workload.streaming.threads=1 workload.streaming.chunk_size=64KiB"
+
+
+def simulated(ranks, folder, workload):
+    """A write, a write that replaces it and a read, and a read-only job. Each rank has the same bytes at any size."""
+    line = f"{workload} workload.run.scale={ranks * 2e-6} {SMALL_BUFFERS}"
+    lines = [f"{line} {COUNTS.format(*counts)}" for counts in ((1, 0), (1, 1), (0, 1))]
+    command = [sys.executable, TESTS / "simulated_job.py", str(ranks), folder / str(ranks), *lines]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "workload=llama3_8b",
+        pytest.param("workload=llama3_8b workload.incremental.method=list", marks=pytest.mark.slow),
+        pytest.param("workload=mixtral_8x7b workload.model.parallelism.zero_stage=3", marks=pytest.mark.slow),
+    ],
+)
+def test_its_work_and_memory_do_not_grow_with_the_job(tmpfs, workload):
+    small, large = (simulated(ranks, tmpfs, workload) for ranks in (16, 128))
+    assert large["calls"] < 1.01 * small["calls"]
+    assert large["received_bytes"] < 1.02 * small["received_bytes"]
+    assert large["peak_bytes"] < 1.02 * small["peak_bytes"]
+
+
+def last_rank_under(runner, wrapper):
+    """Three checkpoints are written and read by two ranks, of which the second starts under that command."""
+    keys = TINY | {"checkpoint.checkpoint_folder": runner.data}
+    keys |= {"checkpoint.num_checkpoints_write": 3, "checkpoint.num_checkpoints_read": 3}
+    script = f'if [ "$OMPI_COMM_WORLD_RANK" = 1 ]; then exec {wrapper} "$@"; fi; exec "$@"'
+    launcher = ["mpirun", "-n", 2, "--bind-to", "none", "sh", "-c", script, "sh"]
+    done = runner.benchmark("workload=llama3_8b", *overrides(keys), launcher=launcher)
+    assert done.status == 0, done.err
+    return done
+
+
+def test_it_loads_few_of_our_modules(runner):
+    done = last_rank_under(runner, "env PYTHONVERBOSE=1")
+    ours = set(re.findall(r"^import '(dlio_benchmark[\w.]*)'", done.err, re.MULTILINE))
+    assert "dlio_benchmark.workloads.checkpoint.workload" in ours and len(ours) <= 100
+    assert not [name for name in ours if re.search("training\\.|bandwidth|analysis|incremental|tiered|s3", name)]
+
+
+def test_it_touches_only_its_own_files_and_seldom(runner):
+    tracing(runner, "")  # which skips the test without strace
+    for _ in ("into an empty folder", "in place of the earlier ones"):
+        last_rank_under(runner, "strace -f --seccomp-bpf -e trace=%file -o trace")
+        paths = re.findall(rf'"({runner.data}/[^"]*)"', (runner.folder / "trace").read_text())
+        assert not [path for path in paths if not re.search(r"step\d(/zero_pp_rank_1_[^/]*)?$", path)]
+        assert 12 <= len(paths) <= 8 * 12  # two files in each of three checkpoints, written and read
