@@ -3,8 +3,8 @@
 DLIO_INJECT holds a JSON list of faults. Each has `call` (a function of the os module) and may have `rank`,
 `path` (a regular expression), `after` (calls to let through first) and `times`. Its effect is any of `sleep`
 (seconds), `errno`, `signal`, `skip` (claim success and do nothing), `stretch` (after the call, sleep for that
-share of the span so far) and `touch` (a file to make, so that a test knows that the call was reached), and `until` (a
-file to wait for).
+share of the span so far), `touch` (a file that grows by a byte, so that a test knows how often the call was reached)
+and `until` (a file to wait for). With `told`, the call first waits until the rank has told its parent where it is.
 
 A fault with `function` in place of `call` names one of the package's, such as "experiments.tune.race". Its first
 call then computes for `spin` seconds. It may have `rank` and `touch`.
@@ -22,6 +22,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -51,6 +52,19 @@ def note_span_starts():
     return started
 
 
+def note_heartbeats():
+    from dlio_benchmark.mpi.tree import Tree
+
+    sent, beat = threading.Event(), Tree.beat
+
+    def noting(*arguments):
+        beat(*arguments)
+        sent.set()
+
+    Tree.beat = noting
+    return sent
+
+
 def make_busy(fault):
     module, _, name = f"dlio_benchmark.{fault['function']}".rpartition(".")
     real = getattr(importlib.import_module(module), name)
@@ -72,14 +86,19 @@ def install(fault):
     first = fault.get("after", 0)
 
     span_started = note_span_starts() if "stretch" in fault else []
+    heartbeat = note_heartbeats() if fault.get("told") else None
 
     def faulty(target, *arguments, **options):
         if "path" in fault and not re.search(fault["path"], path_of(target, options)):
             return real(target, *arguments, **options)
         if not first <= next(counter) < first + fault.get("times", 2**62):
             return real(target, *arguments, **options)
+        for _ in range(2 if heartbeat else 0):  # the first may have been on its way
+            heartbeat.clear()
+            heartbeat.wait()
         if "touch" in fault:
-            Path(fault["touch"]).touch()
+            with open(fault["touch"], "a") as file:
+                file.write(".")
         while "until" in fault and not Path(fault["until"]).exists():
             time.sleep(0.01)
         if "signal" in fault:

@@ -53,6 +53,11 @@ def wait_until(condition, seconds=60):
         time.sleep(0.005)
 
 
+def wait_for_calls(mark, count):
+    """Until the faults that `touch` that file have been reached so often."""
+    wait_until(lambda: mark.exists() and mark.stat().st_size >= count)
+
+
 def files_in(folder):
     """Sizes by relative path, hidden files left out."""
     return {

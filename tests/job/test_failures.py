@@ -6,10 +6,9 @@ import random
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
-from support import files_in, processes_with, wait_until
+from support import files_in, processes_with, wait_for_calls, wait_until
 
 HOST = os.uname().nodename
 SECOND = "step2/.*optim"
@@ -55,11 +54,11 @@ def held_in_second_save(runner, settings=None, ranks=3):
     """A job whose ranks are all inside a write."""
     marks = [runner.folder / f"reached-{rank}" for rank in range(ranks or 1)]
     faults = [
-        {"call": "pwrite", "path": SECOND, "rank": n, "sleep": FOREVER, "touch": str(m)} for n, m in enumerate(marks)
+        {"call": "pwrite", "path": SECOND, "rank": n, "sleep": FOREVER, "touch": str(m), "told": True}
+        for n, m in enumerate(marks)
     ]
     job = runner.start_checkpoints(3, 0, settings, ranks=ranks, faults=faults)
     wait_until(lambda: all(mark.exists() for mark in marks))
-    time.sleep(0.5)  # for each rank's heartbeat to say where it is
     return job
 
 
@@ -218,8 +217,7 @@ def test_no_checkpoint_cut_off_at_a_random_moment_is_accepted(runner, seed):
         for call in ("pwrite", "unlink", "fsync", "replace")
     ]
     job = runner.start_checkpoints(2, 0, settings, ranks=2, faults=faults)
-    wait_until(mark.exists)
-    time.sleep(generator.uniform(0, 1))
+    wait_for_calls(mark, generator.randint(1, 60))
     job.kill()
     job.finish()
     wait_until(lambda: not processes_with(job.token))

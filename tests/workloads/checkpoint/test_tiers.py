@@ -4,10 +4,9 @@ import os
 import random
 import re
 import shutil
-import time
 
 import pytest
-from support import files_in, processes_with, wait_until
+from support import files_in, processes_with, wait_for_calls, wait_until
 
 GIB = 2**30
 SLOW_SECONDS = 0.4  # for each of a rank's two files
@@ -49,8 +48,7 @@ def test_training_goes_on_while_the_drain_is_held_up(runner, tmpfs):
     faults = [{"call": "pwrite", "path": "/data/.*step1/", "rank": 1, "times": 1, "sleep": 6}]
     job = runner.start_checkpoints(4, 0, tiered(tmpfs), ranks=2, faults=faults)
     wait_until(lambda: whole_steps(tmpfs) == [1, 2])
-    time.sleep(0.5)
-    assert whole_steps(runner.data) == [] and len(list(tmpfs.glob("global_*"))) == 2  # scratch is full, so it waits
+    assert whole_steps(runner.data) == [] and len(list(tmpfs.glob("global_*"))) == 2
     done = job.finish()
     section, saves = done.summary["checkpointing"], done.summary["checkpointing"]["save"]["checkpoints"]
     assert saves[0]["duration_seconds"] > saves[0]["blocked_seconds"] + 6 and not saves[1]["drain_wait_seconds"]
@@ -226,10 +224,12 @@ def test_a_job_killed_at_a_random_moment_restarts_from_its_newest_whole_version(
     settings |= {"run.keep_checkpoints": chance.choice([1, 2]), "streaming.verify": "full"}
     if seed % 4:
         settings |= tiered(tmpfs, chance.choice(["sync", "async"]), tiering__scratch_versions=chance.choice([1, 2]))
-    job = runner.start_checkpoints(500, 0, settings, ranks=2)
+    mark = runner.folder / "calls"
+    faults = [{"call": call, "path": "global_epoch", "touch": str(mark)} for call in ("fsync", "unlink", "replace")]
+    job = runner.start_checkpoints(500, 0, settings, ranks=2, faults=faults)
     log = job.results / "dlio.log"
     wait_until(lambda: log.exists() and "slowest" in log.read_text())
-    time.sleep(chance.uniform(0, 1))
+    wait_for_calls(mark, mark.stat().st_size + chance.randint(1, 80))
     job.kill()
     job.finish()
     wait_until(lambda: not processes_with(job.token))
