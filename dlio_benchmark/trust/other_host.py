@@ -170,7 +170,7 @@ class OtherHosts:
         for key, extent in tails:
             self._group.activity.file = self._storage.locate(key)
             try:
-                size_bytes = known_size(self._storage, key)  # which also renews what this host knows of the file
+                size_bytes = self._storage.size(key)  # which also renews what this host knows of the file
                 extent = extent or range(size_bytes or 0)
                 (content,) = self._storage.read_pieces(key, [extent[-_TAIL_BYTES:]])
             except BenchmarkError:  # a mount need not show a new file at once
@@ -230,12 +230,6 @@ def shifted_readers(
 def all_held(earlier: bool | None, latest: bool | None) -> bool | None:
     """Of a phase, span by span. A proof is either tried in all of them or in none."""
     return latest if earlier is None else earlier and latest
-
-
-def known_size(storage: Storage, key: str) -> int | None:
-    """`Storage.size` of a file that should be there. The path to it is looked up anew only if it seems not to be."""
-    status = storage.status(key)
-    return status.size_bytes if status and status.is_file else storage.size(key)
 
 
 def _hosts_by_rank(names: Sequence[str], host_of_rank: Sequence[int]) -> list[tuple[str, int]]:

@@ -12,7 +12,7 @@ from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span
-from dlio_benchmark.trust.other_host import Shift, known_size
+from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.workloads.checkpoint.encoding import Restore, Tier, encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
 from dlio_benchmark.workloads.checkpoint.placement.base import Placement
@@ -109,7 +109,7 @@ class CheckpointReader:
         """A file that is lost is left for the read to report."""
         files = [file for rank in self._writers for file in self._plan.files_of(rank)]
         cold = {f"{point.name}/{name}" for name, size_bytes in files if is_new and is_warmed_by_lookup(size_bytes)}
-        return (key for key in self._keys(point, self._writers) if key not in cold and known_size(storage, key))
+        return (key for key in self._keys(point, self._writers) if key not in cold and storage.size(key))
 
     def _shift(self, point: RestorePoint) -> Shift:
         """A collective. Unless it is asked for, there is no shift that would keep a restart from its scratch."""
@@ -141,4 +141,4 @@ class CheckpointReader:
         if point.manifest:
             return point.host_bound or point.manifest.local_ranks is not None
         storage = self._placement.persistent.storage
-        return self._context.run(lambda: any(known_size(storage, key) is None for key in self._keys(point, writers)))
+        return self._context.run(lambda: any(storage.size(key) is None for key in self._keys(point, writers)))

@@ -12,7 +12,6 @@ from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.storage.base import Storage, true_location
 from dlio_benchmark.runtime.context import RunContext, warn_if_reducible
-from dlio_benchmark.trust.other_host import known_size
 from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_for, encoding_of
@@ -162,7 +161,7 @@ def _check_sizes(storage: Storage, points: list[RestorePoint], plan: Plan, rank:
     for name in (point.name for point in points if not point.manifest):
         for file in plan.files_of(rank):
             key = f"{name}/{file.name}"
-            if (size_bytes := known_size(storage, key)) != file.size_bytes:
+            if (size_bytes := storage.size(key)) != file.size_bytes:
                 found = "is missing" if size_bytes is None else f"has {size_bytes} bytes, not {file.size_bytes}"
                 raise CorruptError(
                     f"the file {found}. It is damaged, or was written with another model or rank count.",
@@ -275,9 +274,7 @@ class _Survey:
         scratch, encoding = self._placement.scratch, self._placement.encoding
         if not scratch or manifest.name not in self._whole_in_own_scratch:
             return False
-        return all(
-            known_size(scratch.storage, key) is not None for key in encoding.needed_keys(manifest, self._context.rank)
-        )
+        return all(scratch.storage.size(key) is not None for key in encoding.needed_keys(manifest, self._context.rank))
 
 
 def _run_of(manifest: Manifest) -> tuple[str, str]:
