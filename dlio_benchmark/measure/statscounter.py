@@ -19,6 +19,9 @@ from dlio_benchmark.machine import peak_rss_bytes
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.histogram import ByteSlices, Floats, Histogram
 
+_STRAGGLERS = 5
+_PENDING_CALLS = 2048
+
 
 class LinkLoad(NamedTuple):
     """In the direction in which the span's data went."""
@@ -30,6 +33,8 @@ class LinkLoad(NamedTuple):
 
 
 class CounterSample(NamedTuple):
+    """What one host's own counters showed in one span."""
+
     scope: bytes = b""  # equal on containers that read the very same counters
     size_bytes: int = 0
     other_bytes: float = 0  # the part that other work accounts for, at the rate seen before and after the span
@@ -73,10 +78,6 @@ _ADDED = (
     "busy_cpu_seconds",
     "all_cpu_seconds",
 )
-
-
-_STRAGGLERS = 5
-_PENDING_CALLS = 2048
 
 
 class Meter:

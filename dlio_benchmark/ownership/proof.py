@@ -276,7 +276,10 @@ def remove_manifest(storage: Storage, key: str) -> None:
 
 
 def own_uploads(storage: Storage, listed: ManifestFiles, uploads: Iterable[Upload]) -> Iterator[Upload]:
-    """Those of an unfinished manifest's files that hold its content, or are empty and began after it was written."""
+    """Those of an unfinished manifest's files that hold its content, or are empty and began after it was written.
+
+    The parts of an open upload cannot be read, but they do show their MD5.
+    """
     by_key: dict[str, list[Upload]] = {}
     for upload in uploads:
         by_key.setdefault(upload.key, []).append(upload)

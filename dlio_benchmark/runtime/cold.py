@@ -23,6 +23,8 @@ from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, KIB, format_size
 
 _SENT_WITH_LOOKUP_BYTES = 64 * KIB  # GlusterFS answers the look-up of a file up to this size with its content
+_POLL_SECONDS = 0.01
+_SHOWN_BYTES = 2**20
 
 
 def is_warmed_by_lookup(file_bytes: int) -> bool:
@@ -65,15 +67,6 @@ def report_data_size(outcome: Outcome, cluster: Cluster, bytes_by_host: list[int
     outcome.summary.potential_caching = list(map(int, _at_risk(cluster, bytes_by_host)))
     if is_stored:
         outcome.notices += small_data(cluster, bytes_by_host)
-
-
-def _at_risk(cluster: Cluster, bytes_by_host: list[int]) -> list[bool]:
-    """For each host, whether its data is so small that a cache could hold it."""
-    return [size < CACHE_MARGIN * host.memory_bytes for host, size in zip(cluster.hosts, bytes_by_host, strict=True)]
-
-
-_POLL_SECONDS = 0.01
-_SHOWN_BYTES = 2**20
 
 
 def require_flush_command(context: RunContext) -> None:
@@ -125,3 +118,8 @@ def _spawn(words: list[str], output_fd: int, activity: Activity) -> None:
             os.killpg(pid, signal.SIGKILL)
     if status := os.waitstatus_to_exitcode(wait_status):
         raise BenchmarkError(f"run.flush_command exited with status {status}. Correct it.", words[0])
+
+
+def _at_risk(cluster: Cluster, bytes_by_host: list[int]) -> list[bool]:
+    """For each host, whether its data is so small that a cache could hold it."""
+    return [size < CACHE_MARGIN * host.memory_bytes for host, size in zip(cluster.hosts, bytes_by_host, strict=True)]

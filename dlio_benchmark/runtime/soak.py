@@ -11,18 +11,23 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.phases import Soak, Window, sustained_windows
 from dlio_benchmark.trust.symptoms import find_step
-from dlio_benchmark.units import GIB, format_seconds, format_size, format_table
+from dlio_benchmark.units import GIB, counted, format_seconds, format_size, format_table
+
+_MOST_WINDOWS = 128
+_BURST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Iterations:
+    """What a workload loops over. It need not know whether a count or the clock ends the loop."""
+
     group: Group
     count: int
     soak_seconds: float | None  # it takes the place of the count
-    limit_seconds: float = 0  # after which no lap starts, whatever the count
+    limit_seconds: float = 0  # after which none starts, whatever the count
 
     def __iter__(self) -> Iterator[int]:
-        """Numbers from 0. Against the clock each step is a collective, and the lap in hand is always finished."""
+        """Numbers from 0. Against the clock each step is a collective, and the one in hand is always finished."""
         if not (seconds := self.soak_seconds or self.limit_seconds):
             yield from range(self.count)
             return
@@ -35,16 +40,21 @@ class Iterations:
     def label(self, number: int) -> str:
         return f"{number + 1}" if self.soak_seconds else f"{number + 1} of {self.count}"
 
+    def describe(self, noun: str) -> str:
+        return f"{noun}s for {format_seconds(self.soak_seconds)}" if self.soak_seconds else counted(self.count, noun)
+
+    @property
+    def is_open_ended(self) -> bool:
+        return bool(self.soak_seconds)
+
     @property
     def most_listed(self) -> int | None:
         return SOAK_SPANS if self.soak_seconds else None
 
 
-_MOST_WINDOWS = 128
-_BURST_SHARE = 0.1
-
-
 class RateHistory:
+    """One figure while a run lasts, in bounded memory. It gives a soak's figures and the live ones."""
+
     def __init__(self, unit: str) -> None:
         self.unit = unit
         self.rates, self.amount, self.timed_seconds = Moments(), 0.0, 0.0

@@ -18,31 +18,17 @@ from dlio_benchmark.trust.counters.trial import IDLE_SECONDS, LEAST_DEVICE_SHARE
 if TYPE_CHECKING:
     from dlio_benchmark.trust.counters.route import Route
 
-
-class CpuTimes(NamedTuple):
-    program_seconds: float  # in programs' own code, of this job or any other
-    busy_seconds: float  # also in the kernel, and taken by a hypervisor
-    all_seconds: float
-
-
-def cpu_times(cpus: Set[int]) -> CpuTimes:
-    program = idle = total = 0
-    for line in text_of(proc_path("stat")).splitlines():
-        name, _, rest = line.partition(" ")
-        if not name.startswith("cpu"):
-            break
-        if name[3:].isdigit() and int(name[3:]) in cpus:
-            ticks = list(map(int, rest.split()[:8]))  # the guests' time that follows is counted in the first two
-            program, idle, total = program + ticks[0] + ticks[1], idle + ticks[3] + ticks[4], total + sum(ticks)
-    ticks_per_second = os.sysconf("SC_CLK_TCK")
-    return CpuTimes(program / ticks_per_second, (total - idle) / ticks_per_second, total / ticks_per_second)
-
-
 _LEAST_INTERVAL_SECONDS = 0.04
 _COST_SHARE = 0.003  # of the time, that reading the counters within a span may take
 _MOST_SAMPLES = 256
 _IDLE_EVERY_SECONDS = 2  # short spans share one look at the other traffic
 _RATE_MARGIN = 1.1
+
+
+class CpuTimes(NamedTuple):
+    program_seconds: float  # in programs' own code, of this job or any other
+    busy_seconds: float  # also in the kernel, and taken by a hypervisor
+    all_seconds: float
 
 
 class _IdleRates(NamedTuple):
@@ -150,3 +136,17 @@ class Observer:
             rate for rate in route.links.line_rates.get(busiest, ()) if rate * _RATE_MARGIN > carried_bytes / seconds
         ]
         return LinkLoad(busiest, carried_bytes, sum(by_link.values()), min(rates, default=None))
+
+
+def cpu_times(cpus: Set[int]) -> CpuTimes:
+    """The format of /proc/stat is in the kernel's Documentation/filesystems/proc.rst."""
+    program = idle = total = 0
+    for line in text_of(proc_path("stat")).splitlines():
+        name, _, rest = line.partition(" ")
+        if not name.startswith("cpu"):
+            break
+        if name[3:].isdigit() and int(name[3:]) in cpus:
+            ticks = list(map(int, rest.split()[:8]))  # the guests' time that follows is counted in the first two
+            program, idle, total = program + ticks[0] + ticks[1], idle + ticks[3] + ticks[4], total + sum(ticks)
+    ticks_per_second = os.sysconf("SC_CLK_TCK")
+    return CpuTimes(program / ticks_per_second, (total - idle) / ticks_per_second, total / ticks_per_second)

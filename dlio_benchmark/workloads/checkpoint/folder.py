@@ -1,4 +1,4 @@
-"""A run's checkpoints in one folder: their manifests, and which of them stay."""
+"""A run's checkpoints in one folder: their manifests, what is in their way, and which of them stay."""
 
 import contextlib
 import copy
@@ -64,72 +64,6 @@ def stored_checkpoints(storage: Storage) -> Iterator[CheckpointFiles]:
     )
 
 
-def remedy_for(new: Manifest) -> str:
-    folder_key = "tiering.scratch_folder" if new.drains_to else "checkpoint_folder"
-    return f"Choose another {folder_key}, or set run.replace_unmarked=true if the file may be lost."
-
-
-def find_in_the_way(
-    storage: Storage, new: Manifest, names: Names, replace_unmarked: bool, activity: Activity
-) -> list[CheckpointFiles]:
-    """What a run must remove, oldest first. `new` is the manifest of one of its checkpoints.
-
-    It refuses a file that has one of the run's names and is in no manifest. The others are for the ranks to prove.
-    """
-    # The model's own names too: a checkpoint must not end up beside DLIO's files of the same step.
-    taken = new.plan.file_names(new.ranks_here) | _file_names(new)
-    found, file_names = [], {}  # the names by all that they depend on, as most manifests are of one run
-    for name in stored_names(storage):
-        activity.advance()
-        if name not in names:
-            found += _dependents(storage, name, names, new.drains_to)
-            continue
-        present, foreign = set(storage.list(name)), foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")
-        old = None if foreign else _load_if_sound(storage, name)
-        if old and _is_link(storage, name):
-            message = "this is a link to a checkpoint in another folder, which a job may be using. Remove the link."
-            raise InputError(message, storage.locate(name))
-        in_the_way = present & taken
-        if old and not replace_unmarked:
-            if (kind := (old.plan, old.method, old.local_ranks)) not in file_names:
-                file_names[kind] = _file_names(old)
-            in_the_way -= file_names[kind]
-        unmarked = [*foreign, *(f"{name}/{file}" for file in sorted(in_the_way))]
-        if unmarked and not replace_unmarked:
-            raise NotOurs(storage.locate(unmarked[0]), remedy_for(new))
-        if old or unmarked or manifests.FILE_NAME in present:
-            found.append(CheckpointFiles(name, old, frozenset(unmarked)))
-    return found
-
-
-def _is_link(storage: Storage, name: str) -> bool:
-    return (status := storage.status(name)) is not None and not status.is_folder and not status.is_file
-
-
-def _file_names(manifest: Manifest) -> set[str]:
-    return encoding_of(manifest).file_names(manifest.plan, manifest.ranks_here)
-
-
-def _dependents(storage: Storage, name: str, replaced: Names, drains_to: str | None) -> list[CheckpointFiles]:
-    """It goes with those that are replaced if it is an increment on one of them, or their copy in scratch."""
-    try:
-        old = manifests.load(storage, name)
-    except (CorruptError, InputError, StorageError):
-        return []
-    if not old or old.name != name or _is_link(storage, name):
-        return []
-    depends = any(link in replaced for link in old.chain) or (drains_to and old.drains_to == drains_to)
-    if depends and (foreign := foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")):
-        raise NotOurs(storage.locate(foreign[0]), "Move it away.")
-    return [CheckpointFiles(name, old)] if depends else []
-
-
-def _load_if_sound(storage: Storage, name: str) -> Manifest | None:
-    with contextlib.suppress(CorruptError):
-        return manifests.load(storage, name)
-    return None
-
-
 class CheckpointFolder:
     """Checkpoints go by their number in `names`. Every method that touches storage is a collective."""
 
@@ -166,11 +100,11 @@ class CheckpointFolder:
         """
         context, claim, new = self._context, self._claim, self.manifest(0)
         self._earlier = claim.read_once(
-            lambda: find_in_the_way(self._storage, new, self._names, self._replace_unmarked, context.activity),
+            lambda: _find_in_the_way(self._storage, new, self._names, self._replace_unmarked, context.activity),
             lambda found: [replace(each, manifest=each.manifest and each.manifest.without_hosts()) for each in found],
         )
         with refusing():
-            replaced = claim.check(self._earlier, None if self._replace_unmarked else remedy_for(new))
+            replaced = claim.check(self._earlier, None if self._replace_unmarked else _remedy_for(new))
         files = held * len(encoding_of(new).own_keys(new, context.rank))
         if claim.is_folder_owner:  # each checkpoint also has its folder and its manifest
             files, replaced = files + 2 * held, replaced + Usage(2 * len(self._earlier))
@@ -225,3 +159,69 @@ class CheckpointFolder:
 
     def _whole(self, number: int) -> CheckpointFiles:
         return CheckpointFiles(self._names[number], replace(self.manifest(number), complete=True))
+
+
+def _remedy_for(new: Manifest) -> str:
+    folder_key = "tiering.scratch_folder" if new.drains_to else "checkpoint_folder"
+    return f"Choose another {folder_key}, or set run.replace_unmarked=true if the file may be lost."
+
+
+def _find_in_the_way(
+    storage: Storage, new: Manifest, names: Names, replace_unmarked: bool, activity: Activity
+) -> list[CheckpointFiles]:
+    """What a run must remove, oldest first. `new` is the manifest of one of its checkpoints.
+
+    It refuses a file that has one of the run's names and is in no manifest. The others are for the ranks to prove.
+    """
+    # The model's own names too: a checkpoint must not end up beside DLIO's files of the same step.
+    taken = new.plan.file_names(new.ranks_here) | _file_names(new)
+    found, file_names = [], {}  # the names by all that they depend on, as most manifests are of one run
+    for name in stored_names(storage):
+        activity.advance()
+        if name not in names:
+            found += _dependents(storage, name, names, new.drains_to)
+            continue
+        present, foreign = set(storage.list(name)), foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")
+        old = None if foreign else _load_if_sound(storage, name)
+        if old and _is_link(storage, name):
+            message = "this is a link to a checkpoint in another folder, which a job may be using. Remove the link."
+            raise InputError(message, storage.locate(name))
+        in_the_way = present & taken
+        if old and not replace_unmarked:
+            if (kind := (old.plan, old.method, old.local_ranks)) not in file_names:
+                file_names[kind] = _file_names(old)
+            in_the_way -= file_names[kind]
+        unmarked = [*foreign, *(f"{name}/{file}" for file in sorted(in_the_way))]
+        if unmarked and not replace_unmarked:
+            raise NotOurs(storage.locate(unmarked[0]), _remedy_for(new))
+        if old or unmarked or manifests.FILE_NAME in present:
+            found.append(CheckpointFiles(name, old, frozenset(unmarked)))
+    return found
+
+
+def _is_link(storage: Storage, name: str) -> bool:
+    return (status := storage.status(name)) is not None and not status.is_folder and not status.is_file
+
+
+def _file_names(manifest: Manifest) -> set[str]:
+    return encoding_of(manifest).file_names(manifest.plan, manifest.ranks_here)
+
+
+def _dependents(storage: Storage, name: str, replaced: Names, drains_to: str | None) -> list[CheckpointFiles]:
+    """It goes with those that are replaced if it is an increment on one of them, or their copy in scratch."""
+    try:
+        old = manifests.load(storage, name)
+    except (CorruptError, InputError, StorageError):
+        return []
+    if not old or old.name != name or _is_link(storage, name):
+        return []
+    depends = any(link in replaced for link in old.chain) or (drains_to and old.drains_to == drains_to)
+    if depends and (foreign := foreign_manifests(storage, f"{name}/{manifests.FILE_NAME}")):
+        raise NotOurs(storage.locate(foreign[0]), "Move it away.")
+    return [CheckpointFiles(name, old)] if depends else []
+
+
+def _load_if_sound(storage: Storage, name: str) -> Manifest | None:
+    with contextlib.suppress(CorruptError):
+        return manifests.load(storage, name)
+    return None

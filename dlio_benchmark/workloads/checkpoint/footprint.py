@@ -15,41 +15,11 @@ _BYTES_PER_CHUNK = {"basic": 160, "list": 240, "tree": 260}
 _BYTES_PER_NEW_CHUNK = {"basic": 0, "list": 48, "tree": 80}
 
 METHODS = tuple(_BYTES_PER_CHUNK)
-
-
-def bytes_per_chunk(settings: IncrementalSettings, versions: int) -> int:
-    """`versions` is how many the run writes."""
-    increments = max(0, min(versions, settings.full_every) - 1)
-    added = increments * settings.stored_share * _BYTES_PER_NEW_CHUNK[settings.method]
-    return _BYTES_PER_CHUNK[settings.method] + round(added)
-
-
-def digest_bytes(settings: IncrementalSettings, versions: int, state_bytes: int) -> int:
-    return -(-state_bytes // settings.chunk_size) * bytes_per_chunk(settings, versions)
-
-
-def describe(settings: IncrementalSettings, versions: int, state_bytes: int) -> str:
-    size = format_size(digest_bytes(settings, versions, state_bytes))
-    return f"up to {size} of digests ({bytes_per_chunk(settings, versions)} bytes a chunk)"
-
-
-def require_memory(settings: IncrementalSettings, versions: int, states: list[int], host_bytes: int) -> None:
-    """`states` holds the size of the state of each rank on one host. They may take half of its memory."""
-    needed_bytes = sum(digest_bytes(settings, versions, state_bytes) for state_bytes in states)
-    excess = max(2 * needed_bytes / host_bytes, max(states) / settings.chunk_size / _MOST_CHUNKS)
-    if excess > 1:
-        least_bytes = 1 << int(settings.chunk_size * excess).bit_length()
-        raise InputError(
-            f"the digests would take {format_size(needed_bytes)} on a host with {format_size(host_bytes)}, at "
-            f"{bytes_per_chunk(settings, versions)} bytes a chunk. Raise incremental.chunk_size to "
-            f"{format_size(least_bytes)} or more."
-        )
-
-
 _LIBRARY_BYTES = 400 * MIB
 _MOST_MEMORY_SHARE = 0.8  # the page cache needs room too
 _MOST_ENTRY_BYTES = 8
 _MOST_OTHER_BYTES = 4096  # the header, and a line for each version referred to
+_TRAINING_SOAK_KEEP = 10
 
 
 class Footprint:
@@ -116,13 +86,31 @@ class IncrementalFootprint(Footprint):
         return self.stored_bytes(0, plan.largest_rank_bytes)
 
     def memory_bytes(self, count: int, state_bytes: int) -> int:
-        return digest_bytes(self._settings, count, state_bytes)
+        """Of the digests. Tests hold it against real saves and restarts."""
+        return -(-state_bytes // self._settings.chunk_size) * self._bytes_per_chunk(count)
 
     def describe_memory(self, count: int, state_bytes: int) -> str:
-        return describe(self._settings, count, state_bytes)
+        size = format_size(self.memory_bytes(count, state_bytes))
+        return f"up to {size} of digests ({self._bytes_per_chunk(count)} bytes a chunk)"
 
     def require_memory(self, count: int, states: list[int], host_bytes: int) -> None:
-        require_memory(self._settings, count, states, host_bytes)
+        """The digests may take half of a host's memory."""
+        chunk_bytes = self._settings.chunk_size
+        needed_bytes = sum(self.memory_bytes(count, state_bytes) for state_bytes in states)
+        excess = max(2 * needed_bytes / host_bytes, max(states) / chunk_bytes / _MOST_CHUNKS)
+        if excess > 1:
+            least_bytes = 1 << int(chunk_bytes * excess).bit_length()
+            raise InputError(
+                f"the digests would take {format_size(needed_bytes)} on a host with {format_size(host_bytes)}, at "
+                f"{self._bytes_per_chunk(count)} bytes a chunk. Raise incremental.chunk_size to "
+                f"{format_size(least_bytes)} or more."
+            )
+
+    def _bytes_per_chunk(self, count: int) -> int:
+        settings = self._settings
+        increments = max(0, min(count, settings.full_every) - 1)
+        added = increments * settings.stored_share * _BYTES_PER_NEW_CHUNK[settings.method]
+        return _BYTES_PER_CHUNK[settings.method] + round(added)
 
 
 class EngineFootprint(Footprint):
@@ -154,10 +142,9 @@ def footprint_of(
     return IncrementalFootprint(settings) if settings.method in METHODS else Footprint()
 
 
-_TRAINING_SOAK_KEEP = 10
-
-
 class Versions:
+    """A run's checkpoints by number, from 0: which of them must be kept, and the space that takes."""
+
     def __init__(self, settings: Settings, count: int) -> None:
         self.count = count
         # A soak holds as much as the same run would without a duration.

@@ -23,6 +23,8 @@ from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
+SCOPE = "checkpoints"  # of the lease on their folder
+_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,17 @@ def require_whole(manifest: Manifest, where: str) -> None:
         raise CorruptError(f"{message} Write it again.", where)
 
 
+def stored_names(storage: Storage) -> list[str]:
+    """The names that are those of checkpoints, oldest first."""
+    orders = {name: order for name in storage.list() if (order := checkpoint_order(name))}
+    return sorted(orders, key=orders.__getitem__)
+
+
+def holds_checkpoint(storage: Storage, name: str) -> bool:
+    """A folder may be left with nothing but someone else's files in it."""
+    return any(file == FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))
+
+
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 
 
@@ -203,19 +216,3 @@ def _link(stored: _StoredLink) -> ChainLink:
 
 
 _FORMAT = Format("dlio_benchmark checkpoint", 3, _Stored, _convert)
-
-
-SCOPE = "checkpoints"  # of the lease on their folder
-
-_DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
-
-
-def stored_names(storage: Storage) -> list[str]:
-    """The names that are those of checkpoints, oldest first."""
-    orders = {name: order for name in storage.list() if (order := checkpoint_order(name))}
-    return sorted(orders, key=orders.__getitem__)
-
-
-def holds_checkpoint(storage: Storage, name: str) -> bool:
-    """A folder may be left with nothing but someone else's files in it."""
-    return any(file == FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))

@@ -28,73 +28,48 @@ class RestorePoint:
     host_bound: bool = False  # if some rank's part can be read only on its own host
 
 
-class Problem(NamedTuple):
+class _Problem(NamedTuple):
     message: str
     file: str | None
 
 
 @dataclass
-class Listing:
+class _Listing:
     """One folder's checkpoints by name, as one host sees them. One that has no manifest is in neither table."""
 
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    unusable: dict[str, Problem] = field(default_factory=dict)
+    unusable: dict[str, _Problem] = field(default_factory=dict)
 
     @property
     def complete(self) -> set[str]:
         return {name for name, manifest in self.manifests.items() if manifest.complete}
 
 
-def look_at(storage: Storage, names: Iterable[str], activity: Activity) -> Listing:
-    listing = Listing()
-    for name in names:
-        try:
-            if manifest := manifests.load(storage, name):
-                listing.manifests[name] = manifest
-            elif any(file.endswith(".delta") for file in storage.list(name)):
-                message = "this increment's manifest is missing. Restore it, or write the checkpoints again."
-                listing.unusable[name] = Problem(message, storage.locate(f"{name}/{manifests.FILE_NAME}"))
-        except CorruptError as error:
-            listing.unusable[name] = Problem(error.message, error.file)
-        activity.advance()
-    return listing
+def find_restore_points(context: RunContext, placement: Placement) -> list[RestorePoint]:
+    """A collective. The reads go round the result.
+
+    A plain run reads checkpoints in the order of their writing, as DLIO does, and fails on one that is not whole.
+    With increments or tiers a read stands for a restart, which takes the newest that is whole.
+    """
+    count, versions = placement.versions.count, placement.versions
+    own = [placement.folder.manifest(number) for number in range(count - versions.keep, count)]
+    if not context.settings.checkpoints_are_plain:
+        points = _newest_whole(context, placement, [manifest.name for manifest in own])
+    elif own:
+        points = [RestorePoint(manifest.name, manifest) for manifest in own]
+    else:
+        points = _first_in_order(context, placement.persistent.storage, placement.plan)
+    if not own:
+        require_encoding_memory(context, placement.plan, encoding_of(points[0].manifest), 1)
+    recipes = {point.manifest.recipe for point in points if point.manifest}
+    for recipe in recipes:
+        warn_if_reducible(context, recipe)
+    if len(recipes) > 1:
+        context.warn("mixed_checkpoints", f"The checkpoints come from {len(recipes)} different runs.")
+    return points
 
 
-def reads_wanted(settings: Settings) -> int:
-    """How many different checkpoints."""
-    reads = settings.checkpoint.num_checkpoints_read
-    return min(reads, settings.run.keep_checkpoints or reads)
-
-
-def too_few(settings: Settings, found: int, where: str) -> InputError:
-    return InputError(
-        f"{counted(settings.checkpoint.num_checkpoints_read, 'read')} asked for, but the folder holds "
-        f"{counted(found, 'checkpoint')}. Write more first, lower checkpoint.num_checkpoints_read, or go round "
-        "them with run.keep_checkpoints.",
-        where,
-    )
-
-
-def require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, where: str) -> None:
-    if found.name != name:
-        raise CorruptError(f"it holds {found.name}. It was copied or renamed; write it again.", where)
-    if found.method != settings.incremental.method:
-        raise InputError(f"it was written with incremental.method={found.method}. Read it as it was written.", where)
-    if found.plan.engine != plan.engine:
-        raise InputError(f"it was written with run.engine={found.plan.engine}. Read it as it was written.", where)
-    if not found.plan.has_same_files(plan) and not encoding_of(found).can_reshard(found.plan, plan):
-        written, asked = flatten(asdict(found.plan)), flatten(asdict(plan))
-        changes = "; ".join(
-            f"{key} was {written[key]!s:.60}, and is now {asked[key]!s:.60}"
-            for key in asked
-            if written[key] != asked[key]
-        )
-        raise InputError(
-            f"it was written with another model or rank count ({changes}). Read it as it was written.", where
-        )
-
-
-def first_in_order(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePoint]:
+def _first_in_order(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePoint]:
     """A collective. Rank 0 chooses, and each host confirms that it sees the same."""
     context.activity.enter(CHECKS)
     points = context.group.from_first(
@@ -110,15 +85,15 @@ def first_in_order(context: RunContext, storage: Storage, plan: Plan) -> list[Re
 
 
 def _choose(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePoint]:
-    wanted = reads_wanted(context.settings)
+    wanted = _reads_wanted(context.settings)
     with refusing():
         names = [name for name in stored_names(storage) if holds_checkpoint(storage, name)][:wanted]
     if len(names) < wanted:
-        raise too_few(context.settings, len(names), storage.locate())
+        raise _too_few(context.settings, len(names), storage.locate())
     found = _whole_manifests(context, storage, names)
     for name in names:
         if name in found:
-            require_alike(context.settings, found[name], name, plan, storage.locate(name))
+            _require_alike(context.settings, found[name], name, plan, storage.locate(name))
         elif encoding_for(context.settings.incremental, plan.engine).needs_manifest:
             raise InputError(
                 "it has no manifest, and an engine reads only what it wrote. Write it first.", storage.locate(name)
@@ -129,7 +104,7 @@ def _choose(context: RunContext, storage: Storage, plan: Plan) -> list[RestorePo
 
 
 def _whole_manifests(context: RunContext, storage: Storage, names: list[str]) -> dict[str, Manifest]:
-    listing = look_at(storage, names, context.activity)
+    listing = _look_at(storage, names, context.activity)
     for problem in listing.unusable.values():
         raise CorruptError(problem.message, problem.file)
     for name, manifest in listing.manifests.items():
@@ -169,9 +144,9 @@ def _check_sizes(storage: Storage, points: list[RestorePoint], plan: Plan, rank:
                 )
 
 
-def newest_whole(context: RunContext, placement: Placement, names: list[str]) -> list[RestorePoint]:
+def _newest_whole(context: RunContext, placement: Placement, names: list[str]) -> list[RestorePoint]:
     """A collective. Only the newest run's checkpoints count. If `names` are given, only those are looked at."""
-    where, wanted = placement.persistent.storage.locate(), reads_wanted(context.settings)
+    where, wanted = placement.persistent.storage.locate(), _reads_wanted(context.settings)
     if names:
         wanted = min(wanted, len(names))
     context.activity.enter("the search for a whole checkpoint")
@@ -196,7 +171,7 @@ def newest_whole(context: RunContext, placement: Placement, names: list[str]) ->
         message = "no checkpoint is whole: each was cut off, or is lost with a host's scratch. Write them again."
         raise CorruptError(message, where)
     if len(points) < wanted:
-        raise too_few(context.settings, len(points), where)
+        raise _too_few(context.settings, len(points), where)
     if skipped:
         context.warn(
             "restart_skipped", f"{skipped[0]} is not whole on every rank, so the restart took {points[0].name}."
@@ -214,13 +189,13 @@ class _Survey:
         """A collective."""
         group, placement = self._context.group, self._placement
         persistent = self._list(placement.persistent.storage, names)
-        scratch = self._list_scratch(placement.scratch.storage, names) if placement.scratch else Listing()
+        scratch = self._list_scratch(placement.scratch.storage, names) if placement.scratch else _Listing()
         runs = [_run_of(manifest) for listing in (persistent, scratch) for manifest in listing.manifests.values()]
         newest_run = group.combine(max(runs, default=("", "")), max)
         for tier, listing in zip(placement.tiers, (persistent, scratch), strict=False):
             listing.manifests = {name: each for name, each in listing.manifests.items() if _run_of(each) == newest_run}
             for name, manifest in listing.manifests.items():
-                require_alike(self._context.settings, manifest, name, placement.plan, tier.storage.locate(name))
+                _require_alike(self._context.settings, manifest, name, placement.plan, tier.storage.locate(name))
 
         # That scratch is node-local says nothing of who can read the checkpoint folder.
         in_scratch = {name: replace(each, local_ranks=None) for name, each in scratch.manifests.items()}
@@ -253,20 +228,20 @@ class _Survey:
             return None
         return RestorePoint(name, manifest, from_scratch, host_bound=not is_shared)
 
-    def _list(self, storage: Storage, names: list[str]) -> Listing:
+    def _list(self, storage: Storage, names: list[str]) -> _Listing:
         if not self._context.leads_host:
-            return Listing()
+            return _Listing()
         with refusing():
-            return self._context.run(lambda: look_at(storage, names or stored_names(storage), self._context.activity))
+            return self._context.run(lambda: _look_at(storage, names or stored_names(storage), self._context.activity))
 
-    def _list_scratch(self, storage: Storage, names: list[str]) -> Listing:
+    def _list_scratch(self, storage: Storage, names: list[str]) -> _Listing:
         listing = self._list(storage, names)
         if not listing.manifests:
             return listing
         target = self._context.run(partial(true_location, self._placement.persistent.storage))
         for name, manifest in list(listing.manifests.items()):
             if manifest.drains_to != target:
-                listing.unusable[name] = Problem(f"it was written for {manifest.drains_to}, not {target}", name)
+                listing.unusable[name] = _Problem(f"it was written for {manifest.drains_to}, not {target}", name)
                 del listing.manifests[name]
         return listing
 
@@ -281,25 +256,50 @@ def _run_of(manifest: Manifest) -> tuple[str, str]:
     return manifest.run_started_utc, manifest.recipe.seed
 
 
-def find_restore_points(context: RunContext, placement: Placement) -> list[RestorePoint]:
-    """A collective. The reads go round the result.
+def _look_at(storage: Storage, names: Iterable[str], activity: Activity) -> _Listing:
+    listing = _Listing()
+    for name in names:
+        try:
+            if manifest := manifests.load(storage, name):
+                listing.manifests[name] = manifest
+            elif any(file.endswith(".delta") for file in storage.list(name)):
+                message = "this increment's manifest is missing. Restore it, or write the checkpoints again."
+                listing.unusable[name] = _Problem(message, storage.locate(f"{name}/{manifests.FILE_NAME}"))
+        except CorruptError as error:
+            listing.unusable[name] = _Problem(error.message, error.file)
+        activity.advance()
+    return listing
 
-    A plain run reads checkpoints in the order of their writing, as DLIO does, and fails on one that is not whole.
-    With increments or tiers a read stands for a restart, which takes the newest that is whole.
-    """
-    count, versions = placement.versions.count, placement.versions
-    own = [placement.folder.manifest(number) for number in range(count - versions.keep, count)]
-    if not context.settings.checkpoints_are_plain:
-        points = newest_whole(context, placement, [manifest.name for manifest in own])
-    elif own:
-        points = [RestorePoint(manifest.name, manifest) for manifest in own]
-    else:
-        points = first_in_order(context, placement.persistent.storage, placement.plan)
-    if not own:
-        require_encoding_memory(context, placement.plan, encoding_of(points[0].manifest), 1)
-    recipes = {point.manifest.recipe for point in points if point.manifest}
-    for recipe in recipes:
-        warn_if_reducible(context, recipe)
-    if len(recipes) > 1:
-        context.warn("mixed_checkpoints", f"The checkpoints come from {len(recipes)} different runs.")
-    return points
+
+def _reads_wanted(settings: Settings) -> int:
+    """How many different checkpoints."""
+    reads = settings.checkpoint.num_checkpoints_read
+    return min(reads, settings.run.keep_checkpoints or reads)
+
+
+def _too_few(settings: Settings, found: int, where: str) -> InputError:
+    return InputError(
+        f"{counted(settings.checkpoint.num_checkpoints_read, 'read')} asked for, but the folder holds "
+        f"{counted(found, 'checkpoint')}. Write more first, lower checkpoint.num_checkpoints_read, or go round "
+        "them with run.keep_checkpoints.",
+        where,
+    )
+
+
+def _require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, where: str) -> None:
+    if found.name != name:
+        raise CorruptError(f"it holds {found.name}. It was copied or renamed; write it again.", where)
+    if found.method != settings.incremental.method:
+        raise InputError(f"it was written with incremental.method={found.method}. Read it as it was written.", where)
+    if found.plan.engine != plan.engine:
+        raise InputError(f"it was written with run.engine={found.plan.engine}. Read it as it was written.", where)
+    if not found.plan.has_same_files(plan) and not encoding_of(found).can_reshard(found.plan, plan):
+        written, asked = flatten(asdict(found.plan)), flatten(asdict(plan))
+        changes = "; ".join(
+            f"{key} was {written[key]!s:.60}, and is now {asked[key]!s:.60}"
+            for key in asked
+            if written[key] != asked[key]
+        )
+        raise InputError(
+            f"it was written with another model or rank count ({changes}). Read it as it was written.", where
+        )

@@ -7,7 +7,7 @@ from dlio_benchmark.results.outcome import Outcome, local_stamp
 from dlio_benchmark.runtime.cold import flush_caches, report_data_size
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import pause
-from dlio_benchmark.units import counted, format_seconds
+from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.checkpoint.engines import require_engine
 from dlio_benchmark.workloads.checkpoint.placement import placement_for
@@ -23,8 +23,11 @@ class Checkpointing(Workload):
 
     def rate_names(self) -> list[str]:
         options = self.settings.checkpoint
-        writes = ["write"] if self.settings.checkpoints_are_plain else ["write", "effective"]
-        names = writes * bool(options.num_checkpoints_write) + ["read"] * bool(options.num_checkpoints_read)
+        names = []
+        if options.num_checkpoints_write:
+            names += ["write"] if self.settings.checkpoints_are_plain else ["write", "effective"]
+        if options.num_checkpoints_read:
+            names.append("read")
         return [f"checkpoint.{name}" for name in names]
 
     def for_fewer_ranks(self, ranks: int) -> Settings:
@@ -34,14 +37,15 @@ class Checkpointing(Workload):
         self._context = context
         self._writes = self.settings.checkpoint.num_checkpoints_write
         self._reads = self.settings.checkpoint.num_checkpoints_read
+        # A run of a set duration spends it on the writes, if it has any.
+        self._saves = context.laps(self._writes, share=1 if self._writes else 0)
+        self._loads = context.laps(self._reads, share=0 if self._writes else 1)
         self._plan, notices = context.group.from_root(
             lambda: plan_benchmark(self.settings, context.ranks), computes=True
         )
         context.warn_of(notices)
-        is_endless = self._writes and self.settings.run.duration
-        self._placement = placement_for(
-            context, self._plan, Names(range(1, ENDLESS if is_endless else self._writes + 1))
-        )
+        names = Names(range(1, ENDLESS if self._saves.is_open_ended else self._writes + 1))
+        self._placement = placement_for(context, self._plan, names)
         self._placement.prepare()
         # A read-only job looks now, so that it can still refuse.
         self._points = [] if self._writes else find_restore_points(context, self._placement)
@@ -81,7 +85,7 @@ class Checkpointing(Workload):
 
     def _save_all(self) -> None:
         self._placement.clear_earlier()
-        for number in self._context.laps(self._writes):
+        for number in self._saves:
             self._placement.pause(self.settings.checkpoint.time_between_checkpoints if number > 0 else 0)
             self._placement.save()
         self._placement.finish()
@@ -93,11 +97,10 @@ class Checkpointing(Workload):
         flush_caches(context)
         self._reader = CheckpointReader(context, self._placement, self._points)
         self._reader.prepare()
-        laps = context.laps(self._reads, share=0 if self._writes else 1)  # a soak that writes spends its time on that
-        for number in laps:
+        for number in self._loads:
             follows_another = number > 0 or self._writes > 0
             pause(context, self.settings.checkpoint.time_between_checkpoints if follows_another else 0)
-            self._reader.load(number, f"load {laps.label(number)}")
+            self._reader.load(number, f"load {self._loads.label(number)}")
 
     def _introduction(self) -> str:
         placement, footprint = self._placement, self._placement.encoding.footprint
@@ -107,17 +110,7 @@ class Checkpointing(Workload):
         hosts = counted(len(self._context.cluster.hosts), "host")
         return (
             f"{self._plan.describe(footprint.has_model_files)} and {hosts}\n"
-            f"{self._amount_of_work()} in {placement.location}\n{memory}"
-        )
-
-    def _amount_of_work(self) -> str:
-        reads = counted(self._reads, "read")
-        if not (duration := self.settings.run.duration):
-            return f"{counted(self._writes, 'write')} and {reads}"
-        return (
-            f"writes for {format_seconds(duration)} and then {reads}"
-            if self._writes
-            else f"reads for {format_seconds(duration)}"
+            f"{self._saves.describe('write')} and {self._loads.describe('read')} in {placement.location}\n{memory}"
         )
 
     def _stored_bytes(self, checkpoint_bytes: int) -> int:

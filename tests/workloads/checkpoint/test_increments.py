@@ -23,7 +23,7 @@ from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.chain import Increments, identity_of, restart
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import HEADER_BYTES, Delta, encode, places
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
-from dlio_benchmark.workloads.checkpoint.footprint import Versions, digest_bytes
+from dlio_benchmark.workloads.checkpoint.footprint import Versions, footprint_of
 
 METHODS = ("basic", "list", "tree")
 PATTERNS = ("scattered", "contiguous", "frozen_prefix", "moved", "all")
@@ -182,7 +182,7 @@ def test_memory_and_space_stay_within_what_is_stated(tmp_path, method, pattern, 
     chain.restart(3, chain.state.first_difference)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak_bytes <= digest_bytes(settings, 4, size_bytes)
+    assert peak_bytes <= footprint_of(settings).memory_bytes(4, size_bytes)
     space_bytes = Versions(Settings(incremental=settings), 4).space_bytes(size_bytes)
     assert sum(path.stat().st_size for path in chain.folder.iterdir()) <= space_bytes
 
