@@ -10,6 +10,7 @@ from benchmarks import (
     ownership,
     probes,
     refusals,
+    scale,
     strategies,
     training,
     trust,
@@ -33,6 +34,7 @@ SUITES = {
         verdicts,
         tuning,
         refusals,
+        scale,
     )
     for name, suite in module.SUITES.items()
 }
