@@ -12,7 +12,7 @@ from statistics import fmean
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.secrets import redact_output
-from dlio_benchmark.errors import BenchmarkError, InputError
+from dlio_benchmark.errors import BenchmarkError, InputError, MissingError
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.mpi.cluster import Cluster
 from dlio_benchmark.notices import Notice
@@ -32,14 +32,24 @@ def is_warmed_by_lookup(file_bytes: int) -> bool:
     return file_bytes <= _SENT_WITH_LOOKUP_BYTES
 
 
-def make_cold(context: RunContext, storage: Storage, keys: Iterable[str], are_ours: bool = True) -> Counter[str]:
-    """Evict each file from this host's cache. The counts feed `cached_fraction`. Another tool's may have holes."""
+def make_cold(
+    context: RunContext, storage: Storage, keys: Iterable[str], are_ours: bool = True, may_be_lost: bool = False
+) -> Counter[str]:
+    """Evict each file from this host's cache. The counts feed `cached_fraction`. Another tool's may have holes.
+
+    A file that `may_be_lost` is left for the read to report.
+    """
     counts: Counter[str] = Counter()
 
     def evict() -> None:
         for key in keys:
             context.activity.file = storage.locate(key)
-            size_bytes, cached_bytes = storage.evict(key)
+            try:
+                size_bytes, cached_bytes = storage.evict(key)
+            except MissingError:
+                if may_be_lost:
+                    continue
+                raise
             counts.update(
                 probed_bytes=size_bytes, cached_bytes=cached_bytes or 0, cache_unknown_files=cached_bytes is None
             )

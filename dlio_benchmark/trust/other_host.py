@@ -5,6 +5,7 @@ import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from contextlib import closing
 from functools import cached_property
 from operator import and_, or_, xor
 from typing import NamedTuple
@@ -138,7 +139,7 @@ class OtherHosts:
         group = self._group
         theirs = group.run(lambda: self._digest([tail for writer in writers for tail in tails_of(writer)]))
         group.barrier()
-        return not group.combine(theirs ^ group.run(lambda: self._digest(tails_of(group.rank))), xor)
+        return not group.combine(theirs ^ group.run(lambda: self._digest(tails_of(group.rank), are_own=True)), xor)
 
     def _shifts(self, is_asked_for: bool | None, written: RankLayout, hosts_away: int, seed: str | None) -> list[Shift]:
         ranks = range(self._group.size)
@@ -165,12 +166,12 @@ class OtherHosts:
         shift = self.shift(True, hosts_away=self._host_count - 1) if self.can_prove else self.unshifted()
         return shift.writers if shift.is_shifted else None
 
-    def _digest(self, tails: Iterable[Tail]) -> int:
+    def _digest(self, tails: Iterable[Tail], are_own: bool = False) -> int:
         total = 0
         for key, extent in tails:
             self._group.activity.file = self._storage.locate(key)
             try:
-                size_bytes = self._storage.size(key)  # which also renews what this host knows of the file
+                size_bytes = self._size(key, is_sole_writer=are_own and not extent)
                 extent = extent or range(size_bytes or 0)
                 (content,) = self._storage.read_pieces(key, [extent[-_TAIL_BYTES:]])
             except BenchmarkError:  # a mount need not show a new file at once
@@ -180,6 +181,14 @@ class OtherHosts:
             )
             self._group.activity.advance()
         return total
+
+    def _size(self, key: str, is_sole_writer: bool) -> int | None:
+        """With as few calls as will do, since every rank makes them for every file."""
+        if is_sole_writer:
+            with closing(self._storage.open(key)) as reader:
+                return reader.size_bytes
+        status = self._storage.status(key)  # which also renews what this host knows of the file
+        return status.size_bytes if status and status.is_file else self._storage.size(key)
 
     def _cache_of(self, rank: int) -> Hashable:
         return self._caches[self._now.host_of_rank[rank]]

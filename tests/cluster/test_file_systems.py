@@ -52,6 +52,17 @@ def test_the_main_job_on_four_clients():
     assert "on 4 ranks and 4 hosts" in output and len(re.findall(r"^ok ", output, re.MULTILINE)) == 10
 
 
+def test_a_rank_that_leads_nothing_names_a_file_at_most_eight_times(tmp_path):
+    """FUSE takes the most calls, and two hosts add those of the proof."""
+    traced = 'if [ $OMPI_COMM_WORLD_RANK = 3 ]; then set -- strace -f -e trace=%file -o trace "$@"; fi; exec "$@"'
+    job = f"""cd {tmp_path}; mpirun -n 4 {LAB / "as-host"} sh -c '{traced}' sh dlio_benchmark workload=llama3_8b \
+        workload.run.scale=0.0001 workload.run.folder=$LAB_SHARED/ck workload.checkpoint.time_between_checkpoints=0
+        echo "calls: $(grep -c "\\"$LAB_SHARED" trace)"
+    """
+    output = within(MOOSEFS, "bash", "-ec", job)
+    assert "seen by another host" in output and 40 <= int(re.findall(r"calls: (\d+)", output)[0]) <= 8 * 40
+
+
 @pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
 def test_every_workload(lab):
     inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "runtime/test_shared_folders.py"]

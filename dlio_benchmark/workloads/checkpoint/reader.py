@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from operator import or_
 
-from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.mpi.cluster import RankLayout
 from dlio_benchmark.notices import Notice
@@ -53,9 +52,8 @@ class CheckpointReader:
         if context.leads_host:
             context.run(lambda: self._refresh(point))
         context.group.barrier()
-        counts = make_cold(
-            context, tier.storage, self._keys_to_evict(tier.storage, point, is_new), bool(point.manifest)
-        )
+        keys = self._keys_to_evict(point, is_new)
+        counts = make_cold(context, tier.storage, keys, are_ours=bool(point.manifest), may_be_lost=True)
         if steps:
             counts["scratch_ranks" if point.from_scratch else "persistent_ranks"] += 1
         # A restart may fetch a chunk twice, as part of a gap or through a reference.
@@ -105,11 +103,10 @@ class CheckpointReader:
             for name in point.manifest.chain if point.manifest else [point.name]:
                 tier.storage.refresh(name)
 
-    def _keys_to_evict(self, storage: Storage, point: RestorePoint, is_new: bool) -> Iterator[str]:
-        """A file that is lost is left for the read to report."""
+    def _keys_to_evict(self, point: RestorePoint, is_new: bool) -> Iterator[str]:
         files = [file for rank in self._writers for file in self._plan.files_of(rank)]
         cold = {f"{point.name}/{name}" for name, size_bytes in files if is_new and is_warmed_by_lookup(size_bytes)}
-        return (key for key in self._keys(point, self._writers) if key not in cold and storage.size(key))
+        return (key for key in self._keys(point, self._writers) if key not in cold)
 
     def _shift(self, point: RestorePoint) -> Shift:
         """A collective. Unless it is asked for, there is no shift that would keep a restart from its scratch."""
