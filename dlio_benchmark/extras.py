@@ -26,11 +26,6 @@ def _require_address_space(purpose: str) -> None:
         raise InputError(f"{purpose} needs {_LEAST_ADDRESS_MIB} MiB of address space. Raise ulimit -v.")
 
 
-def require_engine(engine: str) -> None:
-    modules = {"stream": [], "safetensors": ["torch", "safetensors"]}.get(engine, ["torch"])
-    require("torch", f"run.engine={engine}", *modules)
-
-
 def load_class(package: str, name: str) -> Any:
     """`name` is module:class within that package. A table of such names loads only what a run asks for."""
     module, _, kind = name.partition(":")

@@ -13,6 +13,7 @@ REMEDIES = {
     "scaled": "Leave run.scale at 1 for a figure that can be compared with full-size runs.",
     "subset": "Compare it only with other subset runs of the same shape.",
     "data_parallelism_raised": "Run on the model's full rank count for MLPerf's layout.",
+    "queue_by_threads": "Use bandwidth.direct=true on a file system, where io_uring or Linux AIO is allowed.",
     "threads_reduced": "Raise streaming.memory_limit, or lower streaming.chunk_size.",
     "not_direct": "Use the bandwidth probe to measure direct I/O.",
     "sequential_writes": "Use more ranks on each host to keep more writes in flight.",

@@ -248,16 +248,18 @@ def level_of(measured: Measured) -> float:
 def _settings_of(run: Run) -> Mapping[str, object]:
     """Every run has a label, so that one is also shown against a tool or a release that has none."""
     switch = {"switch command": run.summary.pair.switch} if run.summary.pair and run.summary.pair.switch else {}
-    return run.settings | {"run.label": run.label or "none"} | switch | _syncs(run)
+    return run.settings | {"run.label": run.label or "none"} | switch | _suite_settings(run)
 
 
-def _syncs(run: Run) -> dict[str, bool | None]:
+def _suite_settings(run: Run) -> dict[str, object]:
     """A suite's probes have settings of their own."""
-    return {
-        f"{name}.fsync": syncs_files(run.summary, section)
-        for name, section in (run.summary.acceptance or {}).items()
-        if isinstance(section, MetadataSection) and section.write_bytes
-    }
+    settings: dict[str, object] = {}
+    for name, section in (run.summary.acceptance or {}).items():
+        if not isinstance(section, MetadataSection):
+            settings[f"{name}.queue_depth"] = section.queue_depth or 1
+        elif section.write_bytes:
+            settings[f"{name}.fsync"] = syncs_files(run.summary, section)
+    return settings
 
 
 def _fact_values(runs: list[Run], facts_of: Callable[[Run], Mapping[str, object]]) -> dict[str, set[str]]:

@@ -137,11 +137,12 @@ def size_checkpoint_run(
 def size_run(request: Request, ranks: int, hosts: int, memory_bytes: int | None) -> RunSize:
     # These bring in numpy, which the plan of a checkpoint run does without.
     from dlio_benchmark.workloads.sizing import DataNeed, parts_of, space_needed_bytes
+    from dlio_benchmark.workloads.training.checkpoints import checkpoint_names
     from dlio_benchmark.workloads.training.schedule import schedules_of
-    from dlio_benchmark.workloads.training.workload import checkpoint_names
 
     settings, parts = request.settings, parts_of(request, ranks)
-    if request.workflow.train and (names := checkpoint_names(settings, schedules_of(settings, ranks)["train"].steps)):
+    steps = schedules_of(settings, ranks)["train"].steps if request.workflow.train else 0
+    if steps and (names := checkpoint_names(settings, steps, is_open_ended=bool(settings.run.duration))):
         (plan, _), versions = make_plan(settings, ranks), Versions(settings, len(names))
         space_bytes = sum(map(versions.space_bytes, plan.bytes_by_rank))
         note = f"{versions.keep:,} kept, of {format_size(plan.size_bytes)} each"

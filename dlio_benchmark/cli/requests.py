@@ -194,4 +194,5 @@ def _probe_keys(summary: Summary, kind: str, name: str, config_dir: str | None) 
         return own
     defaults = asdict(getattr(Settings(), kind))
     preset: dict[str, Any] = compose_workload([f"workload={name}"], config_dir).workload.get(kind) or {}
+    preset.pop("queue_depth", None)  # that release had none
     return preset | {key: value for key, value in own.items() if value != defaults.get(key)}

@@ -35,6 +35,7 @@ from dlio_benchmark.workloads.registry import workloads_for
 
 # The default grids:
 _THREADS = ["1", "2", "4", "8"]
+_QUEUE_DEPTHS = ["8", "32", "128"]
 _CALL_SIZES = ["256KiB", "1MiB", "4MiB", "16MiB"]
 _PART_SIZES = ["8MiB", "16MiB", "32MiB"]
 
@@ -159,8 +160,10 @@ def _default_grid(request: Request, first_run: Run) -> dict[str, list[str]]:
     settings, back_end = request.settings, request.settings.storage.back_end
     can_be_direct = back_end.is_buffered and _takes_direct_io(str(first_run.environment.get("storage.location")))
     if request.probes:
-        if not any(isinstance(probe, BandwidthSettings) for probe in request.probes):
+        if not (depths := [probe.queue_depth for probe in request.probes if isinstance(probe, BandwidthSettings)]):
             return {}
+        if min(depths) > 1:  # one thread serves a queue
+            return {"bandwidth.queue_depth": _QUEUE_DEPTHS}
         return {"streaming.threads": _THREADS} | ({"bandwidth.direct": ["false", "true"]} if can_be_direct else {})
     if request.workflow.train:
         grid = {"reader.read_threads": ["2", "4", "8", "16"], "reader.transfer_size": _CALL_SIZES[:3]}
@@ -179,9 +182,13 @@ def _thread_keys(grid: dict[str, list[str]]) -> list[str]:
 
 def _fits_in_memory(request: Request) -> bool:
     streaming = request.settings.streaming
-    sizes = [probe.transfer_size for probe in request.probes if isinstance(probe, BandwidthSettings)]
     threads = streaming.threads or 1
-    return threads == 1 or threads * max(sizes or [streaming.chunk_size or 0]) <= streaming.memory_limit
+    buffers = [
+        (probe.queue_depth if probe.queue_depth > 1 else threads, probe.transfer_size)
+        for probe in request.probes
+        if isinstance(probe, BandwidthSettings)
+    ] or [(threads, streaming.chunk_size or 0)]
+    return all(count == 1 or count * size_bytes <= streaming.memory_limit for count, size_bytes in buffers)
 
 
 def _takes_direct_io(folder: str) -> bool:

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import cast
 
 from msgspec.structs import replace
 
@@ -253,9 +252,9 @@ class Recorder:
         self.progress.update(done)
         self._status.show_progress(done)
 
-    def outline(self, name: str, section: Outline | Json) -> None:
+    def outline(self, name: str, section: Outline) -> None:
         """A section without its phases, so that the spans kept under that name can be shown before the run ends."""
-        self._notes.outlines[name] = cast(Outline, section)
+        self._notes.outlines[name] = section
 
     def note_rate(self, series: str, unit: str, rate: float, seconds: float) -> None:
         """Of one span, for the live figures and a soak's. Call it before `keep`."""

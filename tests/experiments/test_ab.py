@@ -128,6 +128,6 @@ def test_sides_that_never_reach_the_storage_pass_only_by_waiver(ab, tmpfs, flags
 def test_the_one_epoch_takes_the_checkpoint_that_a_later_one_would():
     from dlio_benchmark.cli.requests import read_request
     from dlio_benchmark.experiments.experiment import single_sample
-    from dlio_benchmark.workloads.training.workload import checkpoint_names
+    from dlio_benchmark.workloads.training.checkpoints import checkpoint_names
 
     assert checkpoint_names(single_sample(read_request("", ["workload=unet3d_v100"], None)).settings, steps=3)

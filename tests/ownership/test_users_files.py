@@ -301,7 +301,7 @@ def test_data_among_the_holes_of_an_unfinished_checkpoint_is_looked_for(runner, 
 
 def test_a_file_replaced_before_a_timed_removal_stays(runner):
     mark, gate = runner.folder / "reached", runner.folder / "gate"
-    hold = [{"call": "stat", "path": "file.0.2", "touch": str(mark), "until": str(gate), "times": 1}]
+    hold = [{"call": "open", "path": "file.0.2", "touch": str(mark), "until": str(gate), "times": 1}]
     job = runner.start("dlio", ["mdtest", "-d", runner.data, "-n", 3, "-F", "-C", "-T", "-r"], faults=hold)
     wait_until(mark.exists)
     theirs = plant(runner.data / "metadata.tree/iteration.0/shared/file.0.1", b"REAL")
@@ -342,7 +342,7 @@ def test_each_format_is_recognised_even_as_a_copy(runner, dlio, name):
 
 def test_what_the_releases_wrote_is_ours(runner, dlio):
     for sample in SAMPLES.glob("*-v[0-9]"):
-        if not sample.name.startswith(("result", "lease")):
+        if not sample.name.startswith(("result", "unfinished", "lease")):
             shutil.copytree(sample, runner.data / sample.name, copy_function=shutil.copyfile)
     done = dlio("clean", runner.data, "--yes")
     assert "not ours" not in done.out and not contents(runner.data)

@@ -128,7 +128,11 @@ def test_every_workload_leaves_a_partial_result(runner, dlio, kind):
     else:
         fault = {"call": "pwrite", "path": "random_writes", "errno": "ENOSPC"}
         done = runner.benchmark(
-            "workload=acceptance", "workload.run.scale=0.0002", "workload.bandwidth.transfer_size=64k", faults=[fault]
+            "workload=acceptance",
+            "workload.run.scale=0.0002",
+            "workload.bandwidth.transfer_size=64k",
+            "workload.bandwidth.queue_depth=1",
+            faults=[fault],
         )
     assert done.status == 1 and dlio("report", done.results).status == 0
     assert "Partial result:</b> the run failed" in (runner.folder / "report.html").read_text()

@@ -27,6 +27,7 @@ from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.analysis.verdict import Goal, Judgement, judge, paired_estimate
 from dlio_benchmark.results.schema.phases import Series
+from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.units import counted
 
 _LEAST_RUNS = 2  # at one level; a single run that stands out is no step
@@ -88,7 +89,8 @@ def pair_charts(comparison: Comparison) -> Iterator[Chart]:
 
 def likeness(series: Series) -> str:
     """Equal for series that may share a chart."""
-    return json.dumps([series.name, series.workload, series.engine], sort_keys=True)
+    depth = series.section.queue_depth if isinstance(series.section, BandwidthSection) else None
+    return json.dumps([series.name, series.workload, series.engine, depth or 1], sort_keys=True)
 
 
 def _proposed_ends(history: Measured) -> list[int]:

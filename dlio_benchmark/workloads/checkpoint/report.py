@@ -49,8 +49,7 @@ def report_checkpoints(
 
 
 def outline_checkpoints(context: RunContext, placement: Placement) -> None:
-    if context.is_root:
-        context.recorder.outline("checkpointing", _outline(placement, placement.encoding))
+    context.recorder.outline("checkpointing", _outline(placement, placement.encoding))
 
 
 def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:

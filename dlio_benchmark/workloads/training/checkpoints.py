@@ -27,9 +27,8 @@ class TrainingCheckpoints:
     """Making one, and each method but `report`, is a collective."""
 
     def __init__(self, context: RunContext, names: Names) -> None:
-        self._context, self._names, group = context, names, context.group
-        planned = group.compute(lambda: make_plan(context.settings, context.ranks)) if context.is_root else None
-        plan, notices = group.broadcast(planned)
+        self._context, self._names = context, names
+        plan, notices = context.group.from_root(lambda: make_plan(context.settings, context.ranks), computes=True)
         context.warn_of(notices)
         self._placement = placement_for(context, plan, names)
         self._placement.prepare()

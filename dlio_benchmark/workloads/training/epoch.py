@@ -198,7 +198,7 @@ class Pass:
         context = self._context
         self._step_meter.settle()
         return PassTally(
-            reads=watch.tally(context.rank, context.cluster.host_index[context.rank]),
+            reads=watch.tally(context.rank, context.place.host_index),
             step_seconds=self._step_meter.latency,
             ranks=1,
             utilisation=self._compute_seconds / self._counted_seconds,

@@ -33,13 +33,6 @@ def refuse_scale(settings: Settings) -> None:
 
 
 class Generation(Workload):
-    makes_data_for_others = True
-
-    def is_asked_for(self) -> bool:
-        """A run that also trains makes its data through `Training`, which needs the same claim on the folder."""
-        workflow = self.request.workflow
-        return workflow.generate_data and not workflow.train and bool(_splits_of(self.settings))
-
     def check(self, ranks: int) -> None:
         refuse_scale(self.settings)
 
@@ -56,7 +49,7 @@ class Generation(Workload):
         self._tuning = tune(
             replace(settings.streaming, threads=threads),
             storage.traits,
-            context.cluster.own_cpus(context.rank),
+            context.place.cpus,
             largest_bytes,
         )
         require_buffer_memory(context, self._tuning)

@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dlio_benchmark.config.schema import Settings
-from dlio_benchmark.extras import require_engine
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.streaming import Tuning, tune
 from dlio_benchmark.ownership.claim import Claim
@@ -28,7 +27,6 @@ from dlio_benchmark.workloads.training.schedule import schedules_of, share_of
 from dlio_benchmark.workloads.training.stored_files import SCOPE, FoundSplit, claim_dataset, find_data, remove_if_ours
 
 if TYPE_CHECKING:
-    from dlio_benchmark.workloads.checkpoint.plan import Names
     from dlio_benchmark.workloads.training.checkpoints import TrainingCheckpoints
 
 _MOST_AUTOMATIC_THREADS = 8
@@ -36,13 +34,12 @@ _SWITCH_SECONDS = 0.0005  # how long a reader may keep the interpreter from a st
 
 
 class Training(Workload):
-    def is_asked_for(self) -> bool:
-        return self.request.workflow.train
-
     def check(self, ranks: int) -> None:
         schedules_of(self.settings, ranks)
         refuse_scale(self.settings)
         if self.settings.workflow.checkpoint:
+            from dlio_benchmark.workloads.checkpoint.engines import require_engine
+
             require_engine(self.settings.run.engine)
 
     def rate_names(self) -> list[str]:
@@ -125,7 +122,7 @@ class Training(Workload):
     def _tune(self) -> Tuning:
         context, reader, traits = self._context, self.settings.reader, self._storage.traits
         if reader.read_threads == 1:  # as in DLIO, that leaves the choice to the benchmark
-            cpus = int(context.cluster.own_cpus(context.rank))
+            cpus = int(context.place.cpus)
             threads = min(max(cpus, traits.least_threads), _MOST_AUTOMATIC_THREADS)
         else:
             threads = max(1, reader.read_threads)
@@ -139,7 +136,7 @@ class Training(Workload):
     def _prepare_checkpoints(self) -> TrainingCheckpoints | None:
         from dlio_benchmark.workloads.training import checkpoints
 
-        steps, is_open_ended = self._schedules["train"].steps, bool(self._epochs.soak_seconds)
+        steps, is_open_ended = self._schedules["train"].steps, self._epochs.is_open_ended
         if names := checkpoints.checkpoint_names(self.settings, steps, is_open_ended):
             return checkpoints.TrainingCheckpoints(self._context, names)
         self._context.warn(
@@ -167,13 +164,3 @@ class Training(Workload):
         tally = one_pass.run(partial(checkpoints.save_if_due, epoch) if checkpoints else None)
         if context.is_root:
             self._record.add(name, epoch, tally, one_pass.own_steps)
-
-
-def checkpoint_names(settings: Settings, steps: int) -> Names:
-    """For `dlio plan`."""
-    from dlio_benchmark.workloads.training import checkpoints
-
-    return checkpoints.checkpoint_names(settings, steps, bool(settings.run.duration))
-
-
-WORKLOADS = (Generation, Training)
