@@ -15,7 +15,7 @@ from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.results.schema.phases import Record
 from dlio_benchmark.units import MIB, format_size
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History, digests_of_each
-from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
+from dlio_benchmark.workloads.checkpoint.manifests import mark_files_as_read
 
 _INCREMENTAL_METHODS = ("basic", "list", "tree")
 _MEMORY_BYTES_PER_CHUNK = 300  # at most: 72 stay for each new chunk, and the rest is working space

@@ -22,7 +22,7 @@ from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_ord
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, digests_of_each
-from dlio_benchmark.workloads.checkpoint.read_marks import mark_files_as_read
+from dlio_benchmark.workloads.checkpoint.manifests import mark_files_as_read
 
 _FORMAT = "dlio_benchmark tree"
 _VERSION = 2

@@ -15,9 +15,15 @@ from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_of
 from dlio_benchmark.workloads.checkpoint.footprint import Versions
-from dlio_benchmark.workloads.checkpoint.manifests import ChainLink, Manifest, PlannedCheckpoints, key_in, stored_names
+from dlio_benchmark.workloads.checkpoint.manifests import (
+    ChainLink,
+    Manifest,
+    PlannedCheckpoints,
+    key_in,
+    read_mark_in,
+    stored_names,
+)
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
-from dlio_benchmark.workloads.checkpoint.read_marks import read_mark_in
 
 
 @dataclass(frozen=True)

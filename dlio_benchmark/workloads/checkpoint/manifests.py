@@ -2,29 +2,41 @@
 
 It is stored as `writing` before any data, and replaced by `complete` only once every rank is durable. So a
 checkpoint with data and no manifest is another tool's, never one of ours that was cut off.
+
+A second file beside it marks a checkpoint that has been read, so that no later job takes its own read for the first.
 """
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
+from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import MAX_RANKS, IncrementalSettings, Model, RunSettings
-from dlio_benchmark.errors import CorruptError
+from dlio_benchmark.errors import BenchmarkError, CorruptError, StorageError
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.documents import Count, Format, check_hosts, checked_recipe
+from dlio_benchmark.io.storage.posix import PosixStorage
+from dlio_benchmark.ownership.proof import KnownBytes, ListedFile
 from dlio_benchmark.workloads.checkpoint.footprint import footprint_of
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, Plan, check_limits, checkpoint_order
 
 FILE_NAME = ".manifest.json"
 SCOPE = "checkpoints"  # of the lease on their folder
 _DATA_FILE = re.compile(r"_states(-\d+)?\.pt$|^rank_\d+\.delta$")
+_READ_MARK_NAME = ".dlio-read"
+_READ_MARK = b'{"format":"dlio_benchmark read mark","version":1}\n'
 
 
 @dataclass(frozen=True)
@@ -129,6 +141,38 @@ def stored_names(storage: Storage) -> list[str]:
 def holds_checkpoint(storage: Storage, name: str) -> bool:
     """A folder may be left with nothing but someone else's files in it."""
     return any(file == FILE_NAME or _DATA_FILE.search(file) for file in storage.list(name))
+
+
+def mark_as_read(storage: Storage, found: Iterable[Manifest], is_inside: bool = False) -> set[str]:
+    """Returns the first checkpoint of each chain that had no mark. `is_inside` if the storage is one checkpoint.
+
+    Only a shared checkpoint of several hosts can be read on another. Before version 3, readers left no mark.
+    """
+    unread = set()
+    for name in {each.chain[0] for each in found if len(each.hosts) > 1 and each.series and not each.local_ranks}:
+        key = _READ_MARK_NAME if is_inside else key_in(name, _READ_MARK_NAME)
+        with contextlib.suppress(StorageError):  # on read-only storage, nothing is known of earlier reads
+            storage.refresh(key)
+            if not storage.status(key):
+                storage.add(key, _READ_MARK)
+                unread.add(name)
+    return unread
+
+
+def mark_files_as_read(paths: Iterable[Path]) -> None:
+    """For a tool that reads any files on this host. Only a checkpoint that this host helped to write gets a mark."""
+    for folder in {path.parent for path in paths}:
+        storage = PosixStorage(str(folder), Activity())
+        with contextlib.suppress(BenchmarkError):
+            if (found := load(storage, "")) and socket.gethostname() in found.hosts:
+                mark_as_read(storage, [found], is_inside=True)
+
+
+def read_mark_in(folder: str) -> ListedFile:
+    def fill(out: Buffer, offset: int) -> None:
+        out[:] = np.frombuffer(_READ_MARK, np.uint8)[offset:][: len(out)]
+
+    return ListedFile(key_in(folder, _READ_MARK_NAME), lambda: KnownBytes(fill, len(_READ_MARK), cut_off=True))
 
 
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]

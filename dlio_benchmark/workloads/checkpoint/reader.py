@@ -14,8 +14,8 @@ from dlio_benchmark.runtime.timing import observer_of, time_span
 from dlio_benchmark.trust.other_host import Shift
 from dlio_benchmark.workloads.checkpoint.encoding import Restore, Tier, encoding_of
 from dlio_benchmark.workloads.checkpoint.encoding.full import unchecked_reading_steps
-from dlio_benchmark.workloads.checkpoint.placement.base import Placement
-from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
+from dlio_benchmark.workloads.checkpoint.manifests import mark_as_read
+from dlio_benchmark.workloads.checkpoint.placement import Placement
 from dlio_benchmark.workloads.checkpoint.search import RestorePoint
 
 

@@ -12,7 +12,7 @@ from dlio_benchmark.trust.levels import trust_table
 from dlio_benchmark.units import GIB, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.encoding import Encoding, encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest
-from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.placement import Placement
 from dlio_benchmark.workloads.checkpoint.record import dedup_ratio
 
 _HEADINGS = ["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 call", "peak RSS"]

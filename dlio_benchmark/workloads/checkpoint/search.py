@@ -16,7 +16,7 @@ from dlio_benchmark.units import counted
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import encoding_for, encoding_of
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, holds_checkpoint, require_whole, stored_names
-from dlio_benchmark.workloads.checkpoint.placement.base import Placement, require_encoding_memory
+from dlio_benchmark.workloads.checkpoint.placement import Placement, require_encoding_memory
 from dlio_benchmark.workloads.checkpoint.plan import Plan, checkpoint_order
 
 

@@ -17,9 +17,8 @@ from dlio_benchmark.ownership.lease import SoleLeases
 from dlio_benchmark.units import counted, format_size
 from dlio_benchmark.workloads.checkpoint import manifests
 from dlio_benchmark.workloads.checkpoint.encoding import Tier, encoding_of
-from dlio_benchmark.workloads.checkpoint.manifests import SCOPE, Manifest, holds_checkpoint, stored_names
+from dlio_benchmark.workloads.checkpoint.manifests import SCOPE, Manifest, holds_checkpoint, mark_as_read, stored_names
 from dlio_benchmark.workloads.checkpoint.plan import Names, checkpoint_order
-from dlio_benchmark.workloads.checkpoint.read_marks import mark_as_read
 
 _MOST_NAMED = 1000  # for each run
 

@@ -120,7 +120,11 @@ def test_a_rank_that_leads_nothing_touches_only_its_own_files_and_seldom(runner,
         files = [re.search(r"img_(\d+)_of", name) for name in inside]
         assert all(files) and {int(file[1]) for file in files} == set(own), inside
         assert sum(name.startswith(str(data_folder)) for name in names) <= 8 * len(own)
-        assert not [name for name in names if re.search(r"training/(__pycache__/)?(checkpoints|record)\.", name)]
+        assert not [
+            name
+            for name in names
+            if re.search(r"training/(__pycache__/)?(checkpoints|record)\.|workloads/checkpoint/", name)
+        ]
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(0, 100 / 3), (2, 50), (4, 100)])

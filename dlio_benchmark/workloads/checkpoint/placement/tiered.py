@@ -21,7 +21,7 @@ from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
 from dlio_benchmark.units import GIB, counted, format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint.encoding import Tier
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
-from dlio_benchmark.workloads.checkpoint.placement.base import Placement
+from dlio_benchmark.workloads.checkpoint.placement import Placement
 from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
 
