@@ -10,8 +10,8 @@ from typing import Any
 from benchmarks.harness import LAB, Bench, run
 from dlio_benchmark import machine
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.trust.counters.observer import Observer
 from dlio_benchmark.trust.counters.route import over_network, route_to_folder
-from dlio_benchmark.trust.observer import Observer
 
 _LABS: dict[str, list[object]] = {
     "disk": [],

@@ -133,8 +133,7 @@ def main(ranks, folder, *command_lines):
     with (
         mock.patch("dlio_benchmark.ownership.claim.Fence", lambda *_, **__: None),
         mock.patch("dlio_benchmark.workloads.runner.forget_earlier_runs", lambda: None),
-        mock.patch("dlio_benchmark.trust.observer.time", no_pause),
-        mock.patch("dlio_benchmark.trust.counters.trial.time", no_pause),
+        mock.patch("dlio_benchmark.trust.counters.observer.time", no_pause),
         ThreadPoolExecutor(1) as thread,  # storage refuses the main thread
     ):
         figures = thread.submit(costs, int(ranks), folder, command_lines).result()

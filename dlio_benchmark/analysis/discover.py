@@ -19,8 +19,7 @@ from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio, ior, mdtest
-from dlio_benchmark.results.foreign.peer import parsing, split_at, without_tags
+from dlio_benchmark.results.foreign import dlio, ior, mdtest, parsing, split_at, without_tags
 from dlio_benchmark.results.jsonfile import read_json
 from dlio_benchmark.results.partial import read_failure_message, read_partial_summary
 from dlio_benchmark.results.schema.summary import to_json

@@ -27,7 +27,7 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.results.folder import SUMMARY, make_numbered
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
-from dlio_benchmark.workloads.registry import workloads_for
+from dlio_benchmark.workloads.base import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
 
 T = TypeVar("T")

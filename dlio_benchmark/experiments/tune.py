@@ -31,7 +31,7 @@ from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.summary import Sweep
 from dlio_benchmark.results.schema.training import WALL_SAMPLES
 from dlio_benchmark.runtime.request import Request
-from dlio_benchmark.workloads.registry import workloads_for
+from dlio_benchmark.workloads.base import workloads_for
 
 # The default grids:
 _THREADS = ["1", "2", "4", "8"]

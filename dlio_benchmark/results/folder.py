@@ -1,4 +1,4 @@
-"""A run's result folder: the files that mlpstorage requires, and nothing stale among them.
+"""A run's result folder: the files that mlpstorage requires, how ours are recognised, and nothing stale among them.
 
 A file is moved, replaced or added to only if its content shows that a benchmark wrote it.
 """
@@ -16,8 +16,6 @@ from typing import Any
 
 from dlio_benchmark.config.redact import redact, redact_text
 from dlio_benchmark.io.output_files import append, move, write_atomically
-from dlio_benchmark.results import signatures
-from dlio_benchmark.results.signatures import is_foreign, is_signed
 
 SUMMARY = "summary.json"
 FAILURE = "failure.json"
@@ -25,12 +23,53 @@ UNFINISHED = "unfinished.json"  # there while a run lasts, and afterwards only i
 EPOCH_STATS = "0_per_epoch_stats.json"
 RANK_OUTPUT = "0_output.json"
 
+_YAML_MARK = "# Written by dlio_benchmark\n"
+_LOG_MARK = "Written by dlio_benchmark"
+
+_HEAD_BYTES = 64 * 1024
+
+_STAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{6})?"
+_LOG_LINES = r"Results: [^\n]+ \(on |warning \[\w+\]: |error: rank \d+ on host |memory: [^\n]+ a rank\n"
+_SECTIONS = "model|framework|workflow|dataset|checkpoint|run|bandwidth|metadata"
+
+
+def _signature(*alternatives: str) -> re.Pattern[bytes]:
+    return re.compile("|".join(alternatives).encode(), re.DOTALL)
+
+
+# How each file begins when this benchmark or DLIO wrote it, since a name alone proves nothing.
+# Where there are several, the first is today's. The others are DLIO's, and those of releases that left no mark.
+_SUMMARY_START = _signature(
+    r'\{\s*("trust":\s*\{[^{}]*\},\s*)?'
+    rf'"start":\s*"{_STAMP}"(?=.*"metric":).*"(num_accelerators|train_au_percentage)":'
+)
+_NOTES_START = _signature(r'\{\s*"schema_version":\s*\d+,\s*"tool":\s*\{\s*"name":\s*"dlio_benchmark"')
+_EPOCH_STATS_START = _signature(rf'\{{\s*"\d+":\s*\{{\s*"start":\s*"{_STAMP}"', r"\{\}\n\Z")
+_RANK_OUTPUT_START = _signature(
+    r'\{\s*"num_accelerators":\s*\d+,\s*"num_hosts":',
+    r'\{\s*"host_memory_GB":',
+    r'\{\s*"\d+":\s*\{\s*"load":\s*\{',
+)
+_LOG_START = _signature(
+    rf"{_STAMP} {_LOG_MARK}\n",
+    rf"(?={_STAMP} )(.*\n)?{_STAMP} ({_LOG_LINES})",
+    rf"(?=\[[A-Z]+\] )(.*\n)?\[[A-Z]+\] {_STAMP} Running DLIO ",
+)
+_CONFIG_START = _signature(
+    _YAML_MARK,
+    rf"workload:(?=.*\n  ({_SECTIONS}):)\n( [^\n]*\n)+\Z",  # config.yaml
+    r"(- [^\n]*\n)*- \+*workload[=.]",  # overrides.yaml
+    r"hydra:\n  run:\n    dir: [^\n]*\n( {6}[^\n]*\n)*  output_subdir: [^\n]*\n\Z",  # hydra.yaml
+    r"hydra:\n.*(name: dlio_benchmark|path: dlio_benchmark\.configs)\n",
+)
+
+
 _SIGNATURES = {
-    SUMMARY: signatures.SUMMARY,
-    FAILURE: signatures.NOTES,
-    UNFINISHED: signatures.NOTES,
-    EPOCH_STATS: signatures.EPOCH_STATS,
-    RANK_OUTPUT: signatures.RANK_OUTPUT,
+    SUMMARY: _SUMMARY_START,
+    FAILURE: _NOTES_START,
+    UNFINISHED: _NOTES_START,
+    EPOCH_STATS: _EPOCH_STATS_START,
+    RANK_OUTPUT: _RANK_OUTPUT_START,
 }
 _RANK_FILE = re.compile(r"\d+(_per_epoch_stats|_output)\.json")  # DLIO leaves these for every rank
 
@@ -58,9 +97,7 @@ class ResultFolder:
         self.path = Path(path)
         self.is_open = False
         self._log_name, self._config_files, self._numbered = log_name or "dlio.log", config_files, numbered
-        self._signatures = (
-            _SIGNATURES | {self._log_name: signatures.LOG} | dict.fromkeys(config_files, signatures.CONFIG)
-        )
+        self._signatures = _SIGNATURES | {self._log_name: _LOG_START} | dict.fromkeys(config_files, _CONFIG_START)
 
     def obstacle(self) -> Path | None:
         """A file of someone else's that has a name which the run needs. It changes nothing."""
@@ -87,7 +124,7 @@ class ResultFolder:
         self._move_earlier_run_aside()
         for name, content in self._config_files.items():
             (self.path / name).parent.mkdir(exist_ok=True)
-            write_atomically(self.path / name, (signatures.YAML_MARK + content).encode())
+            write_atomically(self.path / name, (_YAML_MARK + content).encode())
         self.log("")
         self.is_open = True
 
@@ -115,7 +152,7 @@ class ResultFolder:
     def log(self, text: str) -> None:
         path, now = self._own(self._log_name), datetime.now().isoformat()
         is_new, text = not path.exists(), redact_text(text)
-        lines = [signatures.LOG_MARK, *text.splitlines()] if is_new else text.splitlines()
+        lines = [_LOG_MARK, *text.splitlines()] if is_new else text.splitlines()
         content = "".join(f"{now} {line}\n" for line in lines if line).encode(errors="backslashreplace")
         (write_atomically if is_new else append)(path, content)  # a log never lacks its mark
 
@@ -143,7 +180,7 @@ class ResultFolder:
             earlier = {}  # another run's, in a folder that rank 0's host does not share
         if earlier.get("error", {}).get("rank") is not None:
             return False
-        if is_signed(self.path / SUMMARY, signatures.SUMMARY):  # the fault came just as it was being written
+        if is_signed(self.path / SUMMARY, _SUMMARY_START):  # the fault came just as it was being written
             names = (f"{SUMMARY}.withdrawn{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
             move(self.path / SUMMARY, next(self.path / name for name in names if not os.path.lexists(self.path / name)))
         write_json(self._own(FAILURE), earlier | failure)
@@ -157,7 +194,7 @@ class ResultFolder:
         return path
 
     def _remove_notes(self) -> None:
-        if is_signed(self.path / UNFINISHED, signatures.NOTES):
+        if is_signed(self.path / UNFINISHED, _NOTES_START):
             (self.path / UNFINISHED).unlink(missing_ok=True)
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -169,3 +206,19 @@ class ResultFolder:
 
 def _in_the_way(path: Path) -> OSError:
     return OSError(errno.EEXIST, f"{path} is in the way, and the benchmark did not write it")
+
+
+def is_signed(path: Path, signature: re.Pattern[bytes]) -> bool:
+    """A link, or a file that this user cannot read, is not ours."""
+    if os.path.islink(path) or not os.path.isfile(path):
+        return False
+    try:
+        with path.open("rb") as file:
+            return bool(signature.match(file.read(_HEAD_BYTES)))
+    except (PermissionError, FileNotFoundError):
+        return False
+
+
+def is_foreign(path: Path, signature: re.Pattern[bytes]) -> bool:
+    """Whether something has that name, and is not ours."""
+    return not is_signed(path, signature) and os.path.lexists(path)

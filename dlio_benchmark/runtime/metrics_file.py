@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io.output_files import write_atomically
-from dlio_benchmark.results.signatures import is_foreign
+from dlio_benchmark.results.folder import is_foreign
 from dlio_benchmark.units import GIB
 
 if TYPE_CHECKING:  # the kill reporter uses this module, and must stay small

@@ -7,8 +7,7 @@ from operator import add
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
 from dlio_benchmark.runtime.context import RunContext
-from dlio_benchmark.trust.counters.trial import show_counters
-from dlio_benchmark.trust.observer import Observer
+from dlio_benchmark.trust.counters.observer import Observer, show_counters
 from dlio_benchmark.units import format_size
 
 PAUSE = "the pause between checkpoints"

@@ -26,7 +26,7 @@ from dlio_benchmark.ownership.proof import (
     foreign_manifests,
     own_uploads,
 )
-from dlio_benchmark.trust.counters.trial import TRIAL_BYTES
+from dlio_benchmark.trust.counters.observer import TRIAL_BYTES
 from dlio_benchmark.workloads.bandwidth import pattern
 from dlio_benchmark.workloads.bandwidth.files import WrittenFiles
 from dlio_benchmark.workloads.checkpoint import manifests as checkpoint_manifest

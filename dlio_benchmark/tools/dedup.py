@@ -14,7 +14,7 @@ from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_ord
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.results.schema.phases import Record
 from dlio_benchmark.units import MIB, format_size
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History, digests_of_each
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import History, digests_of_each
 from dlio_benchmark.workloads.checkpoint.manifests import mark_files_as_read
 
 _INCREMENTAL_METHODS = ("basic", "list", "tree")

@@ -21,7 +21,7 @@ from dlio_benchmark.io.output_files import write_atomically
 from dlio_benchmark.io.tensorfiles.source import TensorReader, TensorSet, in_order, raw_tensor, tensor_sets_under
 from dlio_benchmark.io.tensorfiles.tensor import Tensor
 from dlio_benchmark.units import KIB
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, digests_of_each
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import DIGEST, Digests, digests_of_each
 from dlio_benchmark.workloads.checkpoint.manifests import mark_files_as_read
 
 _FORMAT = "dlio_benchmark tree"

@@ -21,8 +21,7 @@ from dlio_benchmark.runtime.job_status import JobStatus
 from dlio_benchmark.runtime.recorder import Recorder, require_free_result_folder
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.terminal import tell
-from dlio_benchmark.workloads.base import Workload
-from dlio_benchmark.workloads.registry import workloads_for
+from dlio_benchmark.workloads.base import Workload, workloads_for
 
 
 def run_job(program: str, job: Callable[["Runner"], int]) -> int:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import History, digests_of
+from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import History, digests_of
 
 # A letter for each chunk. Then: basic's chunks, list's and tree's chunks, and for list and for tree the first
 # entries, shifted entries and metadata bytes.

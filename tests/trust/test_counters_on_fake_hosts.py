@@ -13,10 +13,10 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.posix import PosixStorage
 from dlio_benchmark.measure.statscounter import Stopwatch
 from dlio_benchmark.results.schema.phases import Phase
-from dlio_benchmark.trust import counters, observer
-from dlio_benchmark.trust.counters import links, trial
+from dlio_benchmark.trust import counters
+from dlio_benchmark.trust.counters import links, observer
+from dlio_benchmark.trust.counters.observer import Trial
 from dlio_benchmark.trust.counters.route import route_to
-from dlio_benchmark.trust.counters.trial import Trial
 from dlio_benchmark.trust.rules import Evidence, judge
 
 MIB = 2**20
@@ -39,7 +39,7 @@ class Kernel:
         monkeypatch.setattr(counters, "ROOT", root)
         monkeypatch.setattr(links, "shaped_rates", dict)
         monkeypatch.setattr(socket, "if_nametoindex", lambda name: 1 + list(self._interfaces).index(name))
-        monkeypatch.setattr(trial, "IDLE_SECONDS", 0.001)
+        monkeypatch.setattr(observer, "IDLE_SECONDS", 0.001)
         self.interface("lo")
 
     def write(self, path, text=""):
@@ -284,7 +284,7 @@ def test_other_traffic_cannot_pass_a_trial(kernel, monkeypatch):
     kernel.interface("eth0")
     now = iter([0, 0.001])
     monkeypatch.setattr(
-        trial, "time", SimpleNamespace(sleep=lambda _: kernel.interface("eth0", MIB), monotonic=now.__next__)
+        observer, "time", SimpleNamespace(sleep=lambda _: kernel.interface("eth0", MIB), monotonic=now.__next__)
     )
     assert not kernel.route("beegfs", lambda moved: kernel.interface("eth0", 2 * moved)).counters
 
@@ -382,4 +382,4 @@ def test_a_trial_writes_4_mib_and_leaves_nothing(tmp_path):
     storage, sizes = PosixStorage(str(tmp_path), Activity()), []
     remove = storage.remove
     storage.remove = lambda key: (sizes.append(storage.size(key)), remove(key))
-    assert trial._write(storage) and sizes == [4 * MIB] and not os.listdir(tmp_path)
+    assert observer._write(storage) and sizes == [4 * MIB] and not os.listdir(tmp_path)

@@ -6,7 +6,7 @@ from support import settings_of
 from dlio_benchmark.config.schema import BandwidthSettings
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.runtime.request import Request
-from dlio_benchmark.workloads.registry import workloads_for
+from dlio_benchmark.workloads.base import workloads_for
 
 
 def request_for(**workflow):

@@ -12,7 +12,7 @@ from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.results.foreign.peer import parsing, positive
+from dlio_benchmark.results.foreign import parsing, positive
 from dlio_benchmark.results.jsonfile import Json, read_json
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool

@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import IOR_VALUE_LETTERS, directives_in, flags_in
-from dlio_benchmark.results.foreign.peer import peer_summary, positive, refuse_failed_calls, settings_of_api, words_of
+from dlio_benchmark.results.foreign import peer_summary, positive, refuse_failed_calls, settings_of_api, words_of
 from dlio_benchmark.results.jsonfile import Json, parse_json
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection

@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS, flags_in, peer_size
-from dlio_benchmark.results.foreign.peer import peer_summary, refuse_failed_calls, settings_of_api, split_at, words_of
+from dlio_benchmark.results.foreign import peer_summary, refuse_failed_calls, settings_of_api, split_at, words_of
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
 

@@ -18,7 +18,7 @@ from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.runtime.cold import make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import start_progress
-from dlio_benchmark.trust.observer import Observer
+from dlio_benchmark.trust.counters.observer import Observer
 from dlio_benchmark.workloads.training.dataset.loader import Dataset, Loader, Share
 from dlio_benchmark.workloads.training.schedule import Schedule
 

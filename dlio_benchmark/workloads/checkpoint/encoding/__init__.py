@@ -3,24 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from dlio_benchmark.config.schema import IncrementalSettings, RunSettings
 from dlio_benchmark.extras import load_class
 from dlio_benchmark.io.storage.base import Storage
-from dlio_benchmark.io.streaming import Streamer
-from dlio_benchmark.measure.statscounter import TimedStep
+from dlio_benchmark.io.streaming import Streamer, checker
+from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.ownership.proof import ListedFile
+from dlio_benchmark.ownership.proof import Content, KnownBytes, ListedFile
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.workloads import checkpoint
 from dlio_benchmark.workloads.checkpoint.engines import ENGINES
 from dlio_benchmark.workloads.checkpoint.footprint import METHODS, Footprint, footprint_of
-from dlio_benchmark.workloads.checkpoint.manifests import Manifest
-from dlio_benchmark.workloads.checkpoint.plan import Plan
+from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in
+from dlio_benchmark.workloads.checkpoint.plan import File, Plan
 
-_BY_METHOD = {"full": "encoding.full:Full"} | dict.fromkeys(METHODS, "encoding.incremental.encoding:Incremental")
+_BY_METHOD = {"full": "encoding:Full"} | dict.fromkeys(METHODS, "encoding.incremental.encoding:Incremental")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,58 @@ class Encoding(ABC):
         """All that a restart reads, oldest first."""
         files = sorted(self.file_names(manifest.plan, [rank]))
         return [f"{name}/{file}" for name in manifest.chain for file in files]
+
+
+class Full(Encoding):
+    """Every rank writes the model's files, with DLIO's names and sizes."""
+
+    needs_manifest = False
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    def file_names(self, plan: Plan, ranks: Iterable[int]) -> set[str]:
+        return plan.file_names(ranks)
+
+    def writer(self, tier: Tier, rank: int, durable: bool) -> RankWriter:
+        def step_for(manifest: Manifest) -> TimedStep:
+            files = [(file, manifest.payload_of(file.name)) for file in manifest.plan.files_of(rank)]
+
+            def write(watch: Stopwatch) -> None:
+                for file, payload in files:
+                    key = key_in(manifest.name, file.name)
+                    tier.streamer.write(tier.storage, key, file.size_bytes, payload.fill, durable, watch)
+
+            return write
+
+        return step_for
+
+    def file_sizes(self, plan: Plan, rank: int, written_bytes: int) -> dict[str, int]:
+        return dict(plan.files_of(rank))
+
+    def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
+        steps: list[TimedStep] = []
+        for name, size_bytes in manifest.plan.files_of(rank):
+            check = checker(manifest.payload_of(name), verify)
+            steps.append(partial(tier.streamer.read, tier.storage, key_in(folder, name), size_bytes, check))
+        return steps
+
+    def listed_files(self, folder: str, manifest: Manifest, rank: int) -> list[ListedFile]:
+        def content_of(file: File) -> Content:
+            return KnownBytes(manifest.payload_of(file.name).fill, file.size_bytes, cut_off=not manifest.complete)
+
+        return [
+            ListedFile(key_in(folder, file.name), partial(content_of, file)) for file in manifest.plan.files_of(rank)
+        ]
+
+
+def unchecked_reading_steps(tier: Tier, folder: str, plan: Plan, rank: int) -> list[TimedStep]:
+    """For a checkpoint with no manifest, such as DLIO's."""
+    return [
+        partial(tier.streamer.read, tier.storage, key_in(folder, name), size_bytes, None)
+        for name, size_bytes in plan.files_of(rank)
+    ]
 
 
 def encoding_for(settings: IncrementalSettings, engine: str, is_asynchronous: bool = False) -> Encoding:

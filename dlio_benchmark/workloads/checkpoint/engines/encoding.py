@@ -72,7 +72,7 @@ class RealTensors(Encoding):
         self.engine_name = plan.engine + (" async" if context.settings.run.engine_async else "")
         context.activity.enter("loading PyTorch")
         context.run(lambda: importlib.import_module("torch"))  # it takes seconds, so not on the main thread
-        from dlio_benchmark.workloads.checkpoint.engines.state import RankState
+        from dlio_benchmark.workloads.checkpoint.engines.libraries import RankState
 
         self._state = RankState(context, plan, storage)
 

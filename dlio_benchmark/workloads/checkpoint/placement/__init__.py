@@ -13,7 +13,7 @@ from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase, CheckpointSection, CheckpointSpan
 from dlio_benchmark.runtime.context import RunContext, require_buffer_memory
 from dlio_benchmark.runtime.timing import observer_of, pause, time_span
-from dlio_benchmark.trust.observer import Observer
+from dlio_benchmark.trust.counters.observer import Observer
 from dlio_benchmark.trust.other_host import OtherHosts, Tail
 from dlio_benchmark.workloads.checkpoint.encoding import Encoding, Tier, encoding_for
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder, stored_checkpoints
@@ -107,7 +107,7 @@ class Placement(ABC):
         self.other_hosts = OtherHosts(self._context.group, self._context.place, storage)
         self.is_shared = not claim or claim.is_shared
         if self._context.is_root:
-            from dlio_benchmark.workloads.checkpoint.record import SaveRecord
+            from dlio_benchmark.workloads.checkpoint.report import SaveRecord
 
             self.record = SaveRecord(self._context, self.persistent.streamer.tuning)
         require_encoding_memory(self._context, self.plan, self.encoding, len(self.names))

@@ -1,32 +1,51 @@
 """Checkpoints go to scratch, and a drain copies them to their folder. In async mode training waits only for scratch."""
 
+import queue
+import threading
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from operator import add
 from statistics import fmean
 
 from dlio_benchmark.config.schema import StorageSettings, TieringSettings
-from dlio_benchmark.errors import InputError
+from dlio_benchmark.errors import BenchmarkError, Cancelled, InputError
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.storage.base import Storage, true_location, worker_only
 from dlio_benchmark.machine import same_file_system
 from dlio_benchmark.measure.clock import clock
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
+from dlio_benchmark.mpi.background import BackgroundBarrier
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.ownership.claim import Claim
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection, TieringFigures
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import PAUSE, start_progress, tally_of
+from dlio_benchmark.trust.counters.observer import Observer
 from dlio_benchmark.units import GIB, counted, format_seconds, format_size
 from dlio_benchmark.workloads.checkpoint.encoding import Tier
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFolder
 from dlio_benchmark.workloads.checkpoint.placement import Placement
-from dlio_benchmark.workloads.checkpoint.placement.drain import Drain, DrainOrder
 from dlio_benchmark.workloads.checkpoint.plan import Names, Plan
 
 _POLL_SECONDS = 0.05
 _SCRATCH_SHARE = 0.25  # of streaming.memory_limit; local calls need smaller buffers than remote ones
+
+
+@dataclass(frozen=True)
+class _DrainOrder:
+    number: int
+    sizes: dict[str, int]  # of this rank's files, by key
+    asked_at: float
+
+
+@dataclass(frozen=True)
+class _Drained:
+    watch: Stopwatch  # from when the checkpoint was asked for, until this rank's copy was durable
+    copy_started: float
+    committed_at: float
 
 
 @dataclass(frozen=True)
@@ -156,7 +175,7 @@ class Tiered(Placement):
         storage = context.open_storage(context.settings.checkpoint.checkpoint_folder, activity=barrier.activity)
         storage.adapt(claim.abilities)
         persistent = Tier(storage, self.persistent.streamer)
-        self._drain = Drain(barrier, scratch, persistent, self.folder, self.is_durable, self._observer)
+        self._drain = _Drain(barrier, scratch, persistent, self.folder, self.is_durable, self._observer)
         context.group.defer(self._drain.close)
 
     @property
@@ -167,7 +186,7 @@ class Tiered(Placement):
         written_bytes = watch.settled_bytes()
         sizes = self.encoding.file_sizes(self.plan, self._context.rank, written_bytes)
         sizes_by_key = {f"{self.names[number]}/{file}": size_bytes for file, size_bytes in sizes.items()}
-        self._drain.submit(DrainOrder(number, sizes_by_key, asked_at))
+        self._drain.submit(_DrainOrder(number, sizes_by_key, asked_at))
         self._submitted_bytes += written_bytes
 
     def _clear_scratch(self) -> None:
@@ -233,3 +252,103 @@ def _tiering_notices(section: CheckpointSection) -> Iterator[Notice]:
     if waits := [save.drain_wait_seconds for save in section.saves if save.drain_wait_seconds]:
         waited = f"{counted(len(waits), 'checkpoint')} waited {format_seconds(sum(waits))} in all for room in scratch"
         yield Notice("drain_behind", f"The drain could not keep up: {waited}.")
+
+
+class _Drain:
+    """The background copy from scratch to the checkpoint folder: one checkpoint at a time, with all ranks in step.
+
+    It does all of the work in that folder, manifests and removals too, so training never waits on the slow tier.
+    Its failure is raised on the main thread.
+    """
+
+    def __init__(
+        self,
+        barrier: BackgroundBarrier,
+        scratch: Storage,
+        persistent: Tier,
+        folder: CheckpointFolder,
+        durable: bool,
+        observer: Observer,
+    ) -> None:
+        self.activity = barrier.activity
+        self.finished: dict[int, _Drained] = {}  # by number, until the caller takes them
+        self.finished_count = self._submitted_count = 0
+        self._barrier, self._scratch, self._durable = barrier, scratch, durable
+        self._observer = observer
+        self._folder = folder.worked_by(barrier, persistent.storage)
+        self._storage, self._streamer = persistent.storage, persistent.streamer.reporting_to(barrier.activity)
+        self._orders: queue.SimpleQueue[_DrainOrder | None] = queue.SimpleQueue()
+        self._progress = threading.Condition()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, order: _DrainOrder) -> None:
+        with self._progress:
+            self._submitted_count += 1
+            self._barrier.is_busy = True
+        self._orders.put(order)
+
+    def wait_for(self, count: int, timeout: float) -> bool:
+        with self._progress:
+            return self._progress.wait_for(lambda: self.finished_count >= count, timeout)
+
+    def wait_until_idle(self, timeout: float) -> bool:
+        with self._progress:
+            return self._progress.wait_for(lambda: not self._barrier.is_busy, timeout)
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+    def _work(self) -> None:
+        while order := self._orders.get():
+            try:
+                self._drain(order)
+                self._settle(order.number)
+            except Cancelled:
+                return
+            except Exception as error:
+                self.activity.fail(self._explained(error, order))
+                return
+
+    def _drain(self, order: _DrainOrder) -> None:
+        self.activity.enter(f"the drain of {self._folder.manifest(order.number).name}")
+        self._observer.start()  # before the barrier in `announce`, so that no rank has begun
+        self._folder.announce(order.number)
+        watch, copy_started = Stopwatch(self._streamer.tuning.threads, order.asked_at), clock()
+        for key, size_bytes in order.sizes.items():
+            self._copy(key, size_bytes, watch)
+        watch.stop()
+        self._barrier.barrier()
+        self._observer.stop(watch)
+        self._folder.commit(order.number)
+        with self._progress:
+            self.finished[order.number] = _Drained(watch, copy_started, clock())
+            self.finished_count += 1
+            self._progress.notify()
+
+    def _settle(self, number: int) -> None:
+        self._folder.apply_keep_limit(number)
+        if number == self._folder.versions.count - 1:  # no sooner, or it would hold up the next drain
+            for each in range(self._folder.versions.count):
+                self._folder.evict(each)
+        with self._progress:
+            self._barrier.is_busy = self.finished_count < self._submitted_count
+            self._progress.notify()
+
+    def _copy(self, key: str, size_bytes: int, watch: Stopwatch) -> None:
+        source, target = self._scratch.locate(key), self._storage.locate(key)
+
+        def fill(out: Buffer, offset: int) -> None:
+            self.activity.file = source
+            reader.read_into(offset, out)
+            self.activity.file = target
+
+        self.activity.file = source
+        with closing(self._scratch.open(key, size_bytes)) as reader:
+            self._streamer.write(self._storage, key, size_bytes, fill, self._durable, watch)
+
+    def _explained(self, error: Exception, order: _DrainOrder) -> Exception:
+        if not isinstance(error, BenchmarkError):
+            return error
+        return BenchmarkError(
+            f"the drain of {self._folder.manifest(order.number).name} failed: {error.message}", error.file
+        )

@@ -18,7 +18,10 @@ from dlio_benchmark.measure.statscounter import Meter, Stopwatch
 from dlio_benchmark.permutation import Indices
 from dlio_benchmark.units import KIB, MIB
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import (
+    DIGEST,
     Delta,
+    Digests,
+    History,
     Identity,
     decode,
     encode,
@@ -27,7 +30,6 @@ from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import (
     spread,
     versions_and_chunks,
 )
-from dlio_benchmark.workloads.checkpoint.encoding.incremental.methods import DIGEST, Digests, History
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 
 _GAP_BYTES = 256 * KIB  # reading across a shorter gap is cheaper than another call

@@ -20,7 +20,7 @@ from dlio_benchmark.workloads.checkpoint.encoding.incremental.delta import HEADE
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 from dlio_benchmark.workloads.checkpoint.manifests import Manifest, key_in
 from dlio_benchmark.workloads.checkpoint.plan import Plan
-from dlio_benchmark.workloads.checkpoint.record import dedup_ratio
+from dlio_benchmark.workloads.checkpoint.report import dedup_ratio
 
 _MOST_ENTRY_BYTES = 8  # for a chunk, or for a version that is referred to
 _QUICK_NUMBERS = 64  # making the data again replays the run, so late in a soak it is done only where there is doubt
