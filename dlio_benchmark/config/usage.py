@@ -167,7 +167,7 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     is_buffered = storage.back_end.is_buffered or settings.tiering.is_on
     yield _Rule("streaming.write_behind", is_buffered, f"{storage.storage_type} does not write through the page cache")
     yield _Rule("dataset.record_length_bytes", not settings.dataset.record_dims, "dataset.record_dims gives the size")
-    is_synthetic = "synthetic" in (settings.dataset.format, settings.reader.data_loader)
+    is_synthetic = not settings.dataset.format_entry.holds_samples or settings.reader.data_loader == "synthetic"
     yield _Rule("reader.odirect reader.transfer_size", not is_synthetic, "synthetic data is not read")
     queues = [probe.queue_depth > 1 for probe in bandwidth]
     yield _Rule("bandwidth.queue_batch", any(queues), "bandwidth.queue_depth is 1")

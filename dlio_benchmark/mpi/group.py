@@ -13,9 +13,10 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from operator import or_
 from typing import Any, NoReturn, TypeVar
 
 from dlio_benchmark.activity import Activity
@@ -191,6 +192,11 @@ class Group:
             tree.send(child, "down", shares)
         self._nap_until(self._messenger.all_sent)
         return own
+
+    def look_up(self, keys: Sequence[int], table: Sequence[T] | Mapping[int, T]) -> dict[int, T]:
+        """Each rank gets the entries that it asks for. Only rank 0's table is read."""
+        asked = self.reduce({self.rank: keys}, or_)
+        return self.scatter(lambda rank: {key: table[key] for key in asked[rank]})
 
     def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge values up the tree. Only rank 0's result covers every rank."""

@@ -97,7 +97,7 @@ class RunContext:
         claim.take_for_reading()
         return claim
 
-    def laps(self, count: int, share: float = 1.0) -> Iterations:
+    def iterations(self, count: int, share: float = 1.0) -> Iterations:
         """That many, or in a soak as many as fit in that share of its duration."""
         duration = self.settings.run.duration
         return Iterations(self.group, count, duration and share * duration)

@@ -122,9 +122,18 @@ class OtherHosts:
         self._passes.pop(data, None)
         self._read_here.pop(data, None)
 
+    @cached_property
+    def to_confirm(self) -> list[int] | None:
+        """The ranks whose work this one confirms. Its first use is a collective.
+
+        They are those that its host would read last, so that the look warms as little as can be.
+        """
+        shift = self.shift(True, hosts_away=self._host_count - 1) if self.can_prove else self.unshifted()
+        return shift.writers if shift.is_shifted else None
+
     def confirm(self, sees_work_of: Callable[[int], bool]) -> bool | None:
         """A collective: whether each rank's work is seen on another host. None if there is no other."""
-        if (writers := self._to_confirm) is None:
+        if (writers := self.to_confirm) is None:
             return None
         return self._group.combine(self._group.run(lambda: all(map(sees_work_of, writers))), and_)
 
@@ -134,7 +143,7 @@ class OtherHosts:
         The writer looks second, as its look might push the data out. Equal digests cancel in the one sum.
         Small files get no look, since a client's own cache may keep it for the read.
         """
-        if CACHED_LIMIT * bytes_per_tail < _TAIL_BYTES or (writers := self._to_confirm) is None:
+        if CACHED_LIMIT * bytes_per_tail < _TAIL_BYTES or (writers := self.to_confirm) is None:
             return None
         group = self._group
         theirs = group.run(lambda: self._digest([tail for writer in writers for tail in tails_of(writer)]))
@@ -159,12 +168,6 @@ class OtherHosts:
             Shift(by_reader[rank], is_shifted, notices, by_cache[self._cache_of(rank)], () if rank else reader_of)
             for rank in ranks
         ]
-
-    @cached_property
-    def _to_confirm(self) -> list[int] | None:
-        """By the host that would read them last, so that the look warms as little as can be."""
-        shift = self.shift(True, hosts_away=self._host_count - 1) if self.can_prove else self.unshifted()
-        return shift.writers if shift.is_shifted else None
 
     def _digest(self, tails: Iterable[Tail], are_own: bool = False) -> int:
         total = 0

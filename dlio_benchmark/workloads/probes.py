@@ -13,9 +13,6 @@ from dlio_benchmark.workloads.metadata.tree import make_shape, operations_on
 
 
 class Probes(Workload):
-    def is_asked_for(self) -> bool:
-        return bool(self.request.probes)
-
     def check(self, ranks: int) -> None:
         for options in self.request.probes:
             if isinstance(options, BandwidthSettings):
@@ -81,6 +78,3 @@ def _operations(options: BandwidthSettings | MetadataSettings) -> list[str]:
         return [name for name, is_on in (("write", options.write), ("read", options.read)) if is_on]
     kinds = [kind for kind, is_on in (("directory", options.directories), ("file", options.files)) if is_on]
     return [f"{kind}_{operation}" for kind in kinds for operation in operations_on(options, kind)]
-
-
-WORKLOADS = (Probes,)

@@ -44,13 +44,11 @@ class BackgroundWrites:
         return fmean(self._rates)
 
     def start(self) -> None:
-        context, cluster = self._context, self._context.cluster
+        context = self._context
         self._must_stop.clear()
         self._rate: Future[float] = Future()
         recipe = replace(context.recipe, seed=f"{context.run_id}/{self._name}/{len(self._rates)}")
-        hosts = tuple(host.name for host in cluster.hosts)
-        manifest = BandwidthManifest(self._pattern, recipe, hosts, tuple(cluster.host_index))
-        self._files.announce(manifest, durable=True)
+        manifest = self._files.announce(self._pattern, recipe, durable=True)
         context.group.defer(self._must_stop.set)
         threading.Thread(target=self._work, args=[manifest], daemon=True).start()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlio_benchmark.errors import CorruptError, InputError, refusing
 from dlio_benchmark.io.buffers import Buffer
-from dlio_benchmark.io.payload import Fill
+from dlio_benchmark.io.payload import Fill, Recipe
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import wrong_length
 from dlio_benchmark.io.streaming import Streamer, Tuning, tune
@@ -93,11 +93,13 @@ class BandwidthFiles:
         else:
             self._claim = context.claim_for_reading(storage, scope)
         self.is_shared = self._claim.is_shared
-        self._stored = self._claim.read_once(self._load)
+        self._stored = self._claim.read_once(
+            self._load, lambda found: [replace(each, written=each.written.without_ranks()) for each in found]
+        )
         # Node-local folders may differ, and the ranks must agree on what they read.
         self.written: BandwidthManifest | None = self._stored[0].written if self._stored else None
         if not self._claim.is_shared:
-            self.written = context.group.broadcast(self.written)
+            self.written = self._from_root(self.written)
 
     def check_for_writing(self, stage: str, needed_bytes: int, is_kept: bool) -> None:
         if not self._pattern.file_per_process and not self._claim.is_shared:
@@ -134,8 +136,9 @@ class BandwidthFiles:
             changes = [f"{key} was {value}" for key, value in vars(old.pattern).items() if vars(own)[key] != value]
             raise InputError(f"it was written otherwise ({'; '.join(changes)}). Read it as it was written.", where)
 
-    def announce(self, fresh: BandwidthManifest, durable: bool) -> BandwidthManifest:
+    def announce(self, pattern: Pattern, recipe: Recipe, durable: bool) -> BandwidthManifest:
         """Remove the earlier files, and record the new ones as ours before they exist. It returns that record."""
+        fresh = BandwidthManifest(pattern, recipe, *self._context.layout_for(self._claim))
         self._check()  # again, as an earlier probe or iteration may have taken long
         had_files = self.written is not None
         if self._overwrite and (old := self.written) and old.pattern == fresh.pattern:
@@ -159,7 +162,7 @@ class BandwidthFiles:
     def refresh_length(self) -> None:
         """Once every rank has closed a shared file. A host that finished early may remember it as shorter."""
         context = self._context
-        if not self._pattern.file_per_process and len(context.cluster.hosts) > 1:
+        if not self._pattern.file_per_process and context.place.host_count > 1:
             if context.leads_host:
                 context.run(lambda: self._storage.refresh_length(self._name))
             context.group.barrier()
@@ -173,10 +176,20 @@ class BandwidthFiles:
         may_be_short = transfers < pattern.transfers if pattern.file_per_process else group.is_root
         if may_be_short:
             size_bytes = group.run(lambda: self._storage.size(key) or 0)
-        done = group.combine({group.rank: (transfers, size_bytes)}, or_)
-        counts, sizes = zip(*(done[rank] for rank in range(group.size)), strict=True)
-        final = replace(written, transfers=counts, file_bytes=sizes[: pattern.files])
+        done = group.reduce({group.rank: (transfers, size_bytes)}, or_)
+        if group.is_root:
+            counts, sizes = zip(*(done[rank] for rank in range(group.size)), strict=True)
+            written = replace(written, transfers=counts, file_bytes=sizes[: pattern.files])
+        final = self._from_root(written)
+        assert final
         self._claim.commit(self._note(final), durable)
+
+    def transfers_of(self, writers: list[int]) -> dict[int, int]:
+        """How many each of those ranks wrote."""
+        assert self.written
+        if len(counts := set(self.written.transfers)) == 1:
+            return dict.fromkeys(writers, counts.pop())
+        return self._context.group.look_up(writers, self.written.transfers)
 
     def remove(self) -> None:
         """At the end of the run. If one file is not ours, all are left, with a warning."""
@@ -190,6 +203,15 @@ class BandwidthFiles:
     def _looks_up_own_name(self) -> bool:
         """One rank on each host does that for a shared file."""
         return self._pattern.file_per_process or self._context.leads_host
+
+    def _from_root(self, written: BandwidthManifest | None) -> BandwidthManifest | None:
+        """Rank 0's, which only a folder's owner keeps whole."""
+        group = self._context.group
+        if group.is_root:
+            group.broadcast(written and written.without_ranks() if self.is_shared else written)
+            return written
+        written = group.broadcast(None)
+        return written and written.without_ranks() if not self._claim.is_folder_owner else written
 
     def _note(self, written: BandwidthManifest) -> WrittenFiles:
         self.written, self._stored = written, [WrittenFiles(self._name, written)]
@@ -224,7 +246,7 @@ class BandwidthFiles:
 
 def preparation_tuning(context: RunContext, storage: Storage, pattern: Pattern) -> Tuning:
     streaming = replace(context.settings.streaming, threads=None, chunk_size=None)
-    return tune(streaming, storage.traits.for_writing(), context.cluster.own_cpus(context.rank), pattern.rank_bytes)
+    return tune(streaming, storage.traits.for_writing(), context.place.cpus, pattern.rank_bytes)
 
 
 def preparation_step(

@@ -134,12 +134,18 @@ class BandwidthManifest:
     def payload_of(self, rank: int) -> Payload:
         return Payload(self.recipe, str(rank))
 
+    def without_ranks(self) -> "BandwidthManifest":
+        """For a rank that stores no manifest. Of `transfers` only the least and the most are left."""
+        extremes = (min(self.transfers), max(self.transfers)) if self.transfers else ()
+        return BandwidthManifest(self.pattern, self.recipe, (), (), extremes)
+
 
 def manifest_key(name: str) -> str:
     return f".{name}.manifest.json"
 
 
 def store(storage: Storage, name: str, written: BandwidthManifest, durable: bool) -> None:
+    assert written.hosts
     storage.put(manifest_key(name), _FORMAT.encode(asdict(written)), durable)
 
 

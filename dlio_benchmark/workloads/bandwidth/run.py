@@ -11,6 +11,7 @@ from dlio_benchmark.io.storage.base import Reader, Writer
 from dlio_benchmark.io.streaming import Streamer
 from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally, TimedStep
+from dlio_benchmark.mpi.cluster import RankLayout
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results import figures
 from dlio_benchmark.results.outcome import Outcome
@@ -45,11 +46,11 @@ class BandwidthProbe:
     def __init__(self, context: RunContext, options: BandwidthSettings, share: float) -> None:
         """`share` is its part of a soak's duration."""
         self._context, self._options = context, options
-        self._laps = replace(context.laps(options.iterations, share), limit_seconds=options.time_limit)
+        self._iterations = replace(context.iterations(options.iterations, share), limit_seconds=options.time_limit)
         self._status, self._rank_table = StatusFile(context, options.status_file), RankTable(context, options.rank_file)
         self._pattern = make_pattern(options, context.ranks, context.settings.run.scale)
         self._name, self._most_transfers = options.file_name or options.name, self._pattern.transfers
-        self._logs = {phase: SpanLog[TransferSpan](self._laps.most_listed) for phase in ("write", "read")}
+        self._logs = {phase: SpanLog[TransferSpan](self._iterations.most_listed) for phase in ("write", "read")}
         self._writers: list[Writer] = []  # the one that is open, if any
         self._transferrer: Transferrer | None = None
         self._background: BackgroundWrites | None = None
@@ -93,7 +94,7 @@ class BandwidthProbe:
             f"{self._title(f'up to {size}' if options.deadline else size)}, in {self._storage.locate(self._name)}"
         )
         self._observers = {writes: observer_of(context, self._storage, writes) for writes in (True, False)}
-        self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
+        self._other_hosts = OtherHosts(context.group, context.place, self._storage)
         if options.prepare and not options.write:
             self._write_for_reading(0)
         self._transferrer = transferrer = context.run(self._make_transferrer)
@@ -102,7 +103,7 @@ class BandwidthProbe:
         self._rank_table.begin(BANDWIDTH_COLUMNS)
         if self._background:
             self._background.start()
-        for iteration in (number + 1 for number in self._laps):
+        for iteration in (number + 1 for number in self._iterations):
             if options.write:
                 wait_for(context, options.delay)
                 self._record("write", *self._write(transferrer, self._label("write", iteration), iteration))
@@ -238,12 +239,12 @@ class BandwidthProbe:
         )
 
     def _label(self, phase: str, iteration: int) -> str:
-        return f"{self._options.name} {phase} {self._laps.label(iteration - 1)}"
+        return f"{self._options.name} {phase} {self._iterations.label(iteration - 1)}"
 
     def _needs_fresh_files(self) -> bool:
         """So that each read is a host's first. A soak may not pause for that, and -E would write the same bytes."""
         options, written = self._options, self._files.written
-        may_write = options.prepare and not options.overwrite and not self._laps.soak_seconds
+        may_write = options.prepare and not options.overwrite and not self._iterations.is_open_ended
         return may_write and written is not None and self._other_hosts.have_all_read(written.recipe)
 
     def _write_afresh(self, iteration: int) -> None:
@@ -267,13 +268,12 @@ class BandwidthProbe:
         context.say(f"{label}: {format_rate(tally.size_bytes / tally.seconds)} in {format_seconds(tally.seconds)}")
 
     def _announce(self, pattern: Pattern, iteration: int, durable: bool) -> BandwidthManifest:
-        context, cluster = self._context, self._context.cluster
+        context = self._context
         if old := self._files.written:
             self._other_hosts.forget(old.recipe)
         self._has_new_names = not old and pattern.file_per_process and self._files.is_shared
         recipe = replace(context.recipe, seed=f"{context.run_id}/{self._options.name}/{iteration}")
-        hosts = tuple(host.name for host in cluster.hosts)
-        return self._files.announce(BandwidthManifest(pattern, recipe, hosts, tuple(cluster.host_index)), durable)
+        return self._files.announce(pattern, recipe, durable)
 
     def _timed(
         self, label: str, opening: TimedStep, tasks: list[Task], deadline: float, ending: list[TimedStep], writes: bool
@@ -341,7 +341,9 @@ class BandwidthProbe:
         context, pattern = self._context, self._pattern
         if not self._files.is_shared or not self._is_synced:
             return
-        counts = context.group.combine({context.rank: count}, or_) if self._options.deadline else {}
+        counts = {}
+        if self._options.deadline and (writers := self._other_hosts.to_confirm) is not None:
+            counts = context.group.look_up(writers, context.group.reduce({context.rank: count}, or_))
 
         def last_transfer(rank: int) -> list[Tail]:
             made = counts.get(rank, count)
@@ -363,9 +365,10 @@ class BandwidthProbe:
         is_new &= self._has_new_names or not is_small  # a name that led to another file must be looked up
         if is_figure:
             self._other_host["read"] = all_held(self._other_host["read"], is_new)
-        for rank in shift.writers_for(context.rank):
+        counts = self._files.transfers_of(shift.writers) if written else {}
+        for rank in shift.writers:
             if written:
-                count = written.transfers[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
+                count = counts[rank] * written.pattern.transfer_bytes // pattern.transfer_bytes
                 count = min(count, self._most_transfers)
                 payload = written.payload_of(rank) if mode != "none" else None
                 assignments.append(RankTransfers(pattern, rank, count, payload, written.pattern, mode == "full"))
@@ -406,13 +409,13 @@ class BandwidthProbe:
     def _shift(self) -> Shift:
         """A collective."""
         context, options, written = self._context, self._options, self._files.written
-        places = (written.hosts, written.host_of_rank) if written else None
+        places = RankLayout(written.hosts, written.host_of_rank) if written else None
         seed = context.run_id if options.shuffle_readers else None
         shift = self._other_hosts.shift(
             options.rank_shift, written and written.recipe, places, options.hosts_away, seed
         )
         if shift.is_shifted and self._storage.traits.keeps_data and not self._has_new_names:
-            keys = [self._pattern.key(self._name, writer) for writer in shift.writers_for(context.rank)]
+            keys = [self._pattern.key(self._name, writer) for writer in shift.writers]
             if context.group.combine(context.run(lambda: None in map(self._storage.size, keys)), or_):
                 finding = "The reads were not shifted: hosts cannot see each other's files."
                 shift = self._other_hosts.unshifted(

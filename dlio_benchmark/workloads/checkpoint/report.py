@@ -35,7 +35,7 @@ _HEADINGS = ["", "count", "mean GiB/s", "aggregate GiB/s", "mean time", "p99 cal
 
 class _PhaseRecord:
     def __init__(self, context: RunContext, phase_name: str, tuning: Tuning) -> None:
-        self._most_listed = context.laps(0).most_listed
+        self._most_listed = context.iterations(0).most_listed
         self._log: SpanLog[CheckpointSpan] = SpanLog(self._most_listed)
         self.epoch_stats: Json = {}  # as DLIO keeps them: by rank 0's own clock
         self._context, self._phase_name, self._tuning = context, phase_name, tuning

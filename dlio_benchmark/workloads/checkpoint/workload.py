@@ -37,8 +37,8 @@ class Checkpointing(Workload):
         self._writes = self.settings.checkpoint.num_checkpoints_write
         self._reads = self.settings.checkpoint.num_checkpoints_read
         # A run of a set duration spends it on the writes, if it has any.
-        self._saves = context.laps(self._writes, share=1 if self._writes else 0)
-        self._loads = context.laps(self._reads, share=0 if self._writes else 1)
+        self._saves = context.iterations(self._writes, share=1 if self._writes else 0)
+        self._loads = context.iterations(self._reads, share=0 if self._writes else 1)
         self._plan, notices = context.group.from_root(
             lambda: plan_benchmark(self.settings, context.ranks), computes=True
         )

@@ -15,7 +15,7 @@ from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.runtime.cold import is_warmed_by_lookup, make_cold
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import observer_of, time_span, wait_for
-from dlio_benchmark.trust.other_host import OtherHosts, all_held
+from dlio_benchmark.trust.other_host import OtherHosts, Shift, all_held
 from dlio_benchmark.trust.rules import Evidence, judge
 from dlio_benchmark.units import counted, marked_as_scaled
 from dlio_benchmark.workloads.metadata.figures import (
@@ -32,6 +32,7 @@ from dlio_benchmark.workloads.stonewall import Stonewall, WorkRange
 
 # As in mdtest, each operation moves one more stride away from the rank that made the items.
 _STRIDES = {"create": 0, "stat": 1, "list": 1, "read": 2, "remove": 3}
+_KEPT_TO_OWN = "Ranks kept to their own items"
 
 
 class MetadataProbe:
@@ -40,11 +41,11 @@ class MetadataProbe:
     def __init__(self, context: RunContext, options: MetadataSettings, share: float) -> None:
         """`share` is its part of a soak's duration."""
         self._context, self._options = context, options
-        self._laps = context.laps(options.iterations, share)
+        self._iterations = context.iterations(options.iterations, share)
         self._shape = make_shape(options, context.ranks, context.settings.run.scale)
         self._status, self._rank_table = StatusFile(context, options.status_file), RankTable(context, options.rank_file)
         self._deadline = options.deadline  # until the first creation has set the count of items
-        self._logs: dict[str, SpanLog[OperationSpan]] = defaultdict(lambda: SpanLog(self._laps.most_listed))
+        self._logs: dict[str, SpanLog[OperationSpan]] = defaultdict(lambda: SpanLog(self._iterations.most_listed))
 
     def prepare(self) -> None:
         context, options, shape = self._context, self._options, self._shape
@@ -64,7 +65,7 @@ class MetadataProbe:
         if options.read and options.files and options.read_size > self._manifest.shape.write_bytes:
             raise InputError(f"the files are too short to read {options.read_size} bytes. Write more (-w).")
         tree.claim.reserve(options.name, self._room(), replaced, "make fewer or smaller files", not options.remove)
-        self._other_hosts = OtherHosts(context.group, context.cluster, self._storage)
+        self._other_hosts = OtherHosts(context.group, context.place, self._storage)
         self._confirmed: dict[str, bool | None] = {}  # by the name of each operation that changes something
         self._plan_shift()
         self._observer = observer_of(context, self._storage, writes=True)  # every request is something sent
@@ -78,14 +79,14 @@ class MetadataProbe:
         if options.create or options.remove:
             tree.announce(self._manifest)
         context.recorder.outline(options.name, self._outline())
-        for lap in self._laps:
-            iteration = lap % options.iterations  # a soak goes round the folders that the manifest names
+        for number in self._iterations:
+            iteration = number % options.iterations  # a soak goes round the folders that the manifest names
             wait_for(context, options.delay)
             if options.create:
                 tree.make_folders(self._shape, iteration)
             for kind in self._shape.kinds:
                 for operation in operations_on(options, kind):
-                    self._time(kind, operation, iteration, self._laps.label(lap))
+                    self._time(kind, operation, iteration, self._iterations.label(number))
             if options.remove:
                 tree.remove_folders(self._manifest, iteration)
         if options.remove:
@@ -130,7 +131,7 @@ class MetadataProbe:
         if context.settings.storage.back_end.is_direct and (section.write_bytes or section.read_bytes):
             context.warn("not_direct", f"The {options.name} files went through the page cache, in spite of direct_fs.")
         if options.read_size and (reads := section.operations.get("file_read")):
-            verify, is_shifted = context.settings.streaming.verify, not self._may_be_cached("read")
+            verify, is_shifted = context.settings.streaming.verify, "read" not in self._cached_operations
             add_read_evidence(reads, self._logs["file_read"].tallies, verify, is_shifted)
         for name, phase in section.operations.items():
             outcome.notices += judge(phase, self._logs[name].tallies, context.cluster, self._evidence(name, phase))
@@ -148,21 +149,36 @@ class MetadataProbe:
         )
 
     def _plan_shift(self) -> None:
-        """Decide whose items each rank works on."""
-        context, options = self._context, self._options
-        self._stride = options.stride if self._tree.claim.is_shared else 0
-        if options.stride_by_host and len(context.cluster.hosts) > 1 and context.cluster.host_index[1] == 0:
-            self._stride *= len(context.cluster.hosts[0].ranks)  # as in mdtest, where ranks fill one host after another
-        self._shifted_makers: dict[int, int] = {}  # for each rank, a rank on another host
-        kept_to_own = "Ranks kept to their own items"
-        if (options.stride or options.rank_shift) and not self._tree.claim.is_shared:
-            context.warn("rank_shift_impossible", f"{kept_to_own}: hosts cannot see each other's files.")
-        elif self._tree.claim.is_shared and (options.rank_shift or not options.stride):
+        """A collective. Rank 0 decides whose items each rank works on, and tells each what it needs of that."""
+        context, options, group = self._context, self._options, self._context.group
+        is_shared, shift = self._tree.claim.is_shared, self._other_hosts.unshifted()
+        if is_shared and (options.rank_shift or not options.stride):
             shift = self._other_hosts.shift(options.rank_shift)
-            if len(set(shift.reader_of)) < context.ranks or (options.rank_shift and len(context.cluster.hosts) == 1):
-                context.warn("rank_shift_impossible", f"{kept_to_own}: over half of them are on one host.")
-            elif shift.reader_of != self._other_hosts.unshifted().reader_of:
-                self._shifted_makers = {reader: maker for maker, reader in enumerate(shift.reader_of)}
+        elif not is_shared and (options.stride or options.rank_shift):
+            context.warn("rank_shift_impossible", f"{_KEPT_TO_OWN}: hosts cannot see each other's files.")
+        self._shifted_makers: dict[int, int] = {}  # for a rank, one on another host
+        self._stride, is_shifted, self._cached_operations = group.from_root(lambda: self._choose(shift), computes=True)
+        if is_shifted:
+            makers = group.look_up([context.rank, *(self._other_hosts.to_confirm or ())], self._shifted_makers)
+            self._shifted_makers |= makers
+
+    def _choose(self, shift: Shift) -> tuple[int, bool, set[str]]:
+        """The stride, whether ranks are shifted instead, and the operations in which some rank meets its own cache."""
+        context, options, cluster = self._context, self._options, self._context.cluster
+        self._stride = options.stride if self._tree.claim.is_shared else 0
+        if options.stride_by_host and len(cluster.hosts) > 1 and cluster.host_index[1] == 0:
+            self._stride *= len(cluster.hosts[0].ranks)  # as in mdtest, where ranks fill one host after another
+        makers = {reader: maker for maker, reader in enumerate(shift.reader_of)}
+        if makers and (len(makers) < context.ranks or len(cluster.hosts) == 1):
+            context.warn("rank_shift_impossible", f"{_KEPT_TO_OWN}: over half of them are on one host.")
+        elif any(reader != maker for reader, maker in makers.items()):
+            self._shifted_makers = makers
+        cached = {
+            operation
+            for operation in _STRIDES
+            if any(self._other_hosts.share_a_cache(self._maker(operation, rank), rank) for rank in range(context.ranks))
+        }
+        return self._stride, bool(self._shifted_makers), cached
 
     def _maker(self, operation: str, rank: int) -> int:
         """The rank whose items that one works on."""
@@ -170,14 +186,9 @@ class MetadataProbe:
             return self._shifted_makers[rank]
         return (rank + _STRIDES[operation] * self._stride) % self._context.ranks
 
-    def _may_be_cached(self, operation: str) -> bool:
-        """Whether some rank works on items that were made through its own cache."""
-        ranks = range(self._context.ranks)
-        return any(self._other_hosts.share_a_cache(self._maker(operation, rank), rank) for rank in ranks)
-
     def _is_new_here(self, operation: str) -> bool:
         """Another job may have looked at items that this one did not create."""
-        return self._options.create and self._other_hosts.can_prove and not self._may_be_cached(operation)
+        return self._options.create and self._other_hosts.can_prove and operation not in self._cached_operations
 
     def _is_best_untouched(self) -> bool:
         return is_warmed_by_lookup(self._manifest.shape.write_bytes) and self._is_new_here("read")
@@ -186,7 +197,7 @@ class MetadataProbe:
         options, operation = self._options, name.partition("_")[2]
         evidence = Evidence(f"{options.name} probe", "change", other_host=self._confirmed.get(name))
         if operation in ("stat", "list", "read"):
-            evidence.kind, evidence.on_makers_host = "look-up", self._may_be_cached(operation)
+            evidence.kind, evidence.on_makers_host = "look-up", operation in self._cached_operations
             evidence.other_host = self._is_new_here(operation)
         if name == "file_create" and self._manifest.shape.write_bytes and not (options.fsync or options.sync):
             evidence.unsynced = f"The {options.name} files were not synced, so their data may be only in memory."
@@ -210,7 +221,7 @@ class MetadataProbe:
             name = f"{kind}_{operation}"
             self._confirmed[name] = all_held(self._confirmed.get(name), self._other_hosts.confirm(is_seen))
 
-    def _time(self, kind: str, operation: str, iteration: int, lap: str) -> None:
+    def _time(self, kind: str, operation: str, iteration: int, label: str) -> None:
         context, options, shape = self._context, self._options, self._manifest.shape
         items = Items(self._storage, self._tree.root, self._manifest, options, context.activity)
         maker = self._maker(operation, context.rank)
@@ -241,7 +252,7 @@ class MetadataProbe:
 
         watch, tally = time_span(
             context,
-            f"{options.name} {kind} {operation} {lap}",
+            f"{options.name} {kind} {operation} {label}",
             shape.items * shape.ranks,
             1,
             *([stonewall.until_deadline, step] if has_deadline else [step]),

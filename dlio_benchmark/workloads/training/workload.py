@@ -72,7 +72,7 @@ class Training(Workload):
         self._removal_claim = self._claim_dataset()
         self._found = None if self._generation else self._find_data()
         self._tuning = self._tune()
-        self._epochs = context.laps(settings.train.epochs)
+        self._epochs = context.iterations(settings.train.epochs)
         self._checkpoints = self._prepare_checkpoints() if settings.workflow.checkpoint else None
 
     def run(self) -> None:

@@ -136,7 +136,7 @@ class Placement(ABC):
         return "checkpoint.fsync is off, so a write may have counted before it was durable."
 
     def _label(self, number: int) -> str:
-        return f"save {self._context.laps(len(self.names)).label(number)}"
+        return f"save {self._context.iterations(len(self.names)).label(number)}"
 
     def _next_step(self) -> TimedStep:
         self._context.activity.enter(self._label(self._saved))
