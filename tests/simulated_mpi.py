@@ -70,3 +70,7 @@ def host_of(rank, host):
 
 def cluster_of(host_of_rank):
     return Cluster(reduce(merge_hosts, (host_of(rank, host) for rank, host in enumerate(host_of_rank))))
+
+
+def place_of(rank, host_of_rank):
+    return cluster_of(host_of_rank).place_of(rank)

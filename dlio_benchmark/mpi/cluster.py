@@ -58,6 +58,10 @@ class Cluster:
     def host_of(self, rank: int) -> Host:
         return self.hosts[self.host_index[rank]]
 
+    def place_of(self, rank: int) -> "Place":
+        host = self.host_of(rank)
+        return Place(host, self.host_index[rank], len(self.hosts), host.ranks[0] == rank, None if rank else self)
+
     @property
     def layout(self) -> RankLayout:
         return RankLayout(tuple(host.name for host in self.hosts), tuple(self.host_index))
@@ -105,11 +109,4 @@ def survey(group: Group) -> Place:
         machine.boot_id(),
     )
     seen = group.reduce({(own.name, own.boot_id): own}, merge_hosts)
-    cluster = Cluster(seen) if group.is_root else None
-
-    def place_of(rank: int) -> Place:
-        assert cluster
-        host, index = cluster.host_of(rank), cluster.host_index[rank]
-        return Place(host, index, len(cluster.hosts), host.ranks[0] == rank, None if rank else cluster)
-
-    return group.scatter(place_of)
+    return group.scatter(Cluster(seen if group.is_root else {}).place_of)

@@ -68,3 +68,8 @@ def test_background_threads_keep_in_step_while_the_main_threads_do_other_things(
         group.sleep(0.001)
     for turn in zip(*group.combine([passed], add), strict=True):
         assert max(arrived for arrived, _ in turn) < min(left for _, left in turn)
+
+
+def test_each_rank_gets_the_entries_that_it_asks_for(group):
+    table = "abcd" if group.is_root else ""
+    assert group.look_up([group.rank, 3], table) == {group.rank: "abc"[group.rank], 3: "d"}

@@ -6,32 +6,55 @@ import subprocess
 import sys
 
 import pytest
-from support import TESTS, TINY, overrides, tracing
-
-COUNTS = "workload.checkpoint.num_checkpoints_write={} workload.checkpoint.num_checkpoints_read={}"
-SMALL_BUFFERS = "workload.streaming.threads=1 workload.streaming.chunk_size=64KiB"
+from support import SMALL_DATASET, TESTS, TINY, overrides, tracing
 
 
-def simulated(ranks, folder, workload):
-    """A write, a write that replaces it and a read, and a read-only job. Each rank has the same bytes at any size."""
-    line = f"{workload} workload.run.scale={ranks * 2e-6} {SMALL_BUFFERS}"
-    lines = [f"{line} {COUNTS.format(*counts)}" for counts in ((1, 0), (1, 1), (0, 1))]
-    command = [sys.executable, TESTS / "simulated_job.py", str(ranks), folder / str(ranks), *lines]
+def checkpoints(ranks, workload="workload=llama3_8b"):
+    """A write, a write that replaces it and a read, and a read-only job."""
+    line = f"{workload} workload.run.scale={ranks * 2e-6} workload.streaming.threads=1"
+    line += " workload.streaming.chunk_size=64KiB"
+    counts = "workload.checkpoint.num_checkpoints_write={} workload.checkpoint.num_checkpoints_read={}"
+    return [f"{line} {counts.format(*each)}" for each in ((1, 0), (1, 1), (0, 1))]
+
+
+def bandwidth(ranks):
+    keys = {"block_size": "512KiB", "transfer_size": "256KiB", "iterations": 1, "keep_files": True, "deadline": 600}
+    line = " ".join(overrides({f"bandwidth.{key}": value for key, value in keys.items()}))
+    return [f"workload=checkpoint_writes {line} workload.bandwidth.read=true"] * 2
+
+
+def metadata(ranks):
+    return ["workload=small_files workload.metadata.items=4 workload.metadata.iterations=1"]
+
+
+def training(ranks):
+    keys = SMALL_DATASET | {"dataset.num_files_train": 4 * ranks, "dataset.record_length_bytes": 1000}
+    keys |= {"reader.read_threads": 0, "reader.transfer_size": "64KiB", "workflow.generate_data": True}
+    return [" ".join(["workload=unet3d_b200", *overrides(keys)])]
+
+
+def simulated(ranks, folder, jobs):
+    """`jobs` gives command lines under which each rank has the same work at any size."""
+    command = [sys.executable, TESTS / "simulated_job.py", str(ranks), folder / str(ranks), *jobs(ranks)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
+JOBS = {
+    "increments": lambda ranks: checkpoints(ranks, "workload=llama3_8b workload.incremental.method=list"),
+    "experts": lambda ranks: checkpoints(ranks, "workload=mixtral_8x7b workload.model.parallelism.zero_stage=3"),
+    "bandwidth": bandwidth,
+    "metadata": metadata,
+    "training": training,
+}
+
+
 @pytest.mark.parametrize(
-    "workload",
-    [
-        "workload=llama3_8b",
-        pytest.param("workload=llama3_8b workload.incremental.method=list", marks=pytest.mark.slow),
-        pytest.param("workload=mixtral_8x7b workload.model.parallelism.zero_stage=3", marks=pytest.mark.slow),
-    ],
+    "jobs", [checkpoints, *(pytest.param(jobs, id=name, marks=pytest.mark.slow) for name, jobs in JOBS.items())]
 )
-def test_its_work_and_memory_do_not_grow_with_the_job(tmpfs, workload):
-    small, large = (simulated(ranks, tmpfs, workload) for ranks in (16, 128))
+def test_its_work_and_memory_do_not_grow_with_the_job(tmpfs, jobs):
+    small, large = (simulated(ranks, tmpfs, jobs) for ranks in (16, 128))
     assert large["calls"] < 1.01 * small["calls"]
     assert large["received_bytes"] < 1.02 * small["received_bytes"]
     assert large["peak_bytes"] < 1.02 * small["peak_bytes"]

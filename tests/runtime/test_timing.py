@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from simulated_mpi import Network, cluster_of
+from simulated_mpi import Network, place_of
 from support import strict_json
 
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.timing import time_span
-from dlio_benchmark.workloads.training import epoch as pacer
+from dlio_benchmark.workloads.training import epoch
 
 ONE_READ_A_SAMPLE = {"dataset.format": "npy", "dataset.record_length_bytes": 100, "reader.read_threads": 0}
 
@@ -22,7 +22,7 @@ def recorder(**members):
 def on_two_ranks(network, events, work):
     def rank(group):
         progress = SimpleNamespace(start=lambda *_: events.append(("ready", group.rank)), stop=lambda: None)
-        return work(RunContext(Settings(), group, cluster_of([0, 0]), recorder(progress=progress), "id"))
+        return work(RunContext(Settings(), group, place_of(group.rank, [0, 0]), recorder(progress=progress), "id"))
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(rank, network.groups))
@@ -55,7 +55,7 @@ def test_ranks_meet_between_the_steps_of_a_span():
 
 def test_storage_refuses_the_main_thread(tmp_path):
     (group,) = Network(1).groups
-    context = RunContext(Settings(), group, cluster_of([0]), recorder(note_storage=lambda _: None), "id")
+    context = RunContext(Settings(), group, place_of(0, [0]), recorder(note_storage=lambda _: None), "id")
     storage = context.open_storage(str(tmp_path))
     assert context.run(lambda: storage.size("missing")) is None and storage.locate("a") == f"{tmp_path}/a"
     with pytest.raises(RuntimeError, match="main thread"):
@@ -98,17 +98,17 @@ def test_a_checkpoint_is_left_out_of_its_epoch(runner):
 
 def test_short_steps_are_true_on_average_though_every_sleep_overshoots(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(pacer, "clock", lambda: now[0])
-    monkeypatch.setattr(pacer, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + 60e-6))
-    compute = pacer.Pacer(group=None).compute
+    monkeypatch.setattr(epoch, "clock", lambda: now[0])
+    monkeypatch.setattr(epoch, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + 60e-6))
+    compute = epoch.Pacer(group=None).compute
     assert sum(compute(375e-6) for _ in range(1000)) == pytest.approx(0.375 + 60e-6)
 
 
 def test_a_hold_up_is_not_repaid_from_later_steps(monkeypatch):
     now, delays = [0.0], iter([4.0])
-    monkeypatch.setattr(pacer, "clock", lambda: now[0])
-    monkeypatch.setattr(pacer, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + next(delays, 0)))
-    paced = pacer.Pacer(group=None)
+    monkeypatch.setattr(epoch, "clock", lambda: now[0])
+    monkeypatch.setattr(epoch, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + next(delays, 0)))
+    paced = epoch.Pacer(group=None)
     assert paced.compute(0.02) == pytest.approx(4.02)
     paced.reset()
     assert [paced.compute(0.02) for _ in range(3)] == pytest.approx([0.02] * 3)

@@ -323,9 +323,11 @@ def test_traffic_before_and_after_a_span_is_other_works(kernel, monkeypatch, goe
         pass_time(seconds, 10 * MIB if goes_on or len(pauses) == 1 else 0)
 
     pass_time(0, 0)
+    route = kernel.route("ext4")
+    monkeypatch.setattr(observer, "IDLE_SECONDS", 0.05)
     monkeypatch.setattr(observer, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: now[0]))
     monkeypatch.setattr(observer, "clock", lambda: now[0])
-    witness, watch = observer.Observer(kernel.route("ext4"), {0}, writes=False), Stopwatch(1, 0)
+    witness, watch = observer.Observer(route, {0}, writes=False), Stopwatch(1, 0)
     witness.start()
     pass_time(0.1, 10 * MIB)
     witness.stop(watch)

@@ -3,19 +3,18 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from simulated_mpi import Network, cluster_of
+from simulated_mpi import Network, place_of
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.io.storage.posix import PosixStorage
+from dlio_benchmark.mpi.cluster import RankLayout
 from dlio_benchmark.trust.other_host import OtherHosts, Tail
 
 
 def on_hosts(host_of_rank, folder_of, work):
-    cluster = cluster_of(host_of_rank)
-
     def rank(group):
         storage = PosixStorage(str(folder_of(host_of_rank[group.rank])), Activity())
-        return work(OtherHosts(group, cluster, storage), group.rank)
+        return work(OtherHosts(group, place_of(group.rank, host_of_rank), storage), group.rank)
 
     with ThreadPoolExecutor(len(host_of_rank)) as pool:
         return list(pool.map(rank, Network(len(host_of_rank)).groups))
@@ -34,7 +33,7 @@ def test_each_host_but_the_writers_can_read_a_file_anew_once(tmp_path, host_of_r
 
 
 def test_a_writer_that_is_not_in_the_job_may_have_had_the_readers_cache(tmp_path):
-    written = ["gone0", "gone1"], [0, 1]
+    written = RankLayout(("gone0", "gone1"), (0, 1))
     work = lambda hosts, _: hosts.note_pass("data", hosts.shift(None, "data", written), written)  # noqa: E731
     assert on_hosts([0, 1], lambda _: tmp_path, work) == [False] * 2
 

@@ -93,7 +93,7 @@ class BandwidthFiles:
         else:
             self._claim = context.claim_for_reading(storage, scope)
         self.is_shared = self._claim.is_shared
-        self._stored = self._claim.read_once(
+        self._stored: list[WrittenFiles] = self._claim.read_once(
             self._load, lambda found: [replace(each, written=each.written.without_ranks()) for each in found]
         )
         # Node-local folders may differ, and the ranks must agree on what they read.
@@ -210,8 +210,8 @@ class BandwidthFiles:
         if group.is_root:
             group.broadcast(written and written.without_ranks() if self.is_shared else written)
             return written
-        written = group.broadcast(None)
-        return written and written.without_ranks() if not self._claim.is_folder_owner else written
+        received: BandwidthManifest | None = group.broadcast(None)
+        return received if self._claim.is_folder_owner else received and received.without_ranks()
 
     def _note(self, written: BandwidthManifest) -> WrittenFiles:
         self.written, self._stored = written, [WrittenFiles(self._name, written)]
