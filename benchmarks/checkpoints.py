@@ -130,7 +130,7 @@ def tmpfs(bench: Bench) -> None:
             "DLIO": in_memory(_dlio) if DLIO else None,
         }
     )
-    for other, least in (("fio", 1.2), ("IOR", 0.85), ("DLIO", 1)):
+    for other, least in (("fio", 1.2), ("IOR", 0.9), ("DLIO", 1)):
         bench.ratio("tmpfs write", results, "write", other, least)
     for other, least in (("IOR", 0.95), ("DLIO", 1), ("unverified", 0.9)):
         bench.ratio("tmpfs read", results, "read", other, least)

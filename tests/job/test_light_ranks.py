@@ -54,7 +54,7 @@ JOBS = {
     "jobs", [checkpoints, *(pytest.param(jobs, id=name, marks=pytest.mark.slow) for name, jobs in JOBS.items())]
 )
 def test_its_work_and_memory_do_not_grow_with_the_job(tmpfs, jobs):
-    small, large = (simulated(ranks, tmpfs, jobs) for ranks in (16, 128))
+    small, large = (simulated(ranks, tmpfs, jobs) for ranks in (24, 96))  # two hosts are a case of their own
     assert large["calls"] < 1.01 * small["calls"]
     assert large["received_bytes"] < 1.02 * small["received_bytes"]
     assert large["peak_bytes"] < 1.02 * small["peak_bytes"]
