@@ -213,6 +213,28 @@ def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
 
 
 @pytest.mark.slow
+def test_an_overwrite_replaces_a_node_local_file_of_another_run(runner):
+    mounts.require("unshare")
+    for name in ("a", "b", "data"):
+        (runner.folder / name).mkdir()
+    hosts = mounts.TwoHosts(
+        runner.data, runner.data, [], {"LAB_MOUNTS": str(runner.folder), "LAB_SHARED": str(runner.data)}
+    )
+
+    def ior(flags):
+        done = runner.dlio("ior", "-o", runner.data / "f", "-t", "16k", "-F", "-w", *flags.split(), **hosts.options())
+        assert done.status == 0, done.err
+
+    ior("-b 256k -k")
+    shutil.copytree(runner.folder / "b", runner.folder / "earlier")
+    ior("-b 128k -k")
+    shutil.copytree(runner.folder / "earlier", runner.folder / "b", dirs_exist_ok=True)
+    ior("-b 128k -k -E")
+    assert (runner.folder / "b/f.00000001").stat().st_size == 128 * 1024
+    ior("-b 128k")
+
+
+@pytest.mark.slow
 def test_clean_and_verify_refuse_while_a_job_writes_and_need_not_wait_once_it_is_killed(runner, dlio):
     job, _ = held_at(runner, lambda **more: runner.start_checkpoints(1, 0, SMALL, **more), "fsync", "optim")
     (runner.folder / "latest").symlink_to(runner.data / "global_epoch1_step1")

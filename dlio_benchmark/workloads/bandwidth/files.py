@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import or_
+from operator import and_, or_
 
 import numpy as np
 
@@ -141,7 +141,7 @@ class BandwidthFiles:
         fresh = BandwidthManifest(pattern, recipe, *self._context.layout_for(self._claim))
         self._check()  # again, as an earlier probe or iteration may have taken long
         had_files = self.written is not None
-        if self._overwrite and (old := self.written) and old.pattern == fresh.pattern:
+        if self._overwrite and (old := self.written) and old.pattern == fresh.pattern and self._all_hold(old):
             # The same data again: a file that held two writes' bytes could not be shown to be ours.
             fresh = replace(fresh, recipe=old.recipe)
             finding = "The files were overwritten with the bytes that they held, which some storage need not store."
@@ -212,6 +212,12 @@ class BandwidthFiles:
             return written
         received: BandwidthManifest | None = group.broadcast(None)
         return received if self._claim.is_folder_owner else received and received.without_ranks()
+
+    def _all_hold(self, old: BandwidthManifest) -> bool:
+        """Whether no node-local folder has files of another write than rank 0's."""
+        own = (each.written for each in self._stored)
+        is_alike = all((each.pattern, each.recipe) == (old.pattern, old.recipe) for each in own)
+        return self.is_shared or self._context.group.combine(is_alike, and_)
 
     def _note(self, written: BandwidthManifest) -> WrittenFiles:
         self.written, self._stored = written, [WrittenFiles(self._name, written)]
