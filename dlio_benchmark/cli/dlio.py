@@ -1,7 +1,7 @@
 """The `dlio` program. A subcommand's module is imported only when it is chosen.
 
-A module named after its subcommand has `configure` and `run`, and its docstring is the help. One that holds several
-has `configure_NAME` and `run_NAME` for each, and the docstring of `run_NAME` is the help.
+It has `configure_NAME` and `run_NAME`, whose docstring is the help. A module that serves one subcommand may instead
+have `configure` and `run`, with its own docstring as the help.
 """
 
 import importlib
@@ -54,7 +54,7 @@ def _run(argv: list[str]) -> int:
             f"there is no command {name!r}. " + (f"Did you mean {meant}?" if meant else "See dlio --help.")
         )
     module = importlib.import_module(f"dlio_benchmark.cli.commands.{COMMANDS[name].module}")
-    suffix = "" if COMMANDS[name].module == name else f"_{name}"
+    suffix = f"_{name}" if hasattr(module, f"run_{name}") else ""
     configure, run = getattr(module, f"configure{suffix}"), getattr(module, f"run{suffix}")
     parser = Parser(prog=f"dlio {name}", description=run.__doc__ or module.__doc__, allow_abbrev=False, add_help=False)
     parser.add_argument("--help", "-h", action="help", help="show this help")

@@ -18,6 +18,7 @@ from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage import open_storage
 from dlio_benchmark.io.streaming import Regions, Streamer, Tuning, tune
 from dlio_benchmark.measure.statscounter import Stopwatch
+from dlio_benchmark.ownership.lease import LeaseLost
 
 MIB = 2**20
 PAYLOAD = Payload(Recipe("seed"), "file")
@@ -63,6 +64,23 @@ def test_names(storage):
     storage.remove("a b/note")
     storage.remove("a b/note")
     assert (storage.size("a b/note"), storage.get("a b/note", 9), list(storage.list("none"))) == (None, None, [])
+
+
+def test_no_name_changes_once_the_lease_has_ended(storage):
+    def fence():
+        raise LeaseLost("ended")
+
+    write(storage, "old", 10)
+    (activity := Activity()).fences.append(fence)
+    fenced = storage.reporting_to(activity)
+    for change in (
+        lambda: write(fenced, "new", 10),
+        lambda: fenced.put("note", b"x", False),
+        lambda: fenced.remove("old"),
+    ):
+        with pytest.raises(LeaseLost):
+            change()
+    assert list(storage.list()) == ["old"]
 
 
 def test_missing_short_and_existing_files_are_errors(storage):
