@@ -91,5 +91,6 @@ def test_training(ranks, kind, threads, compute_seconds, pauses):
         summary = finish_with(runner.start_training(keys, generate=True, ranks=ranks, **options), pauses)
         (epoch,) = summary["training"]["train"]["epochs"]
         assert max(epoch["samples_per_second"], epoch["wall_samples_per_second"]) <= 2 * ranks / compute_seconds
-        assert epoch["wall_samples_per_second"] <= ranks * max(1, threads) / CALL_SECONDS and epoch["au_percent"] <= 100
+        readers = max(1, summary["training"]["read_threads"])  # asked for one, the run chooses for itself
+        assert epoch["wall_samples_per_second"] <= ranks * readers / CALL_SECONDS and epoch["au_percent"] <= 100
         assert epoch["bytes"] == bytes_of("preadv", rf"img[^/]*\.{kind}")

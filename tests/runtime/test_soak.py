@@ -16,7 +16,7 @@ from dlio_benchmark.measure.spanlog import SpanLog
 from dlio_benchmark.runtime.soak import RateHistory
 
 SMALL = {"run.scale": 0.0001}
-FEW_LISTED = {"DLIO_CONSTANTS": json.dumps({"runtime.laps.SOAK_SPANS": 5})}
+FEW_LISTED = {"DLIO_CONSTANTS": json.dumps({"runtime.soak.SOAK_SPANS": 5})}
 
 
 def a_checkpoint_takes(seconds, **more):
