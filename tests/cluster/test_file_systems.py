@@ -109,8 +109,8 @@ SMALL_FILES = {
 def test_no_look_up_fetches_a_small_file_before_its_timed_read(job):
     """GlusterFS sends a file of up to 64 KiB with the answer to a look-up, so an eviction would fill its cache."""
     run = f"mpirun -n 2 {LAB / 'as-host'} {SMALL_FILES[job]}"
-    output = within(GLUSTERFS, "bash", "-ec", f'cd "$(mktemp -d)"; {run}; {run}; rm -r "$PWD"')
-    assert re.findall(r"^read +(\w*proved|refuted)", output, re.MULTILINE) == ["proved"] * 2
+    output = within(GLUSTERFS, "bash", "-ec", f'cd "$(mktemp -d)"; for _ in 1 2 3 4; do {run}; done; rm -r "$PWD"')
+    assert re.findall(r"^read +(\w*proved|refuted)", output, re.MULTILINE) == ["proved"] * 4
 
 
 @pytest.mark.parametrize(("size", "is_evicted"), [("64KiB", False), ("65KiB", True)])

@@ -166,7 +166,7 @@ class PosixStorage(Storage):
         path = self.locate(key)
         fd = self._open(path, os.O_RDONLY)
         with contextlib.ExitStack() as on_failure, explained("stat", path):
-            on_failure.callback(os.close, fd)
+            on_failure.callback(_close_quietly, fd)
             found_bytes = os.fstat(fd).st_size
             if size_bytes not in (None, found_bytes):  # FUSE does not renew a cached length on open
                 found_bytes = self._status(fd).size_bytes
@@ -439,3 +439,9 @@ def _unless_gone() -> Iterator[None]:
     except OSError as error:
         if error.errno not in caches.STALE_ERRORS:
             raise
+
+
+def _close_quietly(fd: int) -> None:
+    """After a fault, which is the one to report."""
+    with contextlib.suppress(OSError):
+        os.close(fd)

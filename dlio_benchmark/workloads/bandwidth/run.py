@@ -56,6 +56,7 @@ class BandwidthProbe:
         self._background: BackgroundWrites | None = None
         self._background_rate: float | None = None
         self._shifted = False
+        self._small_files_read: set[str] = set()
         self._has_new_names = False  # every host will find the files, and none knows an earlier one by their names
         self._other_host: dict[str, bool | None] = {"write": None, "read": None}
         self._is_reducible = context.recipe.is_reducible
@@ -122,6 +123,7 @@ class BandwidthProbe:
             self._background_rate = self._background.bytes_per_second / GIB
         if not options.keep_files and self._files.written:
             self._files.remove()
+            context.run(self._forget_small_files)
         elif not options.keep_files:
             context.warn("foreign_files", "The files were left in place, as the benchmark did not write them.")
 
@@ -152,6 +154,11 @@ class BandwidthProbe:
         if self._transferrer:
             self._transferrer.close()
             self._transferrer = None
+
+    def _forget_small_files(self) -> None:
+        """Other hosts have removed them. The next job reads its own with no look-up, and must not meet these."""
+        for key in self._small_files_read:
+            self._storage.status(key)
 
     def _outline(self) -> BandwidthSection:
         options, pattern = self._options, self._pattern
@@ -375,6 +382,7 @@ class BandwidthProbe:
             else:
                 assignments.append(RankTransfers(pattern, rank, self._most_transfers))
         keys = [pattern.key(self._name, transfers.rank) for transfers in assignments]
+        self._small_files_read.update(keys if is_small and pattern.file_per_process else ())
         cache_counts, opened = self._make_cold(label, [] if is_small and is_new else keys), list[Reader]()
         context.run(transferrer.clear)
 
