@@ -134,6 +134,7 @@ def main(ranks, folder, *command_lines):
         mock.patch("dlio_benchmark.ownership.claim.Fence", lambda *_, **__: None),
         mock.patch("dlio_benchmark.workloads.runner.forget_earlier_runs", lambda: None),
         mock.patch("dlio_benchmark.trust.counters.observer.time", no_pause),
+        mock.patch("dlio_benchmark.io.buffers._HUGE_PAGE_BYTES", 2**16),  # 2 MiB for each rank would not fit
         ThreadPoolExecutor(1) as thread,  # storage refuses the main thread
     ):
         figures = thread.submit(costs, int(ranks), folder, command_lines).result()
