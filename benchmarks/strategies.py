@@ -18,7 +18,7 @@ import time
 from mpi4py import MPI
 from xxhash import xxh3_128_digest
 from dlio_benchmark.io import buffers, payload
-from dlio_benchmark.config.strategy import IncrementalSettings
+from dlio_benchmark.config.schema import IncrementalSettings
 from dlio_benchmark.workloads.checkpoint.encoding.incremental.state import State
 window, state = buffers.allocate(1, 1 << 20)[0], State(payload.Recipe("seed"), 0, 1 << 30, IncrementalSettings())
 chunks, seconds = [chunk.data for chunk in window.reshape(-1, 64 << 10)], 0
