@@ -26,7 +26,7 @@ def _require_address_space(purpose: str) -> None:
         raise InputError(f"{purpose} needs {_LEAST_ADDRESS_MIB} MiB of address space. Raise ulimit -v.")
 
 
-def load_class(package: str, name: str) -> Any:
-    """`name` is module:class within that package. A table of such names loads only what a run asks for."""
-    module, _, kind = name.partition(":")
-    return getattr(import_module(f"{package}.{module}"), kind)
+def load_named(package: str, name: str) -> Any:
+    """`name` is module:attribute within that package. A table of such names loads only what a run asks for."""
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(f"{package}.{module}"), attribute)

@@ -128,7 +128,7 @@ def _run_all(argv: list[str], arguments: argparse.Namespace, runner: "Runner") -
         return closing_table(runs)
 
     group = runner.group
-    requests = group.broadcast(group.compute(read) if group.is_root else None)
+    requests = group.from_root(read, computes=True)
     runner.check(requests)
     for request in requests[1:]:  # so that a sweep is not refused halfway
         runner.check_result_folder(request)

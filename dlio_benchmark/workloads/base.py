@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dlio_benchmark import workloads
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.extras import load_class
+from dlio_benchmark.extras import load_named
 from dlio_benchmark.results.outcome import Outcome
 from dlio_benchmark.runtime.context import RunContext
 from dlio_benchmark.runtime.request import Request
@@ -60,4 +60,4 @@ WORKLOADS: dict[str, Callable[[Request], bool]] = {
 def workloads_for(request: Request) -> list[Workload]:
     if not (names := [name for name, is_asked_for in WORKLOADS.items() if is_asked_for(request)]):
         raise InputError("nothing to do. Turn on workflow.generate_data, workflow.train or workflow.checkpoint.")
-    return [load_class(workloads.__name__, name)(request) for name in names]
+    return [load_named(workloads.__name__, name)(request) for name in names]

@@ -198,14 +198,19 @@ def test_two_hosts_cannot_share_a_result_folder(runner):
         assert first.finish().summary and not list(hosts.stored.glob(".dlio-lease*"))
 
 
-@pytest.mark.slow
-def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
+def node_local_hosts(runner):
+    """Each sees a folder of its own, `a` or `b`, as `runner.data`."""
     mounts.require("unshare")
     for name in ("a", "b", "data"):
         (runner.folder / name).mkdir()
-    hosts = mounts.TwoHosts(
+    return mounts.TwoHosts(
         runner.data, runner.data, [], {"LAB_MOUNTS": str(runner.folder), "LAB_SHARED": str(runner.data)}
     )
+
+
+@pytest.mark.slow
+def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
+    hosts = node_local_hosts(runner)
     for replaced in ("a", "b", "a"):
         shutil.rmtree(runner.folder / replaced)
         (runner.folder / replaced).mkdir()
@@ -214,12 +219,7 @@ def test_node_local_datasets_keep_to_one_seed_when_a_host_is_replaced(runner):
 
 @pytest.mark.slow
 def test_an_overwrite_replaces_a_node_local_file_of_another_run(runner):
-    mounts.require("unshare")
-    for name in ("a", "b", "data"):
-        (runner.folder / name).mkdir()
-    hosts = mounts.TwoHosts(
-        runner.data, runner.data, [], {"LAB_MOUNTS": str(runner.folder), "LAB_SHARED": str(runner.data)}
-    )
+    hosts = node_local_hosts(runner)
 
     def ior(flags):
         done = runner.dlio("ior", "-o", runner.data / "f", "-t", "16k", "-F", "-w", *flags.split(), **hosts.options())

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dlio_benchmark.config.schema import IncrementalSettings, RunSettings
-from dlio_benchmark.extras import load_class
+from dlio_benchmark.extras import load_named
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.streaming import Streamer, checker
 from dlio_benchmark.measure.statscounter import Stopwatch, TimedStep
@@ -164,7 +164,7 @@ def encoding_for(settings: IncrementalSettings, engine: str, is_asynchronous: bo
         name = "engines.encoding:DistributedTensors" if library.is_distributed else "engines.encoding:RealTensors"
     else:
         name = _BY_METHOD[settings.method]
-    kind: type[Encoding] = load_class(checkpoint.__name__, name)
+    kind: type[Encoding] = load_named(checkpoint.__name__, name)
     return kind(settings, footprint_of(settings, engine, is_asynchronous))
 
 

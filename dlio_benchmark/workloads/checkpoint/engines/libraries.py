@@ -13,7 +13,7 @@ import torch
 from dlio_benchmark import machine
 from dlio_benchmark.activity import CHECKS, Activity
 from dlio_benchmark.errors import BenchmarkError, CorruptError, StorageError
-from dlio_benchmark.extras import load_class
+from dlio_benchmark.extras import load_named
 from dlio_benchmark.io.buffers import Buffer, release_freed_memory
 from dlio_benchmark.io.storage.base import Storage
 from dlio_benchmark.io.storage.oserrors import explained
@@ -94,7 +94,7 @@ class RankState:
     def __init__(self, context: RunContext, plan: Plan, storage: Storage) -> None:
         """A collective."""
         self._activity, self._rank, self._plan, self._storage = context.activity, context.rank, plan, storage
-        self._library: Library = load_class(engines.__name__, engines.ENGINES[plan.engine].library)(context)
+        self._library: Library = load_named(engines.__name__, engines.ENGINES[plan.engine].library)(context)
         context.activity.enter(CHECKS)
         self._files: dict[str, Tensors] = {}  # by the name of the file
 

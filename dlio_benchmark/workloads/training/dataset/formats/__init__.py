@@ -1,13 +1,12 @@
 """What a data format is, and what several share. A format's module is imported only when it is used."""
 
-import importlib
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dlio_benchmark.config.training import DatasetSettings
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.extras import require
+from dlio_benchmark.extras import load_named, require
 from dlio_benchmark.workloads.training.dataset.layout import OFFSETS_SUFFIX, Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink, Source, crc32
 
@@ -44,11 +43,10 @@ class DataFormat:
 
 def load_format(settings: DatasetSettings, writing: bool) -> DataFormat:
     entry = settings.format_entry
-    module, _, constant = entry.place.partition(":")
-    name = constant.lower()
+    name = entry.place.partition(":")[2].lower()
     if entry.library and (writing or entry.reads_with_library):
         require(entry.extra, f"the {name} format", entry.library)
-    found: DataFormat = getattr(importlib.import_module(f"{__name__}.{module}"), constant)
+    found: DataFormat = load_named(__name__, entry.place)
     if found.one_sample and settings.num_samples_per_file > 1:
         raise InputError(f"a {name} file holds one sample. Set dataset.num_samples_per_file=1.")
     if writing and settings.compression not in ("none", *found.compressions):
