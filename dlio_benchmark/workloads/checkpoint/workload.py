@@ -12,7 +12,8 @@ from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.checkpoint.engines import require_engine
 from dlio_benchmark.workloads.checkpoint.placement import placement_for
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, plan_benchmark
-from dlio_benchmark.workloads.checkpoint.restore import CheckpointReader, find_restore_points
+from dlio_benchmark.workloads.checkpoint.restore import CheckpointReader
+from dlio_benchmark.workloads.checkpoint.restore_points import find_restore_points
 
 
 class Checkpointing(Workload):

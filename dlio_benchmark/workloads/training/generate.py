@@ -20,7 +20,7 @@ from dlio_benchmark.workloads.training.dataset.files import DatasetFiles, Datase
 from dlio_benchmark.workloads.training.dataset.formats import load_format, write_stored_file
 from dlio_benchmark.workloads.training.dataset.layout import Split
 from dlio_benchmark.workloads.training.dataset.streams import Sink
-from dlio_benchmark.workloads.training.stored_files import REMEDY, claim_dataset, find_earlier, refresh_folders
+from dlio_benchmark.workloads.training.stored_files import REMEDY, claim_dataset, find_earlier
 
 
 def _splits_of(settings: Settings) -> list[Split]:
@@ -113,8 +113,7 @@ class Generation(Workload):
             f"generating {counted(split.files, f'{split.settings.format} file')} in {storage.locate(split.name)}"
         )
         self.claim.announce(new, True, map(split.folder, range(split.folders)))
-        if context.leads_host:
-            context.run(lambda: refresh_folders(storage, split, context.activity))
+        self.claim.refresh(map(split.folder, range(split.folders)))
         step, pool = self._writing(split, record.recipe, resuming=bool(earlier))
         _, tally = time_span(
             context, f"generating {split.name}", split.stored_files, 1, step, show="{:,.0f} files".format

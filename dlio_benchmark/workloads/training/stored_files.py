@@ -70,7 +70,7 @@ def remove_if_ours(context: RunContext, storage: Storage, claim: Claim, split: S
         claim.remove(stored, durable=True)
 
 
-def refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:
+def _refresh_folders(storage: Storage, split: Split, activity: Activity) -> None:
     for index in range(split.folders):
         storage.refresh(split.folder(index))
         activity.advance()
@@ -94,7 +94,7 @@ def find_data(
                 if details := _differences(wanted[split.name], generated, _SHAPING_KEYS):
                     context.warn("generated_otherwise", f"The {split.name} files were read as they are: {details}.")
             if context.leads_host:
-                context.run(partial(refresh_folders, storage, split, context.activity))
+                context.run(partial(_refresh_folders, storage, split, context.activity))
                 context.run(partial(storage.try_reading, split.key(0)))
     alignment = context.group.combine(storage.traits.alignment, max)  # which each host's first rank has just tried
     storage.adapt(MountAbilities(storage.traits.whole_files, storage.traits.random_writes, alignment))
