@@ -155,11 +155,17 @@ def _is_queued(arguments: argparse.Namespace) -> bool:
         return False
     if not arguments.direct:
         note_no_effect(arguments, "-a AIO", "without --posix.odirect, one transfer is in flight, as in IOR")
+    elif (
+        _number(arguments.queue_depth, "--aio.max-pending", least=1)
+        == 1
+        < _number(arguments.queue_batch, "--aio.granularity", least=1)
+    ):
+        note_no_effect(arguments, "--aio.granularity", "--aio.max-pending is 1")
     return bool(arguments.direct)
 
 
-def _number(text: str, flag: str) -> float:
+def _number(text: str, flag: str, least: int = 0) -> float:
     try:
-        return fields.real(0)(text)
+        return fields.real(least)(text)
     except ValueError as error:
         raise InputError(f"{flag} {text}: {error}.") from None

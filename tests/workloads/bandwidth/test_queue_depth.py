@@ -159,7 +159,14 @@ def test_a_queue_must_fit_the_memory_limit(runner, engine):
     random_reads(runner, {"bandwidth.transfer_size": "4MiB"}).error(2, "136 MiB", "streaming.memory_limit")
 
 
-@pytest.mark.parametrize(("flags", "named"), [("-a aio", "--posix.odirect"), ("--aio.max-pending=64", "-a AIO")])
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("-a aio", "--posix.odirect"),
+        ("--aio.max-pending=64", "-a AIO"),
+        ("-a aio --posix.odirect --aio.max-pending=1", "--aio.granularity"),
+    ],
+)
 def test_iors_flags_that_give_no_queue_say_so(runner, flags, named):
     done = runner.dlio("ior", "-w", *flags.split())
     assert done.summary["bandwidth"]["queue_depth"] == 1 and named in done.warnings["ignored_key"]
@@ -168,4 +175,5 @@ def test_iors_flags_that_give_no_queue_say_so(runner, flags, named):
 def test_iors_directives_and_defaults(runner, disk):
     directives = "api=AIO,useO_DIRECT=1"
     runner.dlio("ior", "-O", f"{directives},--aio.max-pending=8").error(2, "a batch of 16", "--aio.granularity")
+    runner.dlio("ior", "-O", f"{directives},--aio.max-pending=0").error(2, "--aio.max-pending 0")
     assert runner.dlio("ior", "-w", "-t", "1m", "-O", directives).summary["bandwidth"]["queue_depth"] == 128
