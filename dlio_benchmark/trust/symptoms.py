@@ -12,7 +12,7 @@ from dlio_benchmark.units import format_rate, format_seconds
 
 CACHED_LIMIT = 0.01
 CACHE_MARGIN = 3  # MLPerf takes data of this many times a host's RAM to be too large for its cache
-_STEP_RATIO = 1.8  # between the two sides' medians
+STEP_RATIO = 1.8  # between the two sides' medians
 _STEP_GAP = 1.25  # and between their nearest samples, but for one stray in so many:
 _SAMPLES_PER_STRAY = 5
 _MOST_SPLITS = 100  # that are tried
@@ -38,16 +38,16 @@ class RateStep:
     after: float
 
 
-def find_step(rates: Sequence[float], least_side: int = 2) -> RateStep | None:
-    """The split at which the rate changes most, if it nearly halves or doubles and does not come back."""
+def find_step(rates: Sequence[float], least_side: int = 2, least_ratio: float = STEP_RATIO) -> RateStep | None:
+    """The split at which the rate changes most, if it changes by that ratio and does not come back."""
     stride = max(1, len(rates) // _MOST_SPLITS)
-    best, best_gap = None, _STEP_GAP
+    best, best_gap = None, _STEP_GAP ** math.log(least_ratio, STEP_RATIO)
     for position in range(least_side, len(rates) - least_side + 1, stride):
         before, after = rates[:position], rates[position:]
         low, high = sorted((sorted(before), sorted(after)), key=median)
         strays = min(len(low), len(high)) // _SAMPLES_PER_STRAY
         gap = high[strays] / max(low[-1 - strays], 1e-12)
-        if median(high) >= _STEP_RATIO * median(low) and gap > best_gap:
+        if median(high) >= least_ratio * median(low) and gap > best_gap:
             best, best_gap = RateStep(position, median(before), median(after)), gap
     return best and replace(best, position=_sharpest_split(rates, best, least_side))
 

@@ -7,25 +7,23 @@ ABI/stable/sysfs-class-infiniband.
 import contextlib
 import socket
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlio_benchmark.trust.counters import Counters, CounterTotals, number_in, proc_path, sys_path, text_of
+from dlio_benchmark.trust.counters.netlink import attributes_in, dump
 
 # As in the kernel's linux/rtnetlink.h and linux/pkt_sched.h:
-_HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence number, port
 _QDISC = struct.Struct("=B3xiIII")  # family, interface, handle, parent, info
-_ATTRIBUTE = struct.Struct("=HH")  # length, type
-_NEW_QDISC, _GET_QDISC, _DUMP_REQUEST, _ROOT = 36, 38, 0x301, 0xFFFFFFFF
+_GET_QDISC, _ROOT = 38, 0xFFFFFFFF
 _KIND, _OPTIONS, _TBF_PARAMETERS, _TBF_RATE64 = 1, 2, 1, 4
-_TYPE_MASK = 0x3FFF
 
 _IP_OVER_INFINIBAND = 32  # an interface's `type`
 _TUNNEL_TYPES = (768, 769, 776, 778, 823, 65534)  # IP in IP, IPv6, SIT, GRE, GRE over IPv6, and tun or WireGuard
 _RELAY_KINDS = ("bond", "bridge", "vlan", "vxlan", "geneve", "openvswitch", "team")
 _WORD_BYTES = 4  # a port counts its data in these
 _FLIT_BYTES = 8  # but Omni-Path's counts in these
+_PORT_ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "link_downed")
 _STOPPED_AT = 2**32 - 1  # a 32-bit port counter does not wrap
 
 
@@ -53,6 +51,16 @@ def find_links() -> Links:
     _add_ports(links)
     _add_interfaces(links)
     return links
+
+
+def link_errors() -> dict[str, int]:
+    """So far, on each interface and port."""
+    errors = {name: counts[2] + counts[10] for name, counts in _interface_counts().items()}
+    for port in sys_path("class/infiniband").glob("*/ports/*"):
+        errors[f"{port.parent.parent.name}:{port.name}"] = sum(
+            number_in(port / "counters" / name) or 0 for name in _PORT_ERRORS
+        )
+    return errors
 
 
 def _add_ports(links: Links) -> None:
@@ -106,14 +114,14 @@ def _index_of(name: str) -> int:
         return 0
 
 
-def _interface_readings() -> dict[str, CounterTotals]:
+def _interface_counts() -> dict[str, list[int]]:
     """Unlike sysfs, this file always belongs to the process's own network namespace."""
-    readings = {}
-    for line in text_of(proc_path("self/net/dev")).splitlines()[2:]:
-        name, _, counts = line.rpartition(":")
-        fields = counts.split()
-        readings[name.strip()] = CounterTotals(int(fields[0]), int(fields[8]))
-    return readings
+    rows = (line.rpartition(":") for line in text_of(proc_path("self/net/dev")).splitlines()[2:])
+    return {name.strip(): list(map(int, counts.split())) for name, _, counts in rows}
+
+
+def _interface_readings() -> dict[str, CounterTotals]:
+    return {name: CounterTotals(counts[0], counts[8]) for name, counts in _interface_counts().items()}
 
 
 def _port_reading(port: Path) -> CounterTotals | None:
@@ -135,40 +143,13 @@ def shaped_rates() -> dict[int, float]:
     """Bytes a second, by the index of each interface whose root is a token bucket, as `tc qdisc show` asks."""
     rates: dict[int, float] = {}
     with contextlib.suppress(OSError, AttributeError, struct.error):
-        for message in _qdisc_messages():
+        for message in dump(socket.NETLINK_ROUTE, _GET_QDISC, _QDISC.pack(0, 0, 0, 0, 0)):
             _, interface, _, parent, _ = _QDISC.unpack_from(message)
-            attributes = _attributes(message[_QDISC.size :])
+            attributes = attributes_in(message[_QDISC.size :])
             if parent == _ROOT and attributes.get(_KIND) == b"tbf\0":
-                options = _attributes(attributes[_OPTIONS])
+                options = attributes_in(attributes[_OPTIONS])
                 if _TBF_RATE64 in options:
                     (rates[interface],) = struct.unpack("=Q", options[_TBF_RATE64])
                 else:
                     (rates[interface],) = struct.unpack_from("=8xI", options[_TBF_PARAMETERS])
     return rates
-
-
-def _qdisc_messages() -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.settimeout(1)
-        request = _QDISC.pack(0, 0, 0, 0, 0)
-        kernel.send(_HEADER.pack(_HEADER.size + len(request), _GET_QDISC, _DUMP_REQUEST, 1, 0) + request)
-        while answer := kernel.recv(1 << 16):
-            while answer:
-                length, kind, *_ = _HEADER.unpack_from(answer)
-                if kind != _NEW_QDISC:  # the end of the list, or an error
-                    return
-                yield answer[_HEADER.size : length]
-                answer = answer[_aligned(length) :]
-
-
-def _attributes(content: bytes) -> dict[int, bytes]:
-    attributes = {}
-    while len(content) >= _ATTRIBUTE.size:
-        length, kind = _ATTRIBUTE.unpack_from(content)
-        attributes[kind & _TYPE_MASK] = content[_ATTRIBUTE.size : length]
-        content = content[max(_aligned(length), _ATTRIBUTE.size) :]
-    return attributes
-
-
-def _aligned(length: int) -> int:
-    return length + -length % 4

@@ -1,7 +1,7 @@
 """Which counters the bytes pass on their way between this host and a storage.
 
 Only a mount's own block device, and NFS's and Lustre's own counts, are known to count its bytes. Any other counter is
-a candidate, and is evidence only once `trial.py` has shown that it does.
+a candidate, and is evidence only once `observer.py` has shown that it does.
 """
 
 import contextlib
@@ -129,17 +129,27 @@ def _over_any_disk() -> Route:
 
 def nfs_counters(mount: Mount, device_number: int) -> Counters | None:
     def read() -> dict[str, CounterTotals]:
-        for entry in reversed(
-            text_of(proc_path("self/mountstats")).split("device ")
-        ):  # the last mount hides the others
-            point = re.match(r"\S+ mounted on (\S+) with fstype nfs", entry)
-            if point and unescaped(point[1]) == mount.point and (line := re.search(r"\bbytes:(.*)", entry)):
-                counts = list(map(int, line[1].split()))
-                requests = sum(map(int, re.findall(r"\bREAD(?:_PLUS)?: (\d+)", entry)))
-                return {"nfs": CounterTotals(counts[_SERVER_READ_BYTES], counts[_SERVER_WRITTEN_BYTES], requests)}
-        return {}
+        if not (line := re.search(r"\bbytes:(.*)", entry := _nfs_statistics(mount))):
+            return {}
+        counts = list(map(int, line[1].split()))
+        requests = sum(map(int, re.findall(r"\bREAD(?:_PLUS)?: (\d+)", entry)))
+        return {"nfs": CounterTotals(counts[_SERVER_READ_BYTES], counts[_SERVER_WRITTEN_BYTES], requests)}
 
     return Counters(read, counts_requests=True, device_number=device_number) if read() else None
+
+
+def nfs_times(mount: Mount) -> dict[str, tuple[int, float, float]]:
+    """For each operation so far: its count, and the seconds in the client's queue and from sending to the reply."""
+    rows = re.findall(r"(?m)^\s*([A-Z_]+): (\d+)(?: \d+){4} (\d+) (\d+) \d+", _nfs_statistics(mount))
+    return {name: (int(count), int(queue_ms) / 1000, int(reply_ms) / 1000) for name, count, queue_ms, reply_ms in rows}
+
+
+def _nfs_statistics(mount: Mount) -> str:
+    for entry in reversed(text_of(proc_path("self/mountstats")).split("device ")):  # the last mount hides the others
+        point = re.match(r"\S+ mounted on (\S+) with fstype nfs", entry)
+        if point and unescaped(point[1]) == mount.point:
+            return entry
+    return ""
 
 
 def lustre_counters(mount: Mount) -> Counters | None:
