@@ -176,6 +176,13 @@ class Group:
                 self._send(rank, DIRECT, shared)
         return result
 
+    def to_first(self, ranks: Sequence[int], value: T) -> list[T]:
+        """The first of those ranks gets the value of each, and the others an empty list."""
+        if self.rank == ranks[0]:
+            return [value, *(self._receive(rank, DIRECT) for rank in ranks[1:])]
+        self._send(ranks[0], DIRECT, value)
+        return []
+
     def scatter(self, share_of: Callable[[int], T]) -> T:
         """Only rank 0's function is called. A rank gets its own share, and passes on those below it unread."""
 

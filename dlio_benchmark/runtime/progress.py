@@ -19,6 +19,15 @@ class _Task:
     base: int
     started: float
     shown_at: float
+    seconds: float | None = None  # if it ends by the clock
+
+    def status(self, done_in_job: int, seconds: float) -> tuple[float, str]:
+        """The share that is done, and words for the rest."""
+        if self.seconds:
+            return min(1, seconds / self.seconds), f"{format_seconds(max(0, round(self.seconds - seconds)))} left"
+        done = min(max(done_in_job - self.base, 0), self.total)
+        left = f"{format_seconds(round((self.total - done) * seconds / done))} left" if done else "starting"
+        return done / self.total, f"{self.show(done / seconds)}/s  {left}"
 
 
 class Progress:
@@ -33,17 +42,19 @@ class Progress:
         now = time.monotonic()
         self._task = _Task(label, max(total, 1), show, done_before, now, now)
 
+    def start_timed(self, label: str, seconds: float) -> None:
+        now = time.monotonic()
+        self._task = _Task(label, 1, format_size, 0, now, now, seconds)
+
     def update(self, done_in_job: int) -> None:
         task, now = self._task, time.monotonic()
         if not task or now - task.shown_at < (0.2 if self._terminal else _LOG_INTERVAL_SECONDS):
             return
         task.shown_at = now
-        done = min(max(done_in_job - task.base, 0), task.total)
-        rate = done / (now - task.started)
-        left = f"{format_seconds(round((task.total - done) / rate))} left" if done else "starting"
-        status = f"{done / task.total:4.0%}  {task.show(rate)}/s  {left}"
+        share, status = task.status(done_in_job, now - task.started)
+        status = f"{share:4.0%}  {status}"
         if self._terminal:
-            bar = ("#" * (_BAR_WIDTH * done // task.total)).ljust(_BAR_WIDTH, ".")
+            bar = ("#" * int(_BAR_WIDTH * share)).ljust(_BAR_WIDTH, ".")
             self._write(f"{task.label} [{bar}] {status}")
             self._bar_is_drawn = True
         else:

@@ -31,6 +31,7 @@ from dlio_benchmark.workloads.bandwidth import pattern
 from dlio_benchmark.workloads.bandwidth.files import WrittenFiles
 from dlio_benchmark.workloads.checkpoint import manifests as checkpoint_manifest
 from dlio_benchmark.workloads.checkpoint.folder import CheckpointFiles
+from dlio_benchmark.workloads.load import files as load_files
 from dlio_benchmark.workloads.metadata.stored_tree import TreeFiles
 from dlio_benchmark.workloads.training.dataset.files import DatasetFiles
 from dlio_benchmark.workloads.training.dataset.layout import Split
@@ -104,8 +105,8 @@ def clean_uploads(url: str, open_folder: Callable[[str], Storage], aborts: bool)
 
 
 def _is_manifest_name(name: str) -> bool:
-    is_own_folders = name == checkpoint_manifest.FILE_NAME
-    return is_own_folders or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
+    is_fixed = name in (checkpoint_manifest.FILE_NAME, load_files.MANIFEST)
+    return is_fixed or bool(_BANDWIDTH_MANIFEST.fullmatch(name) or _DATASET_MANIFEST.fullmatch(name))
 
 
 def _lease_folder_of(folder: str, name: str) -> str:
@@ -120,6 +121,8 @@ def _listed_by(storage: Storage, name: str) -> list[ManifestFiles]:
             with contextlib.suppress(CorruptError):
                 return [*TreeFiles.load(storage, "")] or _checkpoint_in(storage)
             return _checkpoint_in(storage)
+        if name == load_files.MANIFEST:
+            return [*load_files.LoadFiles.load(storage)]
         if match := _BANDWIDTH_MANIFEST.fullmatch(name):
             return [*WrittenFiles.load(storage, match[1])]
         if match := _DATASET_MANIFEST.fullmatch(name):

@@ -61,7 +61,7 @@ class Runner:
 
     def run(self, request: Request) -> Json | None:
         """A collective. Rank 0 gets the summary."""
-        context = self._new_context(request)
+        context = self.new_context(request)
         forget_earlier_runs()
         self.check_result_folder(request)
         warn_if_reducible(context, context.recipe)
@@ -85,7 +85,8 @@ class Runner:
         if not self.group.is_root:
             self.status.report_lost_root()
 
-    def _new_context(self, request: Request) -> RunContext:
+    def new_context(self, request: Request) -> RunContext:
+        """A collective. From here on, a failure is recorded in that request's result folder."""
         group = self.group
         group.activity.enter(START_UP)
         self.status.expect(request.settings)
