@@ -169,7 +169,7 @@ class Runner:
         launcher = [*launcher, *(["mpirun", "-n", ranks, "--bind-to", "none"] if ranks else [])]
         if program == "dlio_benchmark":
             arguments = [*arguments, f"++hydra.run.dir={results}"]
-        elif arguments[0] in ("ior", "mdtest", "ab", "gate", "tune"):
+        elif arguments[0] in ("ior", "mdtest", "ab", "gate", "tune", "diagnose"):
             arguments = [*arguments, "--results", results]
         environment = {"DLIO_INJECT": json.dumps(faults or []), "DLIO_CLOCK": clock or "", **(env or {})}
         self._jobs.append(Running([*launcher, *command, *arguments], self.folder, environment, results))

@@ -27,6 +27,7 @@ COMMANDS = {
     "ab": Command("experiments", "run two set-ups in turn, and say whether B is worse (start it with mpirun)"),
     "gate": Command("experiments", "run a baseline again, and say whether it got worse (start it with mpirun)"),
     "tune": Command("experiments", "find the best settings, and where the storage saturates (start it with mpirun)"),
+    "diagnose": Command("diagnose", "run experiments to find what limits the rate (start it with mpirun)"),
     "baseline": Command("baseline", "save, list and show named reference runs"),
     "compare": Command("results", "say whether finished runs show that a change made things worse"),
     "report": Command("results", "write one self-contained HTML page"),

@@ -31,6 +31,7 @@ from dlio_benchmark.workloads.base import workloads_for
 from dlio_benchmark.workloads.runner import Runner, run_job
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound="Experiment")
 
 
 class Experiment:
@@ -42,8 +43,8 @@ class Experiment:
         self._switch: Switch | None = None
         self._main = _MainThread(runner.group)
 
-    def serve(self, lead: Callable[["Experiment"], int]) -> int:
-        return self._main.serve(partial(lead, self))
+    def serve(self, lead: Callable[[], int]) -> int:
+        return self._main.serve(lead)
 
     def check(self, request: Request, options: CompareOptions) -> None:
         """Refuse what cannot work, before any I/O."""
@@ -114,14 +115,14 @@ class Budget:
         return self.left_seconds > lap_seconds
 
 
-def run_experiment(lead: Callable[[Experiment], int]) -> int:
+def run_experiment(lead: Callable[[Kind], int], kind: type[Kind]) -> int:
     """`lead` runs on rank 0 alone, and gives the exit status. On failure this does not return."""
 
     def job(runner: Runner) -> int:
         runner.group.allow_narrowing()
-        experiment = Experiment(runner)
+        experiment = kind(runner)
         if runner.group.is_root:
-            status = experiment.serve(lead)
+            status = experiment.serve(partial(lead, experiment))
             runner.group.broadcast(None)
             return status
         while order := runner.group.broadcast(None):

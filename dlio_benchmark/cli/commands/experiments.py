@@ -2,14 +2,13 @@
 
 import argparse
 import shlex
-import sys
 from functools import partial
-from pathlib import Path
 
 from dlio_benchmark.analysis.compare_output import amount, progress_line
 from dlio_benchmark.analysis.doubts import allow_flags, with_waiver
 from dlio_benchmark.analysis.sweeps import saturation
 from dlio_benchmark.analysis.text import printable
+from dlio_benchmark.cli.commands._experiment_flags import add_experiment_flags, command_line, folder_for
 from dlio_benchmark.cli.commands._flags import (
     add_baselines_flag,
     add_policy_flags,
@@ -19,12 +18,12 @@ from dlio_benchmark.cli.commands._flags import (
     policy_of,
     print_comparison,
 )
-from dlio_benchmark.cli.program import flag_type, output_text, print_json
+from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK, InputError
 from dlio_benchmark.experiments.ab import prepare_sides, take_turns
-from dlio_benchmark.experiments.experiment import Budget, Experiment, results_folder, run_experiment
+from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment
 from dlio_benchmark.experiments.gate import checkpoint_counts, require_repeatable, run_against
 from dlio_benchmark.experiments.tune import Candidate, Tuned, tune
 from dlio_benchmark.extras import require
@@ -55,7 +54,7 @@ def configure_ab(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--switch-on-each-host", action="store_true", help="run those commands once on each host, and not once in all"
     )
-    _add_experiment_flags(parser)
+    add_experiment_flags(parser)
     add_verdict_flags(parser, reads_results=False)
 
 
@@ -67,7 +66,7 @@ def run_ab(arguments: argparse.Namespace) -> int:
     switches = {side: line for side, line in (("a", arguments.switch_a), ("b", arguments.switch_b)) if line}
     if len(switches) == 1 or (arguments.switch_on_each_host and not switches):
         raise InputError("give both --switch-a and --switch-b, so that each side can be put in force.")
-    return run_experiment(lambda experiment: _lead_ab(experiment, arguments, switches))
+    return run_experiment(lambda experiment: _lead_ab(experiment, arguments, switches), Experiment)
 
 
 def _lead_ab(experiment: Experiment, arguments: argparse.Namespace, switches: dict[str, str]) -> int:
@@ -75,11 +74,11 @@ def _lead_ab(experiment: Experiment, arguments: argparse.Namespace, switches: di
 
     budget, options = Budget(arguments.budget), compare_options(arguments)
     requests = {
-        side: read_request(_command_line(), [*arguments.overrides, *own], arguments.config_dir)
+        side: read_request(command_line(), [*arguments.overrides, *own], arguments.config_dir)
         for side, own in (("a", arguments.a), ("b", arguments.b))
     }
     sides = prepare_sides(experiment, requests, options, switches, arguments.switch_on_each_host)
-    folder = _folder_for("ab", arguments)
+    folder = folder_for("ab", arguments)
     comparison = take_turns(experiment, sides, options, budget, folder, switches)
     experiment.say(f"Results: {folder}")
     status = print_comparison(comparison, arguments)
@@ -96,7 +95,7 @@ def _switch_command(line: str) -> str:
 def configure_gate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="BASELINE", help="a baseline's name or file, a run, or a folder of runs")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to its settings")
-    _add_experiment_flags(parser)
+    add_experiment_flags(parser)
     add_verdict_flags(parser)
     add_baselines_flag(parser)
 
@@ -107,7 +106,7 @@ def run_gate(arguments: argparse.Namespace) -> int:
     It exits 1 if a metric regressed, and 3 if the runs cannot tell or a figure is not proved.
     """
     require("compare", "a gate", "scipy")
-    return run_experiment(lambda experiment: _lead_gate(experiment, arguments))
+    return run_experiment(lambda experiment: _lead_gate(experiment, arguments), Experiment)
 
 
 def _lead_gate(experiment: Experiment, arguments: argparse.Namespace) -> int:
@@ -117,9 +116,9 @@ def _lead_gate(experiment: Experiment, arguments: argparse.Namespace) -> int:
     baseline = find_runs([arguments.baseline], arguments.baselines).runs
     require_repeatable(baseline, experiment.ranks)
     newest, counts = baseline[-1].summary, checkpoint_counts(baseline)
-    request = request_again(_command_line(), newest, counts, arguments.overrides, arguments.config_dir)
+    request = request_again(command_line(), newest, counts, arguments.overrides, arguments.config_dir)
     experiment.check(request, options)
-    folder = _folder_for("gate", arguments)
+    folder = folder_for("gate", arguments)
     comparison, runs = run_against(experiment, baseline, request, options, budget, folder)
     experiment.say(f"Results: {folder}")
     return print_comparison(comparison, arguments, runs=runs)
@@ -136,7 +135,7 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
         help="try these values; it can be given several times (default: threads, chunk size and I/O mode)",
     )
     parser.add_argument("--metric", metavar="NAME", help="what to make best (default: the write rate, if there is one)")
-    _add_experiment_flags(parser)
+    add_experiment_flags(parser)
     add_policy_flags(parser, reads_results=False)
     parser.add_argument("--json", action="store_true")
 
@@ -146,7 +145,7 @@ def run_tune(arguments: argparse.Namespace) -> int:
 
     It exits 3 if every figure is refuted.
     """
-    return run_experiment(lambda experiment: _lead_tune(experiment, arguments))
+    return run_experiment(lambda experiment: _lead_tune(experiment, arguments), Experiment)
 
 
 def _lead_tune(experiment: Experiment, arguments: argparse.Namespace) -> int:
@@ -154,12 +153,12 @@ def _lead_tune(experiment: Experiment, arguments: argparse.Namespace) -> int:
 
     tuned = tune(
         experiment,
-        lambda more: read_request(_command_line(), [*arguments.overrides, *more], arguments.config_dir),
+        lambda more: read_request(command_line(), [*arguments.overrides, *more], arguments.config_dir),
         dict(arguments.over),
         arguments.metric,
         policy_of(arguments),
         Budget(arguments.budget),
-        partial(_folder_for, "tune", arguments),
+        partial(folder_for, "tune", arguments),
     )
     experiment.say(f"Results: {tuned.folder}")
     if arguments.json:
@@ -254,31 +253,3 @@ def _best_text(tuned: Tuned) -> str:
     is_sure = confirmation.verdict == "improved"
     best = shlex.join(redact_arguments(tuned.best))
     return f"{evidence}{'' if is_sure else ', which is not confirmed'}.\nBest: {best}"
-
-
-def _add_experiment_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--budget",
-        type=flag_type(fields.seconds(0.1)),
-        default=1800.0,
-        metavar="TIME",
-        help="start nothing that would end after this long (30 min)",
-    )
-    parser.add_argument(
-        "--results", type=output_text, metavar="FOLDER", help="where the runs go (hydra_log/COMMAND/DATE-TIME)"
-    )
-    parser.add_argument("--config-dir", metavar="FOLDER", help="also look for workloads in FOLDER/workload/")
-
-
-def _command_line() -> str:
-    return shlex.join(["dlio", *redact_arguments(sys.argv[1:])])
-
-
-def _folder_for(name: str, arguments: argparse.Namespace) -> Path:
-    """As with `dlio_benchmark`, hydra.run.dir can name it."""
-    named = [
-        value for key, _, value in (word.partition("=") for word in arguments.overrides) if key.endswith("run.dir")
-    ]
-    if named and arguments.results:
-        raise InputError("--results and hydra.run.dir both name the result folder. Give one of them.")
-    return results_folder(named[-1] if named else arguments.results, name)

@@ -1,0 +1,1 @@
+"""`dlio diagnose`: experiments that find what limits the rate. `search.py` chooses them."""
