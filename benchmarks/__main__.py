@@ -5,6 +5,7 @@ import argparse
 from benchmarks import (
     buffered,
     checkpoints,
+    diagnoses,
     engines,
     objects,
     ownership,
@@ -32,6 +33,7 @@ SUITES = {
         ownership,
         trust,
         verdicts,
+        diagnoses,
         tuning,
         refusals,
         scale,
