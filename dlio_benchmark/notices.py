@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+DIAGNOSE = "To find the cause, run dlio diagnose."  # a result gives the whole command
+
 REMEDIES = {
     "unknown_key": "Remove it, or correct its name.",
     "ignored_key": "Remove it to silence this warning.",
@@ -33,8 +35,8 @@ REMEDIES = {
     "slow_barrier": "The storage is not the cause: check the network between the hosts, and their CPUs.",
     "small_data": "Use more data per host, or flush every cache between writing and reading.",
     "shared_file_system": "Put the results on another file system, with hydra.run.dir.",
-    "rate_step": "Run for longer, and take the later rate as the one that the storage sustains.",
-    "collapse": "Take the sustained rate. A cache or a fast tier has probably filled.",
+    "rate_step": DIAGNOSE,
+    "collapse": "Take the sustained rate.",
     "idle": "Soak one operation with no pause, as with checkpoint.time_between_checkpoints=0.",
     "deadline": "Raise the deadline, or leave it out.",
     "bound_to_core": "Launch with --bind-to none, or with srun --cpu-bind=none.",
@@ -44,7 +46,7 @@ REMEDIES = {
     "extrapolated": "Measure at full size, on all the hosts, for a figure to rely on.",
     "doubtful_measurement": "Measure again, until the run's trust is proved.",
     "client_cpu": "Use more ranks, cores or hosts, and launch with --bind-to none.",
-    "slow_host": "Check that host's network link, mount options and other load.",
+    "slow_host": DIAGNOSE,
     "unverified": "Write the data with this tool, and leave verification on.",
     "rank_shift_impossible": "Use two or more hosts that all see the same folder.",
     "cached_metadata": "Use two or more hosts, with metadata.rank_shift or a stride (-N) that reaches another.",

@@ -1,4 +1,4 @@
-"""A device whose best setting and whose ceiling are known, put in the way of every write of a checkpoint.
+"""A device whose best setting and whose ceiling are known, in the way of each write of a checkpoint or a diagnosis.
 
 A call takes a fixed time, and then its bytes' time on one stream. Each call of the rank that is in flight past the
 fourth makes all of them slower. All ranks together cannot pass the ceiling.
@@ -6,6 +6,7 @@ fourth makes all of them slower. All ranks together cannot pass the ceiling.
 
 import fcntl
 import os
+import re
 import struct
 import threading
 
@@ -31,7 +32,7 @@ def install(queue_file, ceiling_bytes_per_second):
         return free_at
 
     def pwrite(fd, content, offset):
-        if "states" not in os.readlink(f"/proc/self/fd/{fd}"):
+        if not re.search("states|/dlio-diagnose-", os.readlink(f"/proc/self/fd/{fd}")):
             return real(fd, content, offset)
         in_flight.append(None)
         began, queued_until, written = clock.clock(), turn_ends(len(content)), real(fd, content, offset)

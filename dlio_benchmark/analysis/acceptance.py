@@ -23,20 +23,17 @@ _ONLY_BY_NAME = ("random_writes", "reads_during_writes")
 _METADATA_OPERATIONS = ("create", "stat", "remove")
 _PERIOD_MARGIN = 0.02  # a soak is timed from its first span to its last
 
-# The diagnosis:
+# The findings:
 _MOST_CPU_FINDINGS = 3
 _SHARED_RATIO = 3
 _TAIL_RATIO = 20
 _TAIL_LEAST_SECONDS = 0.02
 _TAIL_LEAST_CALLS = 100
 
-_ADVICE = {
-    "slow_large_reads": "Try more ranks or threads, wider striping and more read-ahead; test the network on its own.",
-    "slow_large_writes": "Try more ranks or threads and wider striping; the report shows if sync took the time.",
-    "slow_small_transfers": "Latency binds these: try more ranks or threads; p50 is the cost of one call.",
+_ADVICE = {  # for any other finding, one run cannot tell the cause
+    "client_cpu": REMEDIES["client_cpu"],
     "slow_metadata": "Try a directory for each rank, or more metadata servers; or pack small files into larger ones.",
     "shared_directory": "Give each rank its own directory, or stripe the directory over metadata servers.",
-    "long_tail": "Look for write-back throttling, other load or retransmits; the figures do not show which.",
 }
 
 
@@ -96,10 +93,7 @@ class Check:
 class Finding:
     code: str
     evidence: str
-
-    @property
-    def advice(self) -> str:
-        return _ADVICE.get(self.code) or REMEDIES[self.code]
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -179,7 +173,7 @@ def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
     runs = [run for run in results.runs if any(series.is_storage_rate for series in run.series.values())]
     spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
     checks = hold(spec.requirements, runs, policy)
-    findings = diagnose(runs, checks)
+    findings = findings_in(runs, checks)
     diagnosed = {finding.code for finding in findings}
     warnings = {notice.code: notice for run in runs for notice in run.warnings if notice.code not in diagnosed}
     if left_out := len(results.runs) - len(runs):
@@ -215,10 +209,20 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
     return checks
 
 
-def diagnose(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
-    findings = [finding for check in checks for finding in _under_spec(check)]
-    findings += [finding for run in runs for series in run.series.values() for finding in _in_figures(series)]
-    findings += _shared_directory([series for run in runs for series in run.series.values()])
+def findings_in(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
+    every = [(run, series) for run in runs for series in run.series.values()]
+    seen = [
+        (run, found)
+        for check in checks
+        for run, series in every
+        if series is check.series
+        for found in _under_spec(check)
+    ]
+    seen += [(run, found) for run, series in every for found in _in_figures(series)]
+    seen += [(runs[0], found) for found in _shared_directory([series for _, series in every])]
+    findings = [
+        Finding(code, evidence, _ADVICE.get(code) or run.summary.diagnose_advice) for run, (code, evidence) in seen
+    ]
     busy = [finding for finding in findings if finding.code == "client_cpu"]
     return list(dict.fromkeys(finding for finding in findings if finding not in busy[_MOST_CPU_FINDINGS:]))
 
@@ -332,31 +336,29 @@ def _unit_factor(measure: str, series: Series) -> float | None:
     return phase.iops / series.aggregate if isinstance(phase, BandwidthPhase) and phase.iops else None
 
 
-def _under_spec(check: Check) -> Iterator[Finding]:
+def _under_spec(check: Check) -> Iterator[tuple[str, str]]:
     series = check.series
     if check.is_met or not series or check.requirement.measure not in ("bytes", "calls"):
         return
     evidence = f"{series.name} reached {check.shown}, {-(check.margin_percent or 0):.0f}% under the spec."
     if series.unit == "ops/s":
-        yield Finding("slow_metadata", evidence)
+        yield ("slow_metadata", evidence)
     elif series.unit == "GiB/s":
-        yield Finding(
-            f"slow_large_{series.operation}s" if is_large_transfer(series) else "slow_small_transfers", evidence
-        )
+        yield (f"slow_large_{series.operation}s" if is_large_transfer(series) else "slow_small_transfers", evidence)
 
 
-def _in_figures(series: Series) -> Iterator[Finding]:
+def _in_figures(series: Series) -> Iterator[tuple[str, str]]:
     phase, latency = series.phase, series.phase.latency_seconds
     for symptom in (symptoms.rate_step, symptoms.slow_host, symptoms.client_cpu):
-        yield from (Finding(notice.code, notice.finding) for notice in symptom(series.name, phase))
+        yield from ((notice.code, notice.finding) for notice in symptom(series.name, phase))
     if not latency or (phase.io_calls or 0) < _TAIL_LEAST_CALLS:
         return
     if latency.p99 >= max(_TAIL_RATIO * latency.p50, _TAIL_LEAST_SECONDS):
         times = f"{format_seconds(latency.p99)} or more, against a median of {format_seconds(latency.p50)}"
-        yield Finding("long_tail", f"One call in a hundred in {series.name} took {times}.")
+        yield ("long_tail", f"One call in a hundred in {series.name} took {times}.")
 
 
-def _shared_directory(every: list[Series]) -> Iterator[Finding]:
+def _shared_directory(every: list[Series]) -> Iterator[tuple[str, str]]:
     """Only between series that differ in nothing else."""
     metadata = [series for series in every if isinstance(series.section, MetadataSection)]
 
@@ -369,7 +371,7 @@ def _shared_directory(every: list[Series]) -> Iterator[Finding]:
         is_contended = shared.operation.endswith(("create", "remove")) and shared.workload["ranks"] != 1
         if own and is_contended and own.aggregate >= _SHARED_RATIO * shared.aggregate:
             rates = f"{number(shared.aggregate)} a second in a shared directory, and {number(own.aggregate)}"
-            yield Finding("shared_directory", f"{shared.operation} ran at {rates} with one for each rank.")
+            yield ("shared_directory", f"{shared.operation} ran at {rates} with one for each rank.")
 
 
 def _cells(check: Check) -> list[str]:

@@ -92,7 +92,7 @@ class Claim:
         self._team: Team = claimant.group
         self._lease: Lease | None = None
         self._fence: Fence | None = None  # of a rank that is not the owner
-        self._made_folder = False
+        self.made_folder = False
 
     def take_for_reading(self) -> None:
         """Readers share. On storage that they cannot write to, they go without a lease."""
@@ -306,7 +306,7 @@ class Claim:
         """Returns whether this rank now holds a lease."""
         storage, lease = self._storage, self._new_lease(mode)
         if mode == "write":
-            self._made_folder = storage.make_folder()
+            self.made_folder = storage.make_folder()
         elif not storage.is_folder():
             return False  # what follows says that there is nothing to read
         self._lease = lease
@@ -364,7 +364,7 @@ class Claim:
             self._fence.stop()
         if self._lease:
             self._lease.release()
-        if self._made_folder:
+        if self.made_folder:
             self._storage.remove_folder()
 
 

@@ -28,6 +28,7 @@ from dlio_benchmark.mpi.cluster import Cluster, Place
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
+from dlio_benchmark.notices import DIAGNOSE, REMEDIES
 from dlio_benchmark.ownership.lease import RESULTS, SoleLeases
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
@@ -308,7 +309,12 @@ class Recorder:
             summary.soak = soaks
             outcome.tables.append(soak_table(soaks))
             outcome.notices += collapses(soaks)
-        notices = dict.fromkeys(self.notices + outcome.notices)
+        notices = [
+            dataclasses.replace(notice, remedy=summary.diagnose_advice)
+            if REMEDIES.get(notice.code) == DIAGNOSE
+            else notice
+            for notice in dict.fromkeys(self.notices + outcome.notices)
+        ]
         summary.metric = outcome.metric
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
         summary.trust = worst(trusts) if trusts else None

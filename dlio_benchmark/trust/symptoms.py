@@ -70,8 +70,7 @@ def rate_step(label: str, phase: Phase, spans: Sequence[TransferSpan] = ()) -> l
     step, where = found
     change = f"from {format_rate(step.before)} to {format_rate(step.after)}"
     figures = {"bytes_per_second_before": step.before, "bytes_per_second_after": step.after}
-    cause = " That is how a cache looks when it fills." if step.after < step.before else ""
-    return [Notice("rate_step", f"The {label} rate stepped {change}, {where}.{cause}", figures=figures)]
+    return [Notice("rate_step", f"The {label} rate stepped {change}, {where}.", figures=figures)]
 
 
 def client_cpu(label: str, phase: Phase) -> list[Notice]:
@@ -95,7 +94,9 @@ def slow_host(label: str, phase: Phase) -> list[Notice]:
     if not is_late or last.rate * _SLOW_HOST_RATIO > usual_rate:
         return []
     own, usual = last.format_rate(last.rate), last.format_rate(usual_rate)
-    finding = f"Host {last.host} managed {own} in the {label}; the others' median is {usual}."
+    named = [span.slowest_host for span in phase.spans if span.slowest_host]
+    count = f" in {named.count(last.host)} of {len(named)}" if named else ""
+    finding = f"In the {label}, {last.host} was slowest{count}, at {own}; the others' median is {usual}."
     return [Notice("slow_host", finding, figures={"rate": last.rate, "median_rate": usual_rate})]
 
 

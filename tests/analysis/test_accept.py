@@ -71,6 +71,7 @@ def test_a_miss_and_a_line_with_no_measurement_fail(accept, peers):
     assert [check["passed"] for check in done.json["checks"]] == [False, False, False, True]
     assert (done.status, done.json["checks"][2]["measured"]) == (1, None)
     assert codes(done) == {"slow_large_reads", "slow_metadata"}
+    assert done.json["diagnosis"][0]["advice"].endswith("dlio diagnose FOLDER")
 
 
 def test_the_worst_run_counts_and_a_discarded_one_does_not_pass(accept, tmp_path):
@@ -152,7 +153,7 @@ def test_diagnoses_from_healthy_and_unhealthy_figures(accept, tmp_path):
         return {found["code"]: found["evidence"] for found in accept("write: 1 GB/s", name).json["diagnosis"]}
 
     assert diagnosis("healthy") == {}
-    assert "Host h2" in diagnosis("host", seconds=3.0)["slow_host"]
+    assert "h2 was slowest" in diagnosis("host", seconds=3.0)["slow_host"]
     assert list(diagnosis("cpu", cpu_fraction=0.99)) == ["client_cpu"]
     assert (
         "20,000 a second in a shared directory, and 120,000"

@@ -89,7 +89,8 @@ def test_a_slow_host_stands_out(runner, network):
     done = runner.checkpoints(
         1, 0, {"run.scale": 0.1}, launcher=network.launcher(alpha=1, beta=1, gamma=1), faults=faults
     )
-    assert "gamma" in done.warnings["slow_host"]
+    assert "gamma was slowest in 1 of 1" in done.warnings["slow_host"]
+    assert done.warnings["slow_host"].endswith(f"run: mpirun -n 3 --bind-to none dlio diagnose {runner.data}")
     assert done.summary["checkpointing"]["save"]["checkpoints"][0]["slowest_host"] == "gamma"
 
 

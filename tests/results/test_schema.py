@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from support import TESTS
 
-from dlio_benchmark.analysis.acceptance import diagnose, hold
+from dlio_benchmark.analysis.acceptance import findings_in, hold
 from dlio_benchmark.analysis.doubts import Policy
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.score import score, score_csv, score_table
@@ -80,5 +80,5 @@ def test_any_damage_is_either_refused_or_harmless(name, tmp_path):
             continue
         rows, _ = score([run])
         json.dumps([score_table(rows), score_csv(rows), *map(to_json, rows)], allow_nan=False)
-        diagnose([run], hold(spec.requirements, [run], Policy()))
+        findings_in([run], hold(spec.requirements, [run], Policy()))
     assert 0 < refused < 200

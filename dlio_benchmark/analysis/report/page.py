@@ -7,12 +7,13 @@ from pathlib import Path
 import jinja2
 
 from dlio_benchmark import __version__
-from dlio_benchmark.analysis.acceptance import Acceptance, Finding, accept, diagnose, is_large_transfer
+from dlio_benchmark.analysis.acceptance import Acceptance, Finding, accept, findings_in, is_large_transfer
 from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.charts import Chart
+from dlio_benchmark.analysis.report.diagnosis import diagnosis_view
 from dlio_benchmark.analysis.report.strategies import engines_side_by_side, strategies_side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, trends
@@ -22,6 +23,7 @@ from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
+from dlio_benchmark.results.schema.diagnosis import Diagnosis
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.trust.levels import cache_text, worst
@@ -49,6 +51,10 @@ def write_report(
             notes.append(f"There is no verdict, as {error}")
     _write(path, _render(runs, base, comparison, acceptance, options.threshold_percent, notes))
     return acceptance
+
+
+def write_diagnoses(path: Path, diagnoses: list[Diagnosis]) -> None:
+    _write(path, _template("diagnosis.html").render(views=list(map(diagnosis_view, diagnoses))))
 
 
 @dataclass(frozen=True)
@@ -94,14 +100,7 @@ def _write(path: Path, page: str) -> None:
         raise InputError(f"cannot be written: {error.strerror}. Choose another place with -o.", str(path)) from None
 
 
-def _render(
-    runs: list[Run],
-    baseline: list[Run],
-    comparison: Comparison | None,
-    acceptance: Acceptance | None,
-    threshold_percent: float,
-    notes: list[str],
-) -> str:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -110,9 +109,20 @@ def _render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return environment.get_template(name, globals={"version": __version__})
+
+
+def _render(
+    runs: list[Run],
+    baseline: list[Run],
+    comparison: Comparison | None,
+    acceptance: Acceptance | None,
+    threshold_percent: float,
+    notes: list[str],
+) -> str:
     details = [_detail(run) for run in _newest_of_each_kind(runs)]
     trend_charts, steps = trends(runs, baseline, threshold_percent)
-    return environment.get_template("page.html").render(
+    return _template("page.html").render(
         trust=(acceptance and acceptance.trust) or worst(detail.run.trust for detail in details),
         acceptance=acceptance,
         system=(acceptance and acceptance.spec.name)
@@ -121,7 +131,6 @@ def _render(
         or runs[-1].path.name,
         dates=" to ".join(dict.fromkeys(f"{run.started:%Y-%m-%d}" for run in (runs[0], runs[-1]))),
         partial=[run for run in runs if run.summary.partial],
-        version=__version__,
         notes=notes,
         comparison=comparison,
         metric_rows=comparison and metric_rows(comparison),
@@ -197,7 +206,7 @@ def _detail(run: Run) -> _Detail:
     if run.summary.training:
         drawn += charts.stall_charts(run.summary.training.train)
     drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
-    findings = [finding for finding in diagnose([run]) if finding.code not in run.warning_codes]
+    findings = [finding for finding in findings_in([run]) if finding.code not in run.warning_codes]
     launcher = run.summary.launch or (f"mpirun -n {run.ranks}" if run.ranks > 1 else "")
     return _Detail(
         run, _title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings

@@ -19,9 +19,10 @@ from dlio_benchmark.cli.commands._flags import (
     policy_of,
     print_comparison,
 )
-from dlio_benchmark.cli.program import output_path, print_json
+from dlio_benchmark.cli.program import output_path, print_json, reading_files
 from dlio_benchmark.errors import EXIT_FAILED, EXIT_OK, InputError
 from dlio_benchmark.extras import require
+from dlio_benchmark.results.schema.diagnosis import find_diagnosis
 from dlio_benchmark.results.schema.summary import to_json
 
 
@@ -106,13 +107,21 @@ def configure_report(parser: argparse.ArgumentParser) -> None:
 
 
 def run_report(arguments: argparse.Namespace) -> int:
-    """Write one self-contained HTML page: for a run, a history, a comparison of two DIRs, or a sign-off.
+    """Write one self-contained HTML page: for a run, a history, a comparison of two DIRs, a sign-off or a diagnosis.
 
     With --spec, it exits as `dlio accept` does.
     """
     require("report", "a report", "matplotlib", "jinja2", "ruptures")
-    from dlio_benchmark.analysis.report.page import write_report
+    from dlio_benchmark.analysis.report.page import write_diagnoses, write_report
 
+    with reading_files():
+        diagnoses = [found for side in arguments.folders if (found := find_diagnosis(Path(side).expanduser()))]
+    if diagnoses:
+        if len(diagnoses) < len(arguments.folders) or arguments.spec or arguments.baseline:
+            raise InputError("a diagnosis has a page of its own. Leave out the runs, --spec and --baseline.")
+        write_diagnoses(arguments.output, diagnoses)
+        print(f"Wrote {arguments.output}")
+        return EXIT_OK
     sides = [find_runs([side], arguments.baselines, with_partial=True) for side in arguments.folders]
     baseline = find_runs([arguments.baseline], arguments.baselines).runs if arguments.baseline else []
     options = CompareOptions(arguments.threshold, policy=policy_of(arguments))

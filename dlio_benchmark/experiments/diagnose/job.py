@@ -38,7 +38,8 @@ class RealRig(Experiment):
 
     def diagnose(self, request: Request, has_workload: bool, budget: Budget, results: Path) -> Diagnosis:
         """The request's `run.folder` is the folder to diagnose."""
-        started_utc, request = utc_stamp(time.time()), replace(request, result_folder=str(results), notices=[])
+        started_utc = utc_stamp(time.time())
+        request = replace(request, result_folder=str(results), folder_is_default=False, notices=[])
         if has_workload:
             require_data_workload(request)
             self.check(request, CompareOptions())
@@ -110,6 +111,7 @@ class RealRig(Experiment):
         self._group.clean_up()
         for folder in ("train", "valid", "") if claim.is_folder_owner else ():
             context.run(partial(storage.remove_folder, folder))
+        self._loads.remove_folder()
         context.recorder.close()
 
 

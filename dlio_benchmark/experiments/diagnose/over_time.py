@@ -14,7 +14,7 @@ _LEAST_FALL = 1.3  # less than a run's warning needs, as a second experiment mus
 _LEAST_SIDE_SLICES = 3
 _LONGEST_PAUSE = 6  # in ordinary experiments' lengths
 
-_OTHER_TRAFFIC_SHARE = 0.25  # of the host's own rate
+_OTHER_TRAFFIC_SHARE = 0.25  # of a sound host's rate
 _OTHER_CPU_SHARE = 0.5
 _SLOWER_RATIO = 0.85
 # A request that waits behind others takes this much longer than the quickest:
@@ -99,7 +99,8 @@ def _requests(idle: dict[int, Idle]) -> list[float]:
 def _busy_hosts(idle: dict[int, Idle], together: Loaded) -> set[int]:
     """Other work on a host counts only if the host is then slower than the quiet ones, or if none is quiet."""
     rates = together.rates
-    loaded = {host for host, seen in idle.items() if seen.other_rate >= _OTHER_TRAFFIC_SHARE * rates[host]}
+    least_rate = _OTHER_TRAFFIC_SHARE * usual(rates.values())
+    loaded = {host for host, seen in idle.items() if seen.other_rate >= least_rate}
     computing = {host for host, seen in idle.items() if seen.cpu_share >= _OTHER_CPU_SHARE}
     if not (quiet := [rates[host] for host in idle.keys() - loaded - computing]):
         return loaded
@@ -115,7 +116,7 @@ def _blame_busy_hosts(case: Case, together: Loaded) -> bool:
     worst, rate = hosts[0], together.rates[hosts[0]]
     other_rate, quiet = idle[worst].other_rate, [each for host, each in together.rates.items() if host not in hosts]
     work = f"moved {format_rate(other_rate)}"
-    if other_rate < _OTHER_TRAFFIC_SHARE * rate:
+    if other_rate < _OTHER_TRAFFIC_SHARE * usual(together.rates.values()):
         work = f"kept the CPUs {idle[worst].cpu_share:.0%} busy"
     peers = f", and its peers {format_rate(usual(quiet))}" if quiet else ""
     case.blame(

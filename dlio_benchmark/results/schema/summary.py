@@ -4,6 +4,7 @@
 """
 
 import json
+import shlex
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,14 @@ class Summary(Record, kw_only=True):
     @property
     def ended(self) -> datetime:
         return _moment(self.ended_utc or self.end)
+
+    @property
+    def diagnose_advice(self) -> str:
+        """For what a run has seen, and cannot explain."""
+        folder = (self.environment.storage or {}).get("location") if self.tool.name == "dlio_benchmark" else None
+        launcher = self.launch or (f"mpirun -n {self.num_accelerators}" if self.num_accelerators > 1 else "")
+        line = f"{launcher} dlio diagnose {shlex.quote(str(folder or 'FOLDER'))}"
+        return f"To find the cause, run: {line.strip()}"
 
     @property
     def sections(self) -> list[Section]:

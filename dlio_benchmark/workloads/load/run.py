@@ -148,6 +148,11 @@ class Loads:
         self._context.run(lambda: self._streams.remove(self._storage, range(next(self._batches))))
         self._claim.remove([self._files], durable=False)
 
+    def remove_folder(self) -> None:
+        """After `close`, if other runs have since made it again. One that was there before this job stays."""
+        if self._claim.made_folder:
+            self._context.run(self._storage.remove_folder)
+
     def _replace_earlier(self) -> None:
         context, claim, storage = self._context, self._claim, self._storage
 
