@@ -17,8 +17,8 @@ _LONGEST_PAUSE = 6  # in ordinary experiments' lengths
 _OTHER_TRAFFIC_SHARE = 0.25  # of a sound host's rate
 _OTHER_CPU_SHARE = 0.5
 _SLOWER_RATIO = 0.85
-# A request that waits behind others takes this much longer than the quickest:
-_QUEUE_RATIO, _LEAST_QUEUE_SECONDS = 4, 0.003
+# A request that waits behind others takes this much longer than the quickest. Busy CPUs alone add a few ms.
+_QUEUE_RATIO, _LEAST_QUEUE_SECONDS = 4, 0.006
 _MOST_LOOKS = 4
 
 

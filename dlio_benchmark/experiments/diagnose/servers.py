@@ -85,7 +85,7 @@ def _files_by_host(surveys: Iterable[Loaded]) -> dict[int, list[TimedFile]]:
     by_host = defaultdict[int, list[TimedFile]](list)
     for survey in surveys:
         for host, seen in survey.hosts.items():
-            by_host[host] += [file for file in seen.files if file.servers]
+            by_host[host] += [file for file in seen.files if file.servers and file.servers <= seen.servers.keys()]
     return {host: files for host, files in by_host.items() if files}
 
 
@@ -126,11 +126,12 @@ def _contrasts(surveys: Sequence[Loaded]) -> dict[str, _Contrast]:
 def _compare_busy_times(case: Case, together: Loaded) -> None:
     """Where each file uses every server, all wait for the slow one: only its connections are busy all the time."""
     slow: set[str] | None = None
+    striped = {server for files in _files_by_host(case.loads[-1:]).values() for server in files[0].servers}
     for loaded in (together, case.loads[-1]):
         by_server = defaultdict(list)
         for seen in loaded.hosts.values():
             for server, traffic in seen.servers.items() if len(seen.servers) > 1 else ():
-                if traffic.busy_seconds:
+                if server in striped and traffic.busy_seconds:
                     by_server[server].append(traffic.size_bytes / traffic.busy_seconds)
         rates = {server: usual(each) for server, each in by_server.items()}
         found = {server for server, rate in rates.items() if rate < _BUSY_RATIO * usual(rates.values())}

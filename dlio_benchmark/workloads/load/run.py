@@ -40,7 +40,7 @@ _MOST_ASKING_HOSTS = 16  # while idle; the requests of more would be a load
 _REQUEST_PAUSE_SECONDS = 0.005
 _LATENCY_FILES, _LATENCY_BYTES = 3, 4 * KIB
 _LEAST_CARRIED_SHARE = 0.5  # of a host's bytes, for its links or its connections to be the way to the storage
-_LEAST_SERVER_SHARE = 0.001  # of those bytes
+_LEAST_SERVER_SHARE = 0.02  # of the busiest server's bytes. Less is metadata, or another program's
 
 
 class Loads:
@@ -258,10 +258,10 @@ class Loads:
     def _add_connections(self, seen: HostLoad, connections: ConnectionWatch, size_bytes: int) -> None:
         servers = connections.totals() if self._route and self._route.links else {}
         if sum(each.size_bytes for each in servers.values()) >= _LEAST_CARRIED_SHARE * size_bytes > 0:
-            seen.servers = {
-                server: each for server, each in servers.items() if each.size_bytes >= _LEAST_SERVER_SHARE * size_bytes
-            }
-            self._address = connections.local_addresses[max(servers, key=lambda server: servers[server].size_bytes)]
+            busiest = max(servers, key=lambda server: servers[server].size_bytes)
+            least_bytes = _LEAST_SERVER_SHARE * servers[busiest].size_bytes
+            seen.servers = {server: each for server, each in servers.items() if each.size_bytes >= least_bytes}
+            self._address = connections.local_addresses[busiest]
 
     def _nfs_times(self) -> dict[str, tuple[int, float, float]]:
         if not self._storage.traits.is_file_system:

@@ -30,7 +30,7 @@ LEAST_FILE_BYTES = 256 * KIB
 _MOST_GROWTH, _MOST_SHRINKING = 4, 0.5  # from one file's size to the next
 _LEAST_FILES_IN_ROOM = 8
 _MOST_READ_OVERRUN = 1.5  # times the load's length, after which a file is left half read
-_LEAST_SERVER_SHARE = 0.05  # of a file
+_LEAST_SERVER_SHARE = 0.1  # of the bytes that the file's busiest server moved
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Work:
                 server: now.size_bytes - (before[server].size_bytes if server in before else 0)
                 for server, now in self.connections.totals().items()
             }
-            least_bytes = _LEAST_SERVER_SHARE * file.size_bytes
+            least_bytes = max(1, _LEAST_SERVER_SHARE * max(moved.values(), default=0))
             file = file._replace(servers=frozenset(server for server in moved if moved[server] >= least_bytes))
         self.files.append((start, file))
         return file
