@@ -93,7 +93,9 @@ class SimulatedStorage:
 
     def _seen(self, host, links, load, batch):
         size_bytes, servers = self._noisy(links) * load.seconds, self._servers_of(host)
-        seen = HostLoad(np.linspace(0, size_bytes, POINTS), cpu_share=0.2, seen_share=self.seen_share, link="eth0")
+        seen = HostLoad(
+            np.linspace(0, size_bytes, POINTS), cpu_share=0.2, seen_share=self.seen_share, link="eth0", is_remote=True
+        )
         seen.line_rate = seen.link_limit = LINK if self.shows_line_rate else None
         for server in servers if self.shows_connections else ():
             part_bytes = int(size_bytes / len(servers))

@@ -29,15 +29,16 @@ def headline(diagnosis: Diagnosis) -> str:
 def title(cause: Cause) -> str:
     more = f" and {len(cause.where) - _NAMED:,} more" if len(cause.where) > _NAMED else ""
     where = f": {', '.join(cause.where[:_NAMED])}{more}" if cause.where else ""
-    return f"{_TITLES.get(cause.code, cause.code)}{where}"
+    return f"{_TITLES.get(cause.code, cause.code)}{f', for {cause.operation}s' if cause.operation else ''}{where}"
 
 
 def limit_rows(diagnosis: Diagnosis) -> list[list[str]]:
+    missing = "not known" if diagnosis.notes else "not reached"
     both = {"one host": diagnosis.host_gib_per_second, "the storage": diagnosis.storage_gib_per_second}
     return [
         ["the limit of", "write", "read"],
         *(
-            [name, *(format_rate(rate * GIB) if rate else "not reached" for rate in (rates.write, rates.read))]
+            [name, *(format_rate(rate * GIB) if rate else missing for rate in (rates.write, rates.read))]
             for name, rates in both.items()
         ),
     ]

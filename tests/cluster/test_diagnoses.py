@@ -88,3 +88,8 @@ def test_on_nfs(is_slow):
     else:
         assert first_cause(answer) == ("shared_limit", [])
         assert answer["storage_gib_per_second"]["write"] * 2**30 == pytest.approx(40e6 / 8, rel=0.15)
+
+
+def test_in_a_pod_a_slow_server_shows_as_slow_files():
+    answer = diagnose("set-link store2 30mbit", launcher="on-host client1 in-pod")
+    assert first_cause(answer) == ("slow_server", []) and "slow from every host" in answer["causes"][0]["evidence"]

@@ -11,6 +11,8 @@ from simulated_storage import SimulatedStorage
 from support import SAMPLES, TINY, overrides, strict_json, wait_for_calls
 
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.workloads.load.streams import course_of
+from dlio_benchmark.workloads.load.types import TimedFile
 
 MIB = 2**20
 HOSTILE = "<img src=x onerror=alert(1)></svg>$\\bad$"
@@ -93,6 +95,9 @@ def test_a_workload_that_is_as_fast_is_not_blamed(runner):
     ("words", "message"),
     [
         (["workload=small_files"], "moves no data"),
+        (["++workload=small_files"], "moves no data"),
+        (["workload.run.engine=torch"], "Add workload=NAME"),
+        (["workload.storage.storage_type=s3"], "Write s3://BUCKET/PREFIX"),
         (["workload.run.folder=/elsewhere"], "has no place here"),
         (["workload.storage.storage_type=discard"], "nothing to diagnose"),
     ],
@@ -142,7 +147,7 @@ def test_a_small_disk_is_never_filled(runner):
     while :; do stat -fc %a {runner.data}; sleep 0.01; done > {runner.folder}/free & "$@"; kill $!"""
     done = start(runner, launcher=["unshare", "--mount", "bash", "-c", script, "bash"], faults=()).finish()
     free = list(map(int, (runner.folder / "free").read_text().split()))
-    assert done.json["hosts"] and 0.45 * max(free) < min(free) < 0.9 * max(free)
+    assert "to leave space free" in done.json["notes"][0] and 0.45 * max(free) < min(free) < 0.9 * max(free)
 
 
 @pytest.mark.slow
@@ -193,3 +198,11 @@ def test_the_page_draws_the_hosts_the_servers_and_the_scaling(dlio, tmp_path):
         "Writes, by the number of hosts",
         "All hosts' writes over time",
     ]
+
+
+def test_files_that_wait_their_turn_never_give_more_than_the_link_carried():
+    """64 streams start together, and a link of 1 MiB a second serves one after another."""
+    files = [(0, TimedFile("", MIB, seconds)) for seconds in range(1, 65)]
+    assert course_of(files, 4)[-1] == pytest.approx(4 * MIB)
+    stalled = [(second, TimedFile("", MIB, 1)) for second in range(4)] + [(0, TimedFile("", 1000, 60))]
+    assert course_of(stalled, 4)[-1] == pytest.approx(4 * MIB)

@@ -128,3 +128,16 @@ def test_wherever_the_budget_ends_a_fault_is_never_called_healthy():
         SimulatedStorage(8, 3, {5: 0.6}, most_experiments=most).diagnose().verdict for most in range(whole.experiments)
     ]
     assert verdicts == sorted(verdicts, reverse=True) and set(verdicts) == {"not settled", "fault"}
+
+
+def test_the_answer_for_the_writes_stands_if_the_budget_ends_in_the_reads():
+    whole = SimulatedStorage(4, 2)
+    whole.diagnose()
+    diagnosis = SimulatedStorage(4, 2, most_experiments=whole.experiments - 1).diagnose()
+    assert [(cause.code, cause.operation) for cause in diagnosis.causes] == [("shared_limit", "write")]
+    assert diagnosis.storage_gib_per_second.read is None and "--budget 4min" in diagnosis.notes[0]
+
+
+def test_one_host_with_an_unknown_link_gives_no_limit_of_the_storage():
+    diagnosis = SimulatedStorage(1, shows_line_rate=False).diagnose()
+    assert diagnosis.storage_gib_per_second.write is None and "a second host" in diagnosis.notes[0]

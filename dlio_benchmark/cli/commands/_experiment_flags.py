@@ -21,7 +21,7 @@ def add_experiment_flags(parser: argparse.ArgumentParser, default_minutes: int =
         help=f"start nothing that would end after this long ({default_minutes} min)",
     )
     parser.add_argument(
-        "--results", type=output_text, metavar="FOLDER", help="where the runs go (hydra_log/COMMAND/DATE-TIME)"
+        "--results", type=output_text, metavar="FOLDER", help="where the results go (hydra_log/COMMAND/DATE-TIME)"
     )
     parser.add_argument("--config-dir", metavar="FOLDER", help="also look for workloads in FOLDER/workload/")
 

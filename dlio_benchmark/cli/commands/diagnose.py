@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.request import Request
 
 _EXIT_STATUS = {"healthy": EXIT_OK, "fault": EXIT_FAILED, "not settled": EXIT_INCONCLUSIVE}
+_KEYS_OF_THE_STORAGE = ("storage.", "run.stall_timeout", "hydra.")
 _FOLDER_KEYS = ("run.folder", "checkpoint.checkpoint_folder", "dataset.data_folder")
 
 
@@ -36,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="as for dlio_benchmark. With a workload, its own engine and transfer sizes are tried too",
     )
     add_experiment_flags(parser, default_minutes=5)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,17 +48,24 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _lead(rig: RealRig, arguments: argparse.Namespace) -> int:
-    budget, has_workload = Budget(arguments.budget), any(word.startswith("workload=") for word in arguments.overrides)
+    budget, has_workload = (
+        Budget(arguments.budget),
+        any(word.lstrip("+").startswith("workload=") for word in arguments.overrides),
+    )
     request, results = _request(arguments, has_workload), folder_for("diagnose", arguments)
     with refusing(), explained("making the result folder", str(results)):
         results.mkdir(parents=True, exist_ok=True)
+    if not os.access(results, os.W_OK):
+        raise InputError("cannot be written. Choose another folder with --results.", str(results))
     diagnosis = rig.diagnose(request, has_workload, budget, results)
     document = to_json(diagnosis)
-    if arguments.json:
-        print_json(document)
-    else:
-        print(f"\n{as_text(diagnosis)}", flush=True)
-    rig.say(f"\nResults: {_store(document, results)}")
+    try:
+        rig.say(f"Results: {_store(document, results)}")
+    finally:  # the answer does not depend on that
+        if arguments.json:
+            print_json(document)
+        else:
+            print(f"\n{as_text(diagnosis)}", flush=True)
     return _EXIT_STATUS[diagnosis.verdict]
 
 
@@ -66,10 +75,18 @@ def _request(arguments: argparse.Namespace, has_workload: bool) -> Request:
     for word in arguments.overrides:
         if (key := word.partition("=")[0].lstrip("+").removeprefix("workload.")) in _FOLDER_KEYS:
             raise InputError(f"{key} has no place here, as every experiment goes to {arguments.folder}. Leave it out.")
+        if not has_workload and "=" in word and not key.startswith(_KEYS_OF_THE_STORAGE):
+            raise InputError(
+                f"{key} would have no effect, as no workload is tried. Add workload=NAME, or leave it out."
+            )
     first = [] if has_workload else ["workload=default"]
     if arguments.folder.startswith("s3://"):
         first.append("workload.storage.storage_type=s3")
     request = read_request(command_line(), [*first, *arguments.overrides], arguments.config_dir)
+    if request.settings.storage.back_end.is_object_store and not arguments.folder.startswith("s3://"):
+        raise InputError(
+            "this is a path, but the settings are for an object store. Write s3://BUCKET/PREFIX.", arguments.folder
+        )
     return replace(
         request, settings=replace(request.settings, run=replace(request.settings.run, folder=arguments.folder))
     )

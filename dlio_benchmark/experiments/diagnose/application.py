@@ -34,7 +34,8 @@ _LEAST_FILES_A_RANK = 4
 
 
 def require_data_workload(request: Request) -> None:
-    if request.probes and not any(isinstance(probe, BandwidthSettings) for probe in request.probes):
+    has_no_samples = request.workflow.train and not request.settings.dataset.format_entry.holds_samples
+    if has_no_samples or (request.probes and not any(isinstance(each, BandwidthSettings) for each in request.probes)):
         raise InputError("this workload moves no data, and diagnose looks at bandwidth. Leave out workload=NAME.")
 
 
@@ -44,7 +45,7 @@ def examine_application(
     """Both sides have the same files at the same size, so a smaller size than the real one favours neither."""
     own = _shortened(request)
     if not (changes := _streaming_values(own)):
-        case.notes.append(f"{own.settings.model.name} uses the streaming engine and its transfer sizes already.")
+        case.notes.append("The workload uses the streaming engine and its transfer sizes already.")
         return
     trials = _Trials(case, budget, run)
     try:
@@ -112,12 +113,12 @@ def _compare(case: Case, trials: _Trials, own: Request, own_rates: dict[str, flo
         again = trials.rates("with streaming settings", streaming)
         streaming_rates = {name: min(rate, streaming_rates[name]) for name, rate in again.items()}
     keys = _keys_that_matter(trials, own, changes, name, (own_rate * rate) ** 0.5)
-    settings = " ".join(f"{key}={_as_override(changes[key])}" for key in keys)
+    settings = " ".join(f"workload.{key}={_as_override(changes[key])}" for key in keys)
     case.find(
         "application",
         keys,
         f"{figures} the streaming ones.",
-        f"Try {settings}, or their like in your own job.",
+        f"Try {settings}, and make that change in your own job.",
         own_rate / rate,
     )
 
@@ -157,6 +158,7 @@ def _shortened(request: Request) -> Request:
         "dataset.num_files_eval": 0,
         "dataset.num_subfolders_train": 0,
         "reader.batch_size": 1,
+        "reader.data_loader": "pytorch",
         "train.computation_time": Duration(),
         "train.total_training_steps": None,
         "run.scale": 1.0,
@@ -214,4 +216,6 @@ def _with(section: T, key: str, value: Any) -> T:
 
 
 def _as_override(value: object) -> str:
+    if type(value) is int and value >= MIB:
+        return format_size(value).replace(" ", "")
     return "null" if value is None else str(value).lower()

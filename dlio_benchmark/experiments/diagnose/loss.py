@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from dlio_benchmark.experiments.diagnose.case import Case, past_tense
+from dlio_benchmark.experiments.diagnose.hosts import suspects_in
 from dlio_benchmark.trust.counters.connections import Traffic
 from dlio_benchmark.units import KIB, format_rate
 from dlio_benchmark.workloads.load.types import Loaded
@@ -29,6 +30,8 @@ def look_for_loss(case: Case, together: Loaded, are_links_full: bool) -> None:
     least_loss, operation = _HARMFUL_LOSS if are_links_full else _LEAST_LOSS, together.load.operation
     by_host = {host: together.hosts[host].traffic for host in case.sound_hosts}
     suspects = _standing_out(by_host, least_loss)[:_MOST_TRIED_HOSTS]
+    if operation == "read":  # one lost packet puts many after a gap, so their count says little by itself
+        suspects = [host for host in suspects if host in suspects_in(case, together.rates)]
     if found := {host: light for host in suspects if (light := _light_loss(case, host, together, least_loss))}:
         worst = next(iter(found))
         rate, others = together.rates[worst], [each for host, each in together.rates.items() if host not in found]
@@ -37,6 +40,8 @@ def look_for_loss(case: Case, together: Loaded, are_links_full: bool) -> None:
             f"{format_rate(max(others))}. {found[worst]}"
         )
         case.blame("packet_loss", list(found), evidence, _REMEDY, rate / max(others))
+    if operation == "read":
+        return
     by_server: dict[str, Traffic] = defaultdict(Traffic)
     for host in case.sound_hosts:
         for server, traffic in together.hosts[host].servers.items():

@@ -10,7 +10,8 @@ import numpy as np
 
 from dlio_benchmark.experiments.diagnose.case import Case, usual
 from dlio_benchmark.io.buffers import round_up
-from dlio_benchmark.units import MIB, format_rate
+from dlio_benchmark.units import format_rate
+from dlio_benchmark.workloads.load.streams import LEAST_FILE_BYTES
 from dlio_benchmark.workloads.load.types import Loaded, Operation, TimedFile
 
 _FILES_A_SURVEY = 10  # for each host
@@ -19,7 +20,7 @@ _LEAST_SCORE = 4  # in standard errors. Files that meet at a server are not inde
 _LEAST_FILES = 4
 _MOST_SURVEYS = 4
 _BUSY_RATIO = 0.5  # of a server's rate while data is on its way to it, to its peers'
-_LEAST_CORRELATION = 0.6
+_BY_CHANCE = 0.002
 _SLOW_FILE_RATIO = 0.6
 _LISTED_FILES = 3
 _REMEDY = "Check that server's link, its drives and its load. Take it out of the pool until it is mended."
@@ -36,7 +37,7 @@ class _Contrast(NamedTuple):
 
 def look_at_servers(case: Case, together: Loaded) -> None:
     if together.load.operation == "write" and not any(seen.servers for seen in together.hosts.values()):
-        if any(seen.link or seen.seen_share is None for seen in together.hosts.values()):  # it is no local disk
+        if any(seen.is_remote for seen in together.hosts.values()):
             _follow_files(case, together)
     elif len({server for seen in together.hosts.values() for server in seen.servers}) > 1:
         _compare_servers(case, together)
@@ -46,7 +47,7 @@ def _survey(case: Case, operation: Operation, together: Loaded, **changes: objec
     """With one file at a time on each host, so that the bytes on the host's connections are that file's."""
     if operation == "write":
         file_bytes = usual(together.rates.values()) * case.seconds / _FILES_A_SURVEY
-        changes["file_bytes"] = round_up(int(file_bytes), MIB)
+        changes["file_bytes"] = round_up(int(file_bytes), LEAST_FILE_BYTES)
     return case.load("file by file", operation, case.sound_hosts, streams=1, lists_files=True, **changes)
 
 
@@ -146,35 +147,52 @@ def _compare_busy_times(case: Case, together: Loaded) -> None:
 
 
 def _follow_files(case: Case, together: Loaded) -> None:
-    """With the connections hidden: the same files are read twice, by other hosts and in another order."""
-    written, passes = _survey(case, "write", together, seconds=2 * case.seconds), []
-    for first in (1, 2):
-        hosts = case.sound_hosts
-        writers = {
-            host: [hosts[(place + first) % len(hosts)] if case.rig.is_shared else host]
-            for place, host in enumerate(hosts)
-        }
-        survey = _survey(case, "read", together, batch=written.batch, writers=writers, seconds=2 * case.seconds)
-        if any(seen.seen_share is not None and seen.seen_share < 0.5 for seen in survey.hosts.values()):
-            return
-        passes.append({
-            file.path: (file.rate, file.rate / usual(each.rate for each in seen.files))
-            for seen in survey.hosts.values()
-            for file in seen.files
-        })  # fmt: skip
-    paths = sorted(passes[0].keys() & passes[1].keys())
-    slow = [path for path in paths if all(found[path][1] < _SLOW_FILE_RATIO for found in passes)]
-    if not _LEAST_FILES <= len(slow) <= len(paths) - _LEAST_FILES:
-        return
-    correlation = np.corrcoef([[math.log(found[path][1]) for path in paths] for found in passes])[0, 1]
-    if correlation >= _LEAST_CORRELATION and correlation * math.sqrt(len(paths)) >= _LEAST_SCORE:
-        rate, others_rate = (median(passes[0][path][0] for path in each) for each in (slow, set(paths) - set(slow)))
-        case.is_disturbed = True
-        case.find(
-            "slow_server",
-            [],
-            f"{len(slow) / len(paths):.0%} of the files were slow from every host that read them: {format_rate(rate)}, "
-            f"against {format_rate(others_rate)} for the rest. Among them were {', '.join(slow[:_LISTED_FILES])}.",
-            "The hosts' connections are hidden, so ask the storage system which server or target is slow.",
-            rate / others_rate,
+    """With the connections hidden. Files are slow by chance too, but then not the same ones each time."""
+    rates: dict[str, list[tuple[float, bool]]] = {}
+    for _ in range(_MOST_SURVEYS):
+        rates |= _read_twice(case, together)
+        first, second = ({path for path, passes in rates.items() if passes[each][1]} for each in (0, 1))
+        slow, count = sorted(first & second), len(rates)
+        ways = sum(
+            math.comb(len(first), both) * math.comb(count - len(first), len(second) - both)
+            for both in range(len(slow), min(len(first), len(second)) + 1)
         )
+        if len(slow) > len(first ^ second) and ways < _BY_CHANCE * math.comb(count, len(second)):
+            return _blame_files(case, {path: passes[0][0] for path, passes in rates.items()}, slow)
+        if not slow and (not count or count >= 2 * _LEAST_FILES):
+            break
+    if len(slow) > len(first ^ second):
+        case.leave_open("Some files were slow each time, but too few to rule out chance. Raise --budget.")
+    case.notes.append("The hosts' connections are hidden, so no server could be named, and no packet loss seen.")
+    return None
+
+
+def _read_twice(case: Case, together: Loaded) -> dict[str, list[tuple[float, bool]]]:
+    """New files, by two other hosts and in two orders: each one's rate, and whether that was slow for the host."""
+    written, hosts = _survey(case, "write", together), case.sound_hosts
+    passes = defaultdict(list)
+    for away in (1, 2) if case.rig.is_shared else (0, 0):
+        writers = {host: [hosts[(place + away) % len(hosts)]] for place, host in enumerate(hosts)}
+        survey = _survey(case, "read", together, batch=written.batch, writers=writers, seconds=2 * case.seconds)
+        for seen in survey.hosts.values():
+            host_rate = (
+                max((file.rate for file in seen.files), default=0)
+                if len(seen.files) < 2 * _LEAST_FILES
+                else usual(file.rate for file in seen.files)
+            )
+            for file in seen.files if seen.has_crossed else ():
+                passes[file.path].append((file.rate, file.rate < _SLOW_FILE_RATIO * host_rate))
+    return {path: both for path, both in passes.items() if len(both) == 2}
+
+
+def _blame_files(case: Case, rates: dict[str, float], slow: list[str]) -> None:
+    rate, others_rate = (median(rates[path] for path in paths) for paths in (slow, rates.keys() - set(slow)))
+    case.is_disturbed = True
+    case.find(
+        "slow_server",
+        [],
+        f"{len(slow) / len(rates):.0%} of the files were slow from every host that read them: {format_rate(rate)}, "
+        f"against {format_rate(others_rate)} for the rest. Among them were {', '.join(slow[:_LISTED_FILES])}.",
+        "The hosts' connections are hidden, so ask the storage system which server or target is slow.",
+        rate / others_rate,
+    )

@@ -19,6 +19,7 @@ class Cause(Record):
     where: list[str]
     evidence: str
     remedy: str
+    operation: Literal["write", "read"] | None = None  # of a healthy limit that is not known to hold for both
 
 
 class Rates(Record):

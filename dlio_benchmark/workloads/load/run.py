@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from operator import add, or_, sub
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dlio_benchmark import machine
 from dlio_benchmark.errors import InputError, refusing
 from dlio_benchmark.io.storage.discard import DiscardStorage
 from dlio_benchmark.io.streaming import tune
 from dlio_benchmark.measure.clock import clock
-from dlio_benchmark.measure.histogram import Floats
 from dlio_benchmark.measure.statscounter import CounterSample, Stopwatch
 from dlio_benchmark.ownership.proof import Usage, require_own_manifest
 from dlio_benchmark.runtime.context import RunContext
@@ -26,8 +25,8 @@ from dlio_benchmark.trust.counters.route import nfs_times
 from dlio_benchmark.units import KIB
 from dlio_benchmark.workloads.load import network
 from dlio_benchmark.workloads.load.files import MANIFEST, LoadFiles
-from dlio_benchmark.workloads.load.streams import LEAST_FILE_BYTES, Streams, Work
-from dlio_benchmark.workloads.load.types import HostLoad, Idle, Load, Loaded, NfsCalls
+from dlio_benchmark.workloads.load.streams import LEAST_FILE_BYTES, Streams, Work, course_of
+from dlio_benchmark.workloads.load.types import HostLoad, Idle, Load, Loaded, NfsCalls, TimedFile
 
 T = TypeVar("T")
 
@@ -95,9 +94,13 @@ class Loads:
         seconds = group.combine(min(work.first_stop_seconds, load.seconds), min)
         observer.stop(watch)
         context.recorder.progress.stop()
-        moved = _Moved(work.done_bytes(seconds), work, watch) if self._host in load.hosts else None
+        moved = (
+            _Moved(work.files, watch.seconds, watch.tally(0, 0).hosts[0].cpu_seconds)
+            if self._host in load.hosts
+            else None
+        )
         if moved := self._sum_on_host(moved):
-            seen = self._host_load(moved, watch.counter_sample or CounterSample(), load)
+            seen = self._host_load(moved, watch.counter_sample or CounterSample(), load, seconds)
             if connections and not load.discards:
                 self._add_connections(seen, connections, moved.size_bytes)
                 seen.link_errors = link_errors().get(seen.link, 0) - errors.get(seen.link, 0)
@@ -239,14 +242,19 @@ class Loads:
         self._group.barrier()
 
     def _sum_on_host(self, own: "_Moved | None") -> "_Moved | None":
-        """Only a host's first rank gets a result."""
-        every = self._group.to_first(self._context.place.host.ranks, own)
-        return sum(filter(None, every[1:]), every[0]) if every and every[0] else None
+        """Only the first rank of a host that took part gets a result."""
+        if not (every := list(filter(None, self._group.to_first(self._context.place.host.ranks, own)))):
+            return None
+        files = [file for each in every for file in each.files]
+        return _Moved(files, every[0].seconds, sum(each.cpu_seconds for each in every))
 
-    def _host_load(self, moved: "_Moved", sample: CounterSample, load: Load) -> HostLoad:
+    def _host_load(self, moved: "_Moved", sample: CounterSample, load: Load, seconds: float) -> HostLoad:
         cpus = min(self._context.place.host.cpus, load.streams)
-        seen = HostLoad(moved.done_bytes, max(min(1, moved.cpu_seconds / moved.seconds / cpus), _busy_share(sample)))
-        seen.is_memory, seen.files = sample.is_memory, moved.files if load.lists_files else []
+        seen = HostLoad(
+            course_of(moved.files, seconds), max(min(1, moved.cpu_seconds / moved.seconds / cpus), _busy_share(sample))
+        )
+        seen.is_memory, seen.is_remote = sample.is_memory, sample.link is not None
+        seen.files = [file for _, file in moved.files] if load.lists_files else []
         if sample.counts and not (sample.unavailable_reason or sample.lag_seconds or load.discards):
             seen.seen_share = sample.size_bytes / max(1, moved.size_bytes)
         if (link := sample.link) and link.all_bytes >= _LEAST_CARRIED_SHARE * moved.size_bytes > 0:
@@ -278,18 +286,16 @@ class Loads:
         return times
 
 
-class _Moved:
+class _Moved(NamedTuple):
     """By one rank, or by all of a host's."""
 
-    def __init__(self, done_bytes: Floats, work: Work, watch: Stopwatch) -> None:
-        self.done_bytes, self.files = done_bytes, [file for _, file in work.files]
-        self.size_bytes = sum(file.size_bytes for file in self.files)
-        self.seconds, self.cpu_seconds = watch.seconds, watch.tally(0, 0).hosts[0].cpu_seconds
+    files: list[tuple[float, TimedFile]]
+    seconds: float
+    cpu_seconds: float
 
-    def __add__(self, other: "_Moved") -> "_Moved":
-        self.done_bytes, self.files = self.done_bytes + other.done_bytes, self.files + other.files
-        self.size_bytes, self.cpu_seconds = self.size_bytes + other.size_bytes, self.cpu_seconds + other.cpu_seconds
-        return self
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for _, file in self.files)
 
 
 def _busy_share(sample: CounterSample) -> float:

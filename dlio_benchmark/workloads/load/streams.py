@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -64,13 +64,6 @@ class Work:
 
     def stop(self) -> None:
         self.first_stop_seconds = min(self.first_stop_seconds, self.seconds)
-
-    def done_bytes(self, seconds: float) -> Floats:
-        """A file's bytes are spread evenly over its time: only its end shows that they are on the storage."""
-        moments, done = np.linspace(0, seconds, POINTS), np.zeros(POINTS)
-        for start, file in self.files:
-            done += file.size_bytes * np.clip((moments - start) / file.seconds, 0, 1)
-        return done
 
 
 class Streams:
@@ -162,3 +155,18 @@ def _in_parallel(pool: ThreadPool, load: Load, files: Callable[[Work, int], Iter
             pool.run(stream)
 
     return run
+
+
+def course_of(files: Sequence[tuple[float, TimedFile]], seconds: float) -> Floats:
+    """A host's bytes by each of the POINTS. A file's are spread over its time, as only its end shows that they moved.
+
+    That overrates files that wait their turn, so the whole is held to the best rate that finished files bear out.
+    """
+    moments, done = np.linspace(0, seconds, POINTS), np.zeros(POINTS)
+    for start, file in files:
+        done += file.size_bytes * np.clip((moments - start) / file.seconds, 0, 1)
+    if not done[-1]:
+        return done
+    ends, sizes = np.transpose(sorted((start + file.seconds, file.size_bytes) for start, file in files))
+    shown_bytes = seconds * float(np.max(np.cumsum(sizes) / np.maximum(ends, seconds)))
+    return done * min(1, shown_bytes / float(done[-1]))

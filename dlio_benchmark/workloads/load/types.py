@@ -14,6 +14,7 @@ Operation = Literal["write", "read"]
 
 POINTS = 121  # of a load's course
 _WARM_UP_SHARE = 0.1
+_LEAST_SEEN_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class HostLoad:
     done_bytes: Floats  # by each of the POINTS, from the start to the end
     cpu_share: float = 0  # of the CPUs open to the job, or all the work on them if that is more
     is_memory: bool = False
+    is_remote: bool = False
     seen_share: float | None = None  # of the bytes, by the host's counters. None if they cannot tell
     link: str = ""  # the busiest, if the data went over links
     link_limit: float | None = None  # the rate of data that would fill it
@@ -62,6 +64,11 @@ class HostLoad:
     servers: dict[str, Traffic] = field(default_factory=dict)  # empty if the connections are hidden
     nfs: dict[str, NfsCalls] = field(default_factory=dict)  # by operation
     files: list[TimedFile] = field(default_factory=list)
+
+    @property
+    def has_crossed(self) -> bool:
+        """False if the counters show that most of the data stayed on the host."""
+        return self.seen_share is None or self.is_memory or self.seen_share >= _LEAST_SEEN_SHARE
 
     @property
     def traffic(self) -> Traffic:
