@@ -28,7 +28,7 @@ _EXPERIMENTS_IN_BUDGET = 48
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 10  # of an ordinary experiment
 _SYNC_TIMES = 20  # that it lasts at least, so that the cost of a file does not pass for the storage's rate
 _LONG_WRITE_SHARE = 0.25  # these are of the budget
-_STORAGE_SHARE = 0.9  # the rest is for removing the files
+_STORAGE_SHARE = 0.85  # the rest is for removing the files
 _STORAGE_SHARE_BESIDE_WORKLOAD = 0.6
 _OVERRUN = 1.3  # a load lasts until its last file is done
 

@@ -19,6 +19,7 @@ _LEAST_LOSS = 0.002
 _HARMFUL_LOSS = 0.01  # from here on it stalls single files, even if many streams still fill the link
 _LEAST_LOST_PACKETS = 8
 _STANDS_OUT = 4  # times the loss of its cleaner peers
+_QUEUE_RATIO = 1.5  # of a round trip to its peers'
 _LIGHT_FILE_BYTES = 128 * KIB
 _MOST_TRIED_HOSTS = 3
 _REMEDY = (
@@ -49,7 +50,10 @@ def look_for_loss(case: Case, together: Loaded, are_links_full: bool) -> None:
     servers = _standing_out(by_server, least_loss)
     if not servers and (suspects or not _is_lossy(reduce(Traffic.plus, by_server.values(), Traffic()), least_loss)):
         return
-    if light := _light_loss(case, case.sound_hosts[0], together, least_loss, servers):
+    light = _light_loss(case, case.sound_hosts[0], together, least_loss, servers)
+    if servers and not any(server in case.loads[-1].hosts[case.sound_hosts[0]].servers for server in servers):
+        light = _loss_without_queue(by_server, servers)  # the storage steered the light load past them
+    if light:
         place = "The other servers' connections lost far fewer." if servers else "No host or server stands out."
         limits = sum(seen.link_limit or 0 for seen in together.hosts.values())
         evidence = f"{light} {place} All hosts together {past_tense(operation)} {format_rate(together.total)}."
@@ -76,6 +80,17 @@ def _light_loss(case: Case, host: int, together: Loaded, least_loss: float, serv
     return (
         f"Even under a light load, {traffic.loss:.1%} of the packets {fate}." if _is_lossy(traffic, least_loss) else ""
     )
+
+
+def _loss_without_queue(by_server: Mapping[str, Traffic], servers: Collection[str]) -> str:
+    """A link that drops packets because it is full also delays the rest."""
+    lossy, clean = (
+        reduce(Traffic.plus, (each for server, each in by_server.items() if (server in servers) == is_lossy))
+        for is_lossy in (True, False)
+    )
+    if lossy.loss < _HARMFUL_LOSS or lossy.round_trip_seconds > _QUEUE_RATIO * clean.round_trip_seconds:
+        return ""
+    return f"{lossy.loss:.1%} of the packets had to be sent again, though the round trips show no queue."
 
 
 def _is_lossy(traffic: Traffic, least_loss: float) -> bool:

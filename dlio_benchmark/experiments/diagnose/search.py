@@ -88,8 +88,10 @@ def _examine(case: Case, together: Loaded, limits: Limits) -> None:
             _find_client_links(case, together)
         return
     alone, together = _one_host(case, together)
-    if writes and usual(together.rates[host] for host in case.sound_hosts) < _SCALES * alone.total:
+    is_full = usual(together.rates[host] for host in case.sound_hosts) < _SCALES * alone.total
+    if writes and is_full:
         _scale_up(case, together)
+    if writes and is_full and not case.is_disturbed:  # else a host that is only a little slow would not show anyway
         hosts.sweep(case, operation, alone.total, together.total)
     elif writes or not case.is_disturbed:
         hosts.confirm(

@@ -16,6 +16,7 @@ from dlio_benchmark.workloads.load.types import Loaded, Operation, TimedFile
 
 _FILES_A_SURVEY = 10  # for each host
 _SLOW_RATIO, _SOUND_RATIO = 0.75, 0.85  # of a server's files to the others. Between them it takes more files
+_DOUBTFUL_RATIO = 0.5  # which is not passed over, even if the files are too few to be sure
 _LEAST_SCORE = 4  # in standard errors. Files that meet at a server are not independent, so the usual 2 will not do
 _LEAST_FILES = 4
 _MOST_SURVEYS = 4
@@ -69,7 +70,10 @@ def _compare_servers(case: Case, together: Loaded) -> None:
         if _is_striped(surveys):
             return _compare_busy_times(case, together)
         if contrasts and all(each.ratio >= _SOUND_RATIO for each in contrasts.values()):
-            break
+            return None
+    known = {place for finding in case.findings for place in finding.cause.where}
+    if doubtful := [server for server, each in slow.items() if each.ratio <= _DOUBTFUL_RATIO and server not in known]:
+        case.leave_open(f"Files on {', '.join(doubtful)} were slow, but too few to rule out chance. Raise --budget.")
     return None
 
 
