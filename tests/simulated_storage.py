@@ -32,6 +32,7 @@ class SimulatedStorage:
     shows_connections: bool = True
     shows_line_rate: bool = True
     busy_cpus: tuple = ()
+    idle_waits: tuple = (0.001,)  # of a small request, in one look after another
     seen_share: float = 1
     noise: float = 0.02
     seed: int = 0
@@ -42,6 +43,7 @@ class SimulatedStorage:
     def __post_init__(self):
         self.hosts, self.experiments = [f"h{number}" for number in range(self.count)], 0
         self._draw, self._batches = random.Random(self.seed), itertools.count()
+        self._waits = itertools.cycle(self.idle_waits)
 
     def diagnose(self):
         case = Case(self, 2.5, self.usual_streams)
@@ -52,7 +54,8 @@ class SimulatedStorage:
 
     def idle(self, seconds, label):
         self._count()
-        return {host: Idle(0, 0.9 * (host in self.busy_cpus), [0.001] * 9) for host in range(self.count)}
+        waits = [0.001] + [next(self._waits)] * 8
+        return {host: Idle(0, 0.9 * (host in self.busy_cpus), waits) for host in range(self.count)}
 
     def host_to_host(self, receivers, seconds, label):
         self._count()

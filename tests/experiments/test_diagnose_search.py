@@ -83,6 +83,13 @@ def test_a_host_whose_cpus_are_taken_is_busy_and_not_slow():
     assert causes(diagnosis) == [("other_load", ["h3"])]
 
 
+@pytest.mark.parametrize(
+    ("waits", "first"), [((0.022, 0.003), "other_load"), ((0.001, 0.022, *[0.001] * 9), "shared_limit")]
+)
+def test_a_neighbour_must_show_twice_but_may_pause(waits, first):
+    assert causes(SimulatedStorage(4, 2, idle_waits=waits).diagnose()) == [(first, [])]
+
+
 @pytest.mark.parametrize("layout", ["files", "striped", "mounts"])
 def test_a_slow_server_is_named_however_the_files_lie(layout):
     assert causes(SimulatedStorage(8, slow_servers={"b": 0.3}, layout=layout).diagnose()) == [("slow_server", ["b"])]

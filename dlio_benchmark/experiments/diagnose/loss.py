@@ -1,5 +1,6 @@
 """Packet loss. Any full link drops packets, so only loss that stays under a light load shows a fault."""
 
+from dlio_benchmark.experiments.diagnose.over_time import queues_seen
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import reduce
@@ -53,7 +54,13 @@ def look_for_loss(case: Case, together: Loaded, are_links_full: bool) -> None:
     light = _light_loss(case, case.sound_hosts[0], together, least_loss, servers)
     if servers and not any(server in case.loads[-1].hosts[case.sound_hosts[0]].servers for server in servers):
         light = _loss_without_queue(by_server, servers)  # the storage steered the light load past them
-    if light:
+    if light and not servers and queues_seen(case):
+        case.is_disturbed = True
+        case.leave_open(
+            f"{light} Requests also waited in a queue once while this job was idle, so other clients' load may have "
+            "filled a link. Run this again when they are quiet."
+        )
+    elif light:
         place = "The other servers' connections lost far fewer." if servers else "No host or server stands out."
         limits = sum(seen.link_limit or 0 for seen in together.hosts.values())
         evidence = f"{light} {place} All hosts together {past_tense(operation)} {format_rate(together.total)}."

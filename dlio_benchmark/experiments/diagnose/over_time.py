@@ -71,14 +71,21 @@ def look_for_cache(case: Case, long_write: Loaded, step: RateStep) -> None:
 
 
 def look_for_other_work(case: Case, together: Loaded) -> None:
-    """It must show twice while the job is idle, as the job's own data may still be on its way the first time."""
+    """It must show twice while the job is idle, as the job's own data may still be on its way the first time.
+
+    Other clients' load comes and goes, so a long wait in any look is a reason to look again.
+    """
     for _ in range(_MOST_LOOKS):
         case.idle(case.seconds / 2)
         if len(case.idles) > 1 and (_blame_busy_hosts(case, together) or _blame_neighbour(case, together)):
             return
-        waits = _requests(case.idles[-1])
-        if not _busy_hosts(case.idles[-1], together) and not (waits and median(waits) > _LEAST_QUEUE_SECONDS):
+        has_waited = any(median(waits) > _LEAST_QUEUE_SECONDS for waits in map(_requests, case.idles) if waits)
+        if not (has_waited or _busy_hosts(case.idles[-1], together)):
             return
+
+
+def queues_seen(case: Case) -> list[tuple[float, float]]:
+    return [times for idle in case.idles if (times := _queueing(case, idle))]
 
 
 def _queueing(case: Case, idle: dict[int, Idle]) -> tuple[float, float] | None:
@@ -130,8 +137,9 @@ def _blame_busy_hosts(case: Case, together: Loaded) -> bool:
 
 
 def _blame_neighbour(case: Case, together: Loaded) -> bool:
-    if not (_queueing(case, case.idles[-2]) and (times := _queueing(case, case.idles[-1]))):
+    if len(queues := queues_seen(case)) < 2:
         return False
+    times = queues[-1]
     limits = [seen.link_limit or 0 for seen in together.hosts.values()]
     case.is_disturbed = True
     case.find(
