@@ -15,7 +15,8 @@ import pytest
 
 TESTS = Path(__file__).parent
 SAMPLES = TESTS / "samples"
-PUBLISHED = TESTS.parent.parent / "shared/data/published"
+PUBLIC_DATA = TESTS.parent.parent / "shared/data"
+PUBLISHED = PUBLIC_DATA / "published"
 
 # About 33 MB a checkpoint.
 TINY = {

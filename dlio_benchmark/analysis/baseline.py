@@ -1,6 +1,7 @@
 """Named reference runs, each kept as one JSON file that holds its runs' whole summaries."""
 
 import json
+import os
 import re
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,6 +12,7 @@ from dlio_benchmark.analysis.discover import Found, discover
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.machine import nearest_existing
 from dlio_benchmark.results.folder import write_json
 from dlio_benchmark.results.jsonfile import Json, damaged, parse_as, read_json
 from dlio_benchmark.results.schema.phases import Record
@@ -63,6 +65,24 @@ def save(folder: Path, name: str, runs: list[Run], replace: bool) -> Path:
             f"cannot be written: {error.strerror}. Choose another folder with --baselines.", str(path)
         ) from None
     return path
+
+
+def stored_runs(folder: Path, name: str) -> list[Run]:
+    """Empty if there is no such baseline yet."""
+    return load(path) if (path := path_of(folder, name)).exists() else []
+
+
+def add(folder: Path, name: str, run: Run) -> list[Run]:
+    """It is read anew, as another job may have added to it. Returns all its runs."""
+    runs = sorted([*stored_runs(folder, name), run], key=lambda each: each.started)
+    save(folder, name, runs, replace=True)
+    return runs
+
+
+def require_writable(folder: Path, name: str) -> None:
+    """Before the runs that it is to hold."""
+    if not (place := Path(nearest_existing(str(folder)))).is_dir() or not os.access(place, os.W_OK):
+        raise InputError("cannot be written. Choose another folder with --baselines.", str(path_of(folder, name)))
 
 
 def load(path: Path) -> list[Run]:

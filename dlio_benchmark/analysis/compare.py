@@ -1,23 +1,24 @@
 """Two sets of runs, metric by metric: are they alike, what changed in their settings, and what is the verdict?"""
 
 import json
+import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from dlio_benchmark.analysis.doubts import Doubts, Policy, allow_flags, combined, partial_time
-from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.analysis.verdict import (
-    SITTING_SECONDS,
-    Estimate,
-    Goal,
-    Judgement,
+from dlio_benchmark.analysis.estimates import (
+    Side,
+    Split,
     drifting_estimate,
-    judge,
     paired_estimate,
-    percent,
+    split_paired_stalls,
+    split_stalls,
 )
+from dlio_benchmark.analysis.run import Run
+from dlio_benchmark.analysis.verdict import Goal, Judgement, judge, judge_stalls
+from dlio_benchmark.analysis.whereabouts import Where, where_of
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import MetadataSection
@@ -27,6 +28,9 @@ from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted
 
 COSTS = ("time", "p50", "p99")  # each rate has these too, as NAME.time and so on; for them, lower is better
+STALLS = ".stalls"  # ends the name of the metric that holds what a level leaves out
+
+_SITTING_SECONDS = 3600  # runs that start within this time are one sitting
 
 # These set how many samples are taken or where results go, or they repeat a setting.
 _NOT_CHANGES = (
@@ -83,7 +87,7 @@ class CompareOptions:
         return {
             name: choice.threshold_percent or self.threshold_percent
             for choice in self.choices
-            for name in matching(choice.name, rates)
+            for name in _with_stalls_matching(choice.name, rates)
         }
 
 
@@ -97,6 +101,8 @@ class Metric:
     new_trust: Trust
     pairs: list[tuple[float, float]]  # if the sides took turns
     doubts: Doubts  # of both sides
+    can_stall: bool
+    where: Where | None = None  # of a regression
 
     @property
     def is_held_back(self) -> bool:
@@ -111,7 +117,7 @@ class Metric:
     def reason(self) -> str:
         if self.is_held_back:
             return f"it looks {self.judgement.verdict}, but is in doubt: {', '.join(self.doubts.standing)}"
-        return self.judgement.reason
+        return "; ".join(filter(None, [self.judgement.reason, str(self.where or "")]))
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,7 @@ class Comparison:
     changes: list[Change]
     warnings: list[str]
     obstacles: list[str]  # such as a failed run on the new side; with any, no gate passes
+    diagnose_advice: str  # for the new side's storage
 
     @property
     def verdict(self) -> str:
@@ -153,13 +160,16 @@ def compare(base: list[Run], new: list[Run], options: CompareOptions) -> Compari
         base, new = [a for a, _ in pairs], [b for _, b in pairs]
     before, after = by_name(base), by_name(new)
     thresholds = options.thresholds(_rates_to_judge(base, new, options, warnings))
-    if not (shared := [name for name in thresholds if name in before and name in after]):
-        raise InputError(f"the two sides did not both record {', '.join(thresholds)}. Choose another --metric.")
-    metrics = [
-        _metric(before[name], after[name], thresholds[name], len(shared), bool(pairs), options.policy)
-        for name in shared
+    wanted = list(dict.fromkeys(name.removesuffix(STALLS) for name in thresholds))
+    if not (shared := [name for name in wanted if name in before and name in after]):
+        raise InputError(f"the two sides did not both record {', '.join(wanted)}. Choose another --metric.")
+    level_count = max(1, sum(name in thresholds for name in shared))
+    every = [
+        _metrics(before[name], after[name], thresholds, level_count, bool(pairs), options.policy) for name in shared
     ]
-    missing = [name for name in thresholds if name not in shared and (name in before or options.choices)]
+    if not (metrics := [level for level, _ in every if level] + [stalls for _, stalls in every if stalls]):
+        raise InputError("these runs have too few samples, or samples that differ by design, to show stalls.")
+    missing = [name for name in wanted if name not in shared and (name in before or options.choices)]
     changes = changes_between(base, new)
     warnings += [f"{name} is in the base, but the new side did not measure it." for name in missing if name in before]
     warnings += _doubt_warnings(metrics, base)
@@ -167,23 +177,14 @@ def compare(base: list[Run], new: list[Run], options: CompareOptions) -> Compari
         warnings.append(f"{len(changes)} things changed, so a difference cannot be put down to any one of them.")
     if not pairs and any(metric.judgement.verdict == "inconclusive" for metric in metrics):
         warnings.append(
-            "Runs that are made back to back share their drift, so more of them will not settle this. "
-            "Use dlio ab, which takes the two sides in turn, or make runs that are hours apart."
+            "Runs that are made back to back share their drift. Use dlio ab, which takes the two sides in turn, "
+            "or make runs that are hours apart."
         )
     old_codes = {code for run in base for code in run.warning_codes}
     fresh = {notice.code: notice.message for run in new for notice in run.warnings if notice.code not in old_codes}
     warnings += [f"Only the new side has the warning {code}: {message}" for code, message in fresh.items()]
-    return Comparison(options.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles)
-
-
-def detectable_drops(baseline: list[Run]) -> dict[str, float | None]:
-    """For each rate, the drop in percent that one new run would show, if it is as noisy as the baseline's."""
-    rates = {name: measured for name, measured in by_name(baseline).items() if measured[0][1].higher_is_better}
-    estimates = {name: unpaired_estimate(measured, measured[-1:], len(rates)) for name, measured in rates.items()}
-    return {
-        name: None if found.detectable is None else max(0.1, -percent(-found.detectable))
-        for name, found in estimates.items()
-    }
+    advice = new[-1].summary.diagnose_advice
+    return Comparison(options.threshold_percent, metrics, missing, changes, warnings + obstacles, obstacles, advice)
 
 
 def changes_between(base: list[Run], new: list[Run]) -> list[Change]:
@@ -236,13 +237,38 @@ def by_name(runs: list[Run]) -> dict[str, list[tuple[Run, Series]]]:
     return grouped
 
 
-def unpaired_estimate(before: Measured, after: Measured, metrics: int) -> Estimate:
-    return drifting_estimate(_sittings(before), _sittings(after), metrics, patterned=not before[0][1].is_storage_rate)
+def sittings_of(runs: Iterable[Run]) -> list[list[Run]]:
+    sittings: list[list[Run]] = []
+    for run in runs:
+        if not sittings or (run.started - sittings[-1][0].started).total_seconds() >= _SITTING_SECONDS:
+            sittings.append([])
+        sittings[-1].append(run)
+    return sittings
+
+
+def judge_levels(before: Measured, after: Measured, goal: Goal, metrics: int) -> Judgement:
+    is_patterned = not before[0][1].is_storage_rate
+    return judge(drifting_estimate(*level_sides(before, after), metrics, is_patterned), goal)
+
+
+def judge_pairs(
+    pairs: Sequence[tuple[float, float]], goal: Goal, metrics: int, can_stall: bool = True
+) -> tuple[Judgement, tuple[Split, Split]]:
+    """The level, from the pairs in which neither side stalled."""
+    scores = [(goal.score(a), goal.score(b)) for a, b in pairs]
+    steady, a, b = split_paired_stalls(scores) if can_stall else (scores, Split([], None), Split([], None))
+    return judge(paired_estimate(steady, metrics), goal), (a, b)
+
+
+def level_sides(before: Measured, after: Measured) -> tuple[Side, Side]:
+    base, new = _split(before, after)
+    return base.side, new.side
 
 
 def level_of(measured: Measured) -> float:
-    """What a comparison gives for this side."""
-    return geometric_mean(geometric_mean(map(geometric_mean, sitting)) for sitting in _sittings(measured))
+    """Of a rate, without its stalls."""
+    side, _ = level_sides(measured, measured)
+    return math.exp(fmean(fmean(map(fmean, sitting)) for sitting in side))
 
 
 def _settings_of(run: Run) -> Mapping[str, object]:
@@ -300,15 +326,27 @@ def _pairs_of(base: list[Run], new: list[Run]) -> list[tuple[Run, Run]]:
     return [(before[number], after[number]) for number in sorted(before.keys() & after.keys())]
 
 
-def _sittings(measured: Measured) -> list[list[list[float]]]:
-    sittings: list[list[list[float]]] = []
-    opened = measured[0][0].started
-    for run, series in measured:
-        if not sittings or (run.started - opened).total_seconds() >= SITTING_SECONDS:
-            sittings.append([])
-            opened = run.started
-        sittings[-1].append(series.samples)
-    return sittings
+def _can_stall(series: Series) -> bool:
+    """Samples that differ by design cannot, nor a latency or a share."""
+    return series.is_storage_rate and series.unit != "%" and series.operation not in ("p50", "p99")
+
+
+def _split(before: Measured, after: Measured) -> tuple[Split, Split]:
+    base, new = _sittings(before), _sittings(after)
+    return split_stalls(base, new) if _can_stall(before[0][1]) else (Split(base, None), Split(new, None))
+
+
+def _with_stalls_matching(wanted: str, rates: Collection[str]) -> list[str]:
+    rest, count = re.subn(r"(?i)[\W_]*(?<![a-z])stalls?$", "", wanted)
+    return [name + STALLS for name in (matching(rest, rates) if rest else rates)] if count else matching(wanted, rates)
+
+
+def _sittings(measured: Measured) -> Side:
+    series = iter(each for _, each in measured)
+    score = Goal(0, measured[0][1].higher_is_better).score
+    return [
+        [list(map(score, next(series).samples)) for _ in sitting] for sitting in sittings_of(run for run, _ in measured)
+    ]
 
 
 def _rates_to_judge(base: list[Run], new: list[Run], options: CompareOptions, warnings: list[str]) -> list[str]:
@@ -331,23 +369,36 @@ def _rates_to_judge(base: list[Run], new: list[Run], options: CompareOptions, wa
     return before if options.choices else [name for name in before if name not in flattered]
 
 
-def _metric(
-    before: Measured, after: Measured, threshold_percent: float, metrics: int, is_paired: bool, policy: Policy
-) -> Metric:
-    first, pairs = before[0][1], []
+def _metrics(
+    before: Measured, after: Measured, thresholds: Mapping[str, float], levels: int, is_paired: bool, policy: Policy
+) -> tuple[Metric | None, Metric | None]:
+    """The level, if it was asked for. And the stalls, if there are any or they were asked for by name."""
+    first, pairs, stalls_name = before[0][1], [], before[0][1].name + STALLS
+    goal = Goal(thresholds.get(first.name) or thresholds[stalls_name], first.higher_is_better)
+    can_stall = _can_stall(first) and _can_stall(after[0][1])
     if is_paired:  # the user chose what differs, so even the workload may
         pairs = [
             (geometric_mean(a.samples), geometric_mean(b.samples))
             for (_, a), (_, b) in zip(before, after, strict=False)
         ]
-        estimate = paired_estimate(pairs, metrics)
+        judgement, sides = judge_pairs(pairs, goal, levels, can_stall)
     else:
-        _require_alike([*before, *after])
-        estimate = unpaired_estimate(before, after, metrics)
-    goal = Goal(threshold_percent, first.higher_is_better)
+        require_alike([*before, *after])
+        judgement, sides = judge_levels(before, after, goal, levels), _split(before, after)
     base_trust, new_trust = (worst(series.trust for _, series in side) for side in (before, after))
     doubts = policy.doubts([*before, *after], _unlike_times(before, after) if first.operation == "time" else ())
-    return Metric(first.name, first.unit, goal, judge(estimate, goal), base_trust, new_trust, pairs, doubts)
+
+    def metric(name: str, unit: str, goal: Goal, judgement: Judgement) -> Metric:
+        series = ([series for _, series in side] for side in (before, after))
+        where = where_of(next(series), next(series), name == stalls_name) if judgement.verdict == "regressed" else None
+        return Metric(name, unit, goal, judgement, base_trust, new_trust, pairs, doubts, can_stall, where)
+
+    level, (old, new) = metric(first.name, first.unit, goal, judgement), (side.stalls for side in sides)
+    stalls = None
+    if old and new and (old.lengths or new.lengths or stalls_name in thresholds):
+        own = Goal(thresholds.get(stalls_name, goal.threshold_percent), higher_is_better=False)
+        stalls = metric(stalls_name, "%", own, judge_stalls(old, new, own.threshold_percent, is_paired))
+    return level if first.name in thresholds else None, stalls
 
 
 def _unlike_times(before: Measured, after: Measured) -> set[str]:
@@ -371,7 +422,7 @@ def _doubt_warnings(metrics: list[Metric], base: list[Run]) -> list[str]:
     ]
 
 
-def _require_alike(entries: Measured) -> None:
+def require_alike(entries: Measured) -> None:
     first_run, first = entries[0]
     for run, series in entries[1:]:
         if unlike := [key for key in first.workload if series.workload.get(key) != first.workload[key]]:

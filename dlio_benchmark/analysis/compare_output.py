@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from dlio_benchmark.analysis.compare import Comparison, Metric
+from dlio_benchmark.analysis.compare import STALLS, Comparison, Metric
 from dlio_benchmark.analysis.doubts import with_waiver
 from dlio_benchmark.analysis.text import TestCase, junit, markdown, markdown_table, number, printable
 from dlio_benchmark.results.jsonfile import Json
@@ -16,15 +16,15 @@ _NO_CHANGE = "No recorded setting or fact of the environment changed."
 def as_table(comparison: Comparison) -> str:
     changes = format_table(change_rows(comparison)) if comparison.changes else _NO_CHANGE
     warnings = "\n".join(f"warning: {printable(warning)}" for warning in comparison.warnings)
-    return "\n\n".join(filter(None, [format_table(metric_rows(comparison)), changes, warnings, _headline(comparison)]))
+    ending = "\n".join([_headline(comparison), *map(printable, _advice(comparison))])
+    return "\n\n".join(filter(None, [format_table(metric_rows(comparison)), changes, warnings, ending]))
 
 
 def as_markdown(comparison: Comparison) -> str:
     changes = markdown_table(change_rows(comparison)) if comparison.changes else _NO_CHANGE
     warnings = "\n".join(f"- {markdown(warning)}" for warning in comparison.warnings)
-    return "\n\n".join(
-        filter(None, [f"**{_headline(comparison)}**", markdown_table(metric_rows(comparison)), changes, warnings])
-    )
+    parts = [f"**{_headline(comparison)}**", markdown_table(metric_rows(comparison)), changes, warnings]
+    return "\n\n".join(filter(None, [*parts, *map(markdown, _advice(comparison))]))
 
 
 def as_json(comparison: Comparison) -> Json:
@@ -35,6 +35,7 @@ def as_json(comparison: Comparison) -> Json:
             **asdict(metric.judgement),
             "verdict": metric.verdict,
             "reason": metric.reason,
+            "where": metric.where and metric.where._asdict(),
             "doubts": list(metric.doubts.standing),
             "waived": list(metric.doubts.waived),
             "trust": to_json(worst([metric.base_trust, metric.new_trust])),
@@ -52,6 +53,7 @@ def as_json(comparison: Comparison) -> Json:
         "missing": comparison.missing,
         "changes": list(map(asdict, comparison.changes)),
         "warnings": comparison.warnings,
+        "advice": next(iter(_advice(comparison)), None),
     }
 
 
@@ -68,10 +70,12 @@ def as_junit(comparison: Comparison) -> str:
 
 
 def metric_rows(comparison: Comparison) -> list[list[str]]:
-    rows = [["metric", "base", "new", "change", "95% interval", "verdict", "trust", "why"]]
+    rows = [["metric", "base", "new", "change", "interval", "verdict", "trust", "why"]]
     for metric in comparison.metrics:
         found = metric.judgement
         interval, levels = _interval(metric), [amount(level, metric.unit) for level in (found.base, found.new)]
+        if metric.name.endswith(STALLS):
+            levels = [f"{level:.1f}% more time" for level in (found.base, found.new)]
         trust = " to ".join(dict.fromkeys([metric.base_trust.level, metric.new_trust.level]))
         change = f"{found.change_percent:+.1f}%"
         why = with_waiver(printable(metric.reason), metric.doubts)
@@ -85,11 +89,15 @@ def amount(value: float, unit: str) -> str:
 
 def progress_line(comparison: Comparison) -> str:
     """Of many metrics, only the two that are furthest from passing."""
-    shown = sorted(comparison.metrics, key=lambda metric: metric.judgement.verdict in ("unchanged", "improved"))
+    metrics = [
+        each for each in comparison.metrics if not each.name.endswith(STALLS) or each.judgement.verdict != "unchanged"
+    ]
+    metrics = metrics or comparison.metrics
+    shown = sorted(metrics, key=lambda metric: metric.judgement.verdict in ("unchanged", "improved"))
     return ", ".join(
         f"{printable(metric.name)} {metric.judgement.change_percent:+.1f}%"
         + (f" ({_interval(metric)})" if metric.judgement.interval_percent else "")
-        for metric in (shown[:2] if len(shown) > 2 else comparison.metrics)
+        for metric in (shown[:2] if len(shown) > 2 else metrics)
     )
 
 
@@ -107,3 +115,7 @@ def _headline(comparison: Comparison) -> str:
     thresholds = " and ".join(dict.fromkeys(f"{metric.goal.threshold_percent:g}%" for metric in comparison.metrics))
     pairs = f" after {counted(comparison.pairs, 'pair')}" if comparison.pairs else ""
     return with_waiver(f"Verdict: {comparison.verdict}{pairs} (threshold {thresholds})", comparison.doubts)
+
+
+def _advice(comparison: Comparison) -> list[str]:
+    return [comparison.diagnose_advice] if comparison.verdict == "regressed" else []

@@ -68,6 +68,10 @@ class Run:
         return self.started, repr([series.samples for series in self.series.values()])
 
     @property
+    def seconds(self) -> float:
+        return (self.ended - self.started).total_seconds()
+
+    @property
     def when(self) -> str:
         return f"{self.started:%Y-%m-%d %H:%M:%S}{' UTC' if self.summary.started_utc else ''}"
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import progress_line
 from dlio_benchmark.analysis.run import Run
-from dlio_benchmark.analysis.verdict import Goal, Judgement
 from dlio_benchmark.config.load import flatten
 from dlio_benchmark.config.secrets import redact_command
 from dlio_benchmark.errors import InputError
@@ -66,7 +65,7 @@ def take_turns(
             runs[side].append(run(side, number, Pair(job_id, number, side, recorded.get(side))))
         comparison = compare(runs["a"], runs["b"], options)
         experiment.say(f"pair {number}: {progress_line(comparison)}")
-        is_settled = all(is_decided(metric.judgement, metric.goal) for metric in comparison.metrics)
+        is_settled = all(metric.judgement.is_decided for metric in comparison.metrics)
         if is_settled or comparison.verdict == "regressed" or number == most_pairs or not budget.allows_another():
             break
     if comparison.verdict == "inconclusive" and not is_settled:
@@ -78,12 +77,6 @@ def orders(chance: random.Random) -> Iterator[str]:
     """Of each two pairs, each side goes first in one. A run of luck then cannot turn going first into a verdict."""
     while True:
         yield from chance.sample(["ab", "ba"], 2)
-
-
-def is_decided(judgement: Judgement, goal: Goal) -> bool:
-    """A drop is ruled out before a gain is established, so what looks like a gain is given more pairs."""
-    looks_better = goal.sign * judgement.change_percent >= goal.threshold_percent
-    return judgement.verdict != "inconclusive" and not (judgement.verdict == "unchanged" and looks_better)
 
 
 def _as_recorded(switches: dict[str, str]) -> dict[str, str]:

@@ -255,12 +255,15 @@ def _candidates(
 
 def _is_better(confirmation: Comparison, policy: Policy) -> bool:
     """Without a verdict, the side that looks better by the threshold is the better guess."""
-    (metric,) = confirmation.metrics
+    metric = confirmation.metrics[0]  # the level
     if _is_refuted(metric.new_trust, policy.allowed):
         return False
     if _is_refuted(metric.base_trust, policy.allowed):
         return True
-    return metric.goal.sign * metric.judgement.change_percent >= metric.goal.threshold_percent
+    return (
+        confirmation.verdict != "regressed"
+        and metric.goal.sign * metric.judgement.change_percent >= metric.goal.threshold_percent
+    )
 
 
 def _measure_scaling(

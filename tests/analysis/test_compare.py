@@ -27,7 +27,7 @@ def times(factor, rates=STEADY):
         (STEADY, times(0.85), ["--metric", "write=20%"], "unchanged", 0),
         (STEADY, times(0.85), ["--metric", "checkpoint time"], "regressed", 1),
         (times(0.85), STEADY, ["--metric", "checkpoint.write.time"], "improved", 0),
-        (NOISY, times(2.5, NOISY), ["--threshold", "35%"], "unchanged", 0),
+        (NOISY, times(4, NOISY), ["--threshold", "50%"], "unchanged", 0),
         ([5.0] * 3, [5.0] * 3, [], "unchanged", 0),
         (NOISY, times(0.9, NOISY), [], "inconclusive", 3),
         ([10.0], [1.0], [], "inconclusive", 3),
@@ -156,3 +156,48 @@ def test_a_baseline_that_could_not_be_read_is_not_written(dlio, tmp_path, monkey
     monkeypatch.setattr(limits, "BASELINE_BYTES", replace(limits.BASELINE_BYTES, most=1000))
     dlio("baseline", "save", "big", our_run(tmp_path / "run", STEADY)).error(2, "fewer runs")
     assert not list(tmp_path.glob("baselines/*"))
+
+
+STALLING = [rate / (2 if at % 3 == 0 else 1) for at, rate in enumerate(STEADY * 3)]
+
+
+def test_stalls_are_a_metric_of_their_own_and_leave_the_level_alone(dlio, tmp_path):
+    sides = our_run(tmp_path / "a", STEADY * 3), our_run(tmp_path / "b", STALLING, at=200)
+    done = dlio("compare", *sides, "--json")
+    level, stalls = done.json["metrics"]
+    assert (done.status, level["verdict"], level["change_percent"]) == (1, "unchanged", pytest.approx(0, abs=0.1))
+    assert (stalls["name"], stalls["verdict"], stalls["new"]) == (
+        "checkpoint.write.stalls",
+        "regressed",
+        pytest.approx(33, abs=1),
+    )
+    assert "0 of 30 samples stalled before, and 10 of 30 samples now" in stalls["reason"]
+    assert done.json["advice"].startswith("To find the cause, run: mpirun -n 2 dlio diagnose /")
+    assert dlio("compare", *sides, "--metric", "write", "--metric", "stalls=50%").status == 0
+    alone = dlio("compare", *sides, "--metric", "write.stalls", "--json").json
+    assert [metric["name"] for metric in alone["metrics"]] == ["checkpoint.write.stalls"]
+    assert dlio("compare", *reversed(sides), "--json").json["verdict"] == "improved"
+
+
+@pytest.mark.parametrize(
+    ("sync_seconds", "host_seconds", "where"),
+    [
+        (0.1, [2, 2, 2], {"part": "writing", "hosts": []}),
+        (1.1, [1, 2, 1.1], {"part": "syncing", "hosts": ["h1"]}),
+        (1.1, [2, 1, 1], {"part": "syncing", "hosts": None}),  # h0 is not the one that comes last
+        (0.6, [2], {"part": "writing and syncing", "hosts": None}),
+    ],
+)
+def test_a_regression_says_where_it_lies(dlio, tmp_path, sync_seconds, host_seconds, where):
+    def side(name, seconds, sync_seconds, host_seconds, at):
+        summary = json.loads((path := our_run(tmp_path / name, times(1 / seconds), at=at) / "summary.json").read_text())
+        save = summary["checkpointing"]["save"]
+        save["checkpoints"] = [
+            save["checkpoints"][0] | {"duration_seconds": seconds, "sync_seconds": sync_seconds, "slowest_host": "h1"}
+        ] * 10
+        save["hosts"] = [save["hosts"][0] | {"host": f"h{at}", "seconds": each} for at, each in enumerate(host_seconds)]
+        path.write_text(json.dumps(summary))
+        return path.parent
+
+    sides = side("a", 1, 0.1, [1] * len(host_seconds), 0), side("b", 2, sync_seconds, host_seconds, 200)
+    assert dlio("compare", *sides, "--json").json["metrics"][0]["where"] == where

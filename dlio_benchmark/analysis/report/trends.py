@@ -14,18 +14,20 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from dlio_benchmark.analysis.compare import (
+    STALLS,
     Change,
     Comparison,
     Measured,
     Metric,
     changes_between,
+    judge_levels,
+    judge_pairs,
     level_of,
-    unpaired_estimate,
 )
 from dlio_benchmark.analysis.report.charts import BLUE, GREEN, GREY, ORANGE, Chart, draw
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
-from dlio_benchmark.analysis.verdict import Goal, Judgement, judge, paired_estimate
+from dlio_benchmark.analysis.verdict import Goal, Judgement
 from dlio_benchmark.results.schema.phases import Series
 from dlio_benchmark.results.schema.probes import BandwidthSection
 from dlio_benchmark.units import counted
@@ -70,7 +72,7 @@ def steps_in(history: Measured, threshold_percent: float) -> Iterator[Step]:
     edges = [0, *_proposed_ends(history)]
     while len(edges) > 2:
         found = [
-            judge(unpaired_estimate(history[start:middle], history[middle:end], len(history)), Goal(threshold_percent))
+            judge_levels(history[start:middle], history[middle:end], Goal(threshold_percent), len(history))
             for start, middle, end in zip(edges, edges[1:], edges[2:], strict=False)
         ]
         if doubtful := [at for at, step in enumerate(found) if step.verdict not in ("regressed", "improved")]:
@@ -83,8 +85,9 @@ def steps_in(history: Measured, threshold_percent: float) -> Iterator[Step]:
 
 
 def pair_charts(comparison: Comparison) -> Iterator[Chart]:
-    for metric in comparison.metrics[:_MOST_CHARTS] if comparison.pairs else ():
-        yield _interval_chart(metric, len(comparison.metrics))
+    levels = [metric for metric in comparison.metrics if not metric.name.endswith(STALLS)]
+    for metric in levels[:_MOST_CHARTS] if comparison.pairs else ():
+        yield _interval_chart(metric, len(levels))
 
 
 def likeness(series: Series) -> str:
@@ -129,7 +132,7 @@ def _trend(points: dict[int, Series], reference: float | None, threshold_percent
 def _interval_chart(metric: Metric, metrics: int) -> Chart:
     counts = range(1, len(metric.pairs) + 1)
     changes = [100 * (b / a - 1) for a, b in metric.pairs]
-    looks = {count: judge(paired_estimate(metric.pairs[:count], metrics), metric.goal) for count in counts}
+    looks = {count: judge_pairs(metric.pairs[:count], metric.goal, metrics, metric.can_stall)[0] for count in counts}
     intervals = {count: look.interval_percent for count, look in looks.items() if look.interval_percent}
     limit = -metric.goal.sign * metric.goal.threshold_percent
 

@@ -4,17 +4,15 @@ import argparse
 from importlib.util import find_spec
 
 from dlio_benchmark.analysis import baseline
-from dlio_benchmark.analysis.compare import detectable_drops, mixed_settings
+from dlio_benchmark.analysis.compare import CompareOptions, mixed_settings
 from dlio_benchmark.analysis.doubts import Policy, allow_flags
+from dlio_benchmark.analysis.outlook import outlook_lines, outlooks
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.cli.commands._flags import add_baselines_flag, find_runs, name_skipped
 from dlio_benchmark.cli.program import print_json
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.units import counted, format_table
-
-_HOPELESS_PERCENT = 95
-_COARSE_PERCENT = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "save" and len(words) > 1:
         runs = find_runs(words[1:], folder).runs
         print(f"Saved {counted(len(runs), 'run')} as {baseline.save(folder, words[0], runs, arguments.force)}")
-        print("\n".join(map(printable, [*_what_it_can_detect(runs), *_mixed(runs), *_in_doubt(runs)])))
+        print("\n".join(map(printable, [*_what_it_can_detect(runs), *cautions(runs, Policy())])))
     elif arguments.action == "show" and len(words) == 1:
         runs = find_runs(words, folder).runs
         if arguments.json:
@@ -49,31 +47,19 @@ def _what_it_can_detect(runs: list[Run]) -> list[str]:
     """Said now, while more runs can still be taken."""
     if not find_spec("scipy"):
         return ["To see what drop it can detect, install the compare extra."]
-    drops = detectable_drops(runs)
-    lines = [f"{name}: it {_detection(drop)}." for name, drop in drops.items()]
-    if any(not drop or drop > _COARSE_PERCENT for drop in drops.values()):
-        lines.append("To see smaller drops, add longer runs or runs that are hours apart, or use dlio ab.")
-    return lines
+    return outlook_lines(outlooks(runs, CompareOptions()))
 
 
-def _detection(drop_percent: float | None) -> str:
-    if not drop_percent:
-        return "has too few samples to detect any drop"
-    if drop_percent >= _HOPELESS_PERCENT:
-        return "is too noisy to detect any drop"
-    return f"can detect a drop of about {drop_percent:.{0 if drop_percent >= 10 else 1}f}%"
-
-
-def _mixed(runs: list[Run]) -> list[str]:
-    mixed = mixed_settings(runs)
+def cautions(runs: list[Run], policy: Policy) -> list[str]:
+    """About a baseline that has just been saved."""
+    lines, mixed = [], mixed_settings(runs)
     if len({run.ranks for run in runs}) > 1:
         mixed.append("the number of ranks")
-    return [f"warning: the runs differ in {', '.join(mixed)}. A baseline should hold one set-up."] if mixed else []
-
-
-def _in_doubt(runs: list[Run]) -> list[str]:
-    standing = Policy().doubts((run, series) for run in runs for series in run.series.values()).standing
-    return [f"warning: some figures are not proved, so judging them needs {allow_flags(standing)}."] if standing else []
+    if mixed:
+        lines.append(f"warning: the runs differ in {', '.join(mixed)}. A baseline should hold one set-up.")
+    if standing := policy.doubts((run, series) for run in runs for series in run.series.values()).standing:
+        lines.append(f"warning: some figures are not proved, so judging them needs {allow_flags(standing)}.")
+    return lines
 
 
 def _list(arguments: argparse.Namespace) -> None:
