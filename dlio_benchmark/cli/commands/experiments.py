@@ -4,8 +4,12 @@ import argparse
 import shlex
 from functools import partial
 
+from dlio_benchmark.analysis import baseline
+from dlio_benchmark.analysis.compare import sittings_of
 from dlio_benchmark.analysis.compare_output import amount, progress_line
 from dlio_benchmark.analysis.doubts import allow_flags, with_waiver
+from dlio_benchmark.analysis.outlook import outlook_lines, outlooks
+from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.sweeps import saturation
 from dlio_benchmark.analysis.text import printable
 from dlio_benchmark.cli.commands._experiment_flags import add_experiment_flags, command_line, folder_for
@@ -18,17 +22,25 @@ from dlio_benchmark.cli.commands._flags import (
     policy_of,
     print_comparison,
 )
+from dlio_benchmark.cli.commands.baseline import cautions
 from dlio_benchmark.cli.program import flag_type, print_json
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.errors import EXIT_INCONCLUSIVE, EXIT_OK, InputError
 from dlio_benchmark.experiments.ab import prepare_sides, take_turns
 from dlio_benchmark.experiments.experiment import Budget, Experiment, run_experiment
-from dlio_benchmark.experiments.gate import checkpoint_counts, require_repeatable, run_against
+from dlio_benchmark.experiments.gate import (
+    checkpoint_counts,
+    record,
+    require_repeatable,
+    require_same_workload,
+    run_against,
+)
 from dlio_benchmark.experiments.tune import Candidate, Tuned, tune
 from dlio_benchmark.extras import require
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.summary import to_json
+from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.trust.levels import worst
 from dlio_benchmark.units import counted, format_table
 
@@ -95,6 +107,11 @@ def _switch_command(line: str) -> str:
 def configure_gate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="BASELINE", help="a baseline's name or file, a run, or a folder of runs")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to its settings")
+    parser.add_argument(
+        "--record",
+        action="store_true",
+        help="make the baseline of that name from workload=NAME and the overrides, or add a sitting to it",
+    )
     add_experiment_flags(parser)
     add_verdict_flags(parser)
     add_baselines_flag(parser)
@@ -103,25 +120,76 @@ def configure_gate(parser: argparse.ArgumentParser) -> None:
 def run_gate(arguments: argparse.Namespace) -> int:
     """Is the storage worse than when a baseline was made? It runs that workload again. Start it with mpirun.
 
-    It exits 1 if a metric regressed, and 3 if the runs cannot tell or a figure is not proved.
+    It exits 1 if a metric regressed, and 3 if the runs cannot tell or a figure is not proved. --record exits 0.
     """
     require("compare", "a gate", "scipy")
-    return run_experiment(lambda experiment: _lead_gate(experiment, arguments), Experiment)
+    if arguments.record and arguments.format not in (None, "json"):
+        raise InputError(f"--record gives no verdict, so --{arguments.format} has nothing to show. Leave it out.")
+    lead = _lead_recording if arguments.record else _lead_gate
+    return run_experiment(lambda experiment: lead(experiment, arguments), Experiment)
 
 
 def _lead_gate(experiment: Experiment, arguments: argparse.Namespace) -> int:
-    from dlio_benchmark.cli.requests import request_again
-
     budget, options = Budget(arguments.budget), compare_options(arguments)
-    baseline = find_runs([arguments.baseline], arguments.baselines).runs
-    require_repeatable(baseline, experiment.ranks)
-    newest, counts = baseline[-1].summary, checkpoint_counts(baseline)
-    request = request_again(command_line(), newest, counts, arguments.overrides, arguments.config_dir)
-    experiment.check(request, options)
+    runs = find_runs([arguments.baseline], arguments.baselines).runs
+    request = _gate_request(experiment, arguments, runs)
     folder = folder_for("gate", arguments)
-    comparison, runs = run_against(experiment, baseline, request, options, budget, folder)
+    comparison, count = run_against(experiment, runs, request, options, budget, folder)
     experiment.say(f"Results: {folder}")
-    return print_comparison(comparison, arguments, runs=runs)
+    return print_comparison(comparison, arguments, runs=count)
+
+
+def _lead_recording(experiment: Experiment, arguments: argparse.Namespace) -> int:
+    budget, options, place = (
+        Budget(arguments.budget),
+        compare_options(arguments),
+        (arguments.baselines, arguments.baseline),
+    )
+    earlier = baseline.stored_runs(*place)
+    request = _gate_request(experiment, arguments, earlier)
+    baseline.require_writable(*place)
+    folder = folder_for("gate", arguments)
+    runs, count = record(experiment, earlier, request, options, budget, folder, partial(baseline.add, *place))
+    experiment.say(f"Results: {folder}")
+    path, found, sittings = baseline.path_of(*place), outlooks(runs, options), len(sittings_of(runs))
+    if arguments.format == "json":
+        metrics = [
+            {
+                "name": each.name,
+                "detectable_percent": each.detectable_percent,
+                "threshold_percent": each.goal.threshold_percent,
+            }
+            for each in found
+        ]
+        print_json(
+            {"baseline": str(path), "runs": count, "all_runs": len(runs), "sittings": sittings, "metrics": metrics}
+        )
+    else:
+        saved = f"Saved {counted(count, 'run')} in {path}, which has {len(runs):,} in {counted(sittings, 'sitting')}."
+        print("\n".join(map(printable, [saved, *outlook_lines(found), *cautions(runs, options.policy)])), flush=True)
+    return EXIT_OK
+
+
+def _gate_request(experiment: Experiment, arguments: argparse.Namespace, runs: list[Run]) -> Request:
+    """That of the baseline's runs again. Only a recording may name a workload, and a first one must."""
+    from dlio_benchmark.cli.requests import read_request, request_again
+
+    options, overrides = compare_options(arguments), arguments.overrides
+    require_repeatable(runs, experiment.ranks)
+    if arguments.record and any(word.startswith("workload=") for word in overrides):
+        request = read_request(command_line(), overrides, arguments.config_dir)
+    elif runs:
+        request = request_again(
+            command_line(), runs[-1].summary, checkpoint_counts(runs), overrides, arguments.config_dir
+        )
+    else:
+        raise InputError(
+            f"there is no baseline {arguments.baseline} yet. Name its workload, as with workload=llama3_8b."
+        )
+    experiment.check(request, options)
+    if runs:
+        require_same_workload(runs, request, options)
+    return request
 
 
 def configure_tune(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ from dlio_benchmark.waiting_cost import StallModel
 
 WALL_SAMPLES = "training.wall_samples"
 
-_WORKLOAD_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
+WORKLOAD_KEYS = ("dataset.format", "dataset.num_files_train", "dataset.num_samples_per_file", "reader.batch_size")
 
 
 class Epoch(Record, kw_only=True):
@@ -94,7 +94,7 @@ class TrainingSection(Section, kw_only=True):
     evaluation: Passes | None = None
 
     def series(self, settings: Mapping[str, object]) -> Iterator[Series]:
-        workload: dict[str, object] = {"model": self.model, **{key: settings.get(key) for key in _WORKLOAD_KEYS}}
+        workload: dict[str, object] = {"model": self.model, **{key: settings.get(key) for key in WORKLOAD_KEYS}}
         workload["record_bytes"] = settings.get("dataset.record_length_bytes") or settings.get("dataset.record_length")
         # We record a mean and a spread, where DLIO's files may hold just a number.
         fixed_time = [settings.get("train.computation_time"), 0]
