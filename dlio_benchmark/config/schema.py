@@ -227,6 +227,8 @@ class RunSettings:
     model_from: Text = ""
     engine: Annotated[str, choice("stream", "torch", "dcp", "safetensors")] = "stream"
     engine_async: Flag = False
+    restore: Annotated[str, choice("own", "restart", "serve")] = "own"
+    restore_access: Annotated[str, choice("read", "mmap")] = "read"
     duration: Annotated[float | None, seconds(0.001)] = None
     metrics_file: OutputPath = ""
     probes: Annotated[tuple[str, ...], list_of(text)] = ()
@@ -237,6 +239,15 @@ class RunSettings:
     def by_library(self) -> bool:
         """Whether a real library writes the checkpoints, and not the streaming writer."""
         return self.engine != RunSettings.engine
+
+    @property
+    def restores_replicas(self) -> bool:
+        """Whether a rank reads what it needs, and not only what one rank wrote."""
+        return self.restore != RunSettings.restore
+
+    @property
+    def maps_files(self) -> bool:
+        return self.restore_access == "mmap"
 
 
 @dataclass(frozen=True)

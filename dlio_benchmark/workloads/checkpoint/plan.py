@@ -167,11 +167,11 @@ class Plan:
         if self.model.type != "transformer":
             files.append((f"model_states-{rank}.pt", self.model.model_size_bytes))
         if stage in (0, 3):
-            files.append((f"{own}_model_states.pt", sum(map(self._layer_bytes, layers))))
+            files.append((f"{own}_model_states.pt", sum(map(self.layer_bytes, layers))))
         elif replica == 0 and self.model.parallelism.pipeline == 1:
-            files.append((f"model_{shard}_model_states.pt", sum(map(self._layer_bytes, layers))))
+            files.append((f"model_{shard}_model_states.pt", sum(map(self.layer_bytes, layers))))
         elif replica == 0:
-            files += [(f"layer_{layer}-model_{shard}_model_states.pt", self._layer_bytes(layer)) for layer in layers]
+            files += [(f"layer_{layer}-model_{shard}_model_states.pt", self.layer_bytes(layer)) for layer in layers]
         files.append((f"{own}_optim_states.pt", self._optimizer_bytes))
         return [File(name, max(1, int(size * self._exact_scale))) for name, size in files if size]
 
@@ -182,6 +182,16 @@ class Plan:
         return self == other or (
             self.ranks == other.ranks and all(self.files_of(rank) == other.files_of(rank) for rank in range(self.ranks))
         )
+
+    def has_same_state(self, other: Plan) -> bool:
+        """Whether they differ only in how it is spread over ranks."""
+        return (replace(self.model, parallelism=other.model.parallelism), self.scale) == (other.model, other.scale)
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether a restart reads any file on several ranks."""
+        copies_norms = self.is_by_tensor and self.model.parallelism.tensor > 1
+        return copies_norms or (self.data_parallel > 1 and self.model.parallelism.zero_stage < 3)
 
     @cached_property
     def _shares(self) -> Shares:
@@ -244,7 +254,7 @@ class Plan:
         key_value = hidden // shape.num_attention_heads * shape.num_kv_heads
         return [hidden * (hidden + 2 * key_value), hidden * hidden, 2 * hidden * ffn, hidden * ffn]
 
-    def _layer_bytes(self, layer: int) -> int:
+    def layer_bytes(self, layer: int) -> int:
         model, tensor = self.model, self.model.parallelism.tensor
         if model.layer_parameters:  # hand-given sizes are in bytes, whatever the data type
             return sum(size // tensor for size in model.layer_parameters)
@@ -301,7 +311,18 @@ def plan_benchmark(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:
         )
     if (settings.streaming.chunk_size or 0) > settings.streaming.memory_limit:
         raise InputError("streaming.memory_limit cannot hold one chunk. Raise it, or lower streaming.chunk_size.")
+    if reads:
+        _check_restore(settings)
     return make_plan(settings, ranks)
+
+
+def _check_restore(settings: Settings) -> None:
+    run = settings.run
+    key = f"run.restore={run.restore}" if run.restores_replicas else f"run.restore_access={run.restore_access}"
+    if (run.restores_replicas or run.maps_files) and (run.by_library or not settings.checkpoints_are_plain):
+        raise InputError(f"{key} reads the streaming writer's whole files. Leave out engines, increments and tiers.")
+    if run.maps_files and not settings.storage.back_end.is_buffered:
+        raise InputError("run.restore_access=mmap needs the page cache. Leave out storage.storage_type.")
 
 
 def make_plan(settings: Settings, ranks: int) -> tuple[Plan, list[Notice]]:

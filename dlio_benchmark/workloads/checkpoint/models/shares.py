@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from dlio_benchmark.config import limits
@@ -33,12 +34,18 @@ class Piece(NamedTuple):
         return math.prod(self.whole_shape[1:]) * DATATYPE_BYTES[self.datatype]
 
 
-class _Share(NamedTuple):
+class Share(NamedTuple):
     """A rank's part of a group of tensors."""
 
+    group: TensorGroup
     piece: Piece  # with the group's name
     layers: Sequence[int]
     experts: range
+
+    @property
+    def size_bytes(self) -> int:
+        """Of one copy. The optimizer has several states."""
+        return len(self.layers) * len(self.experts) * len(self.piece.rows) * self.piece.row_bytes
 
 
 @dataclass(frozen=True)
@@ -57,13 +64,10 @@ class Shares:
 
     def size_bytes(self, rank: int, part: str) -> int:
         copies = len(_OPTIMIZER_STATES) if part == OPTIMIZER else 1
-        return copies * sum(
-            len(share.layers) * len(share.experts) * len(share.piece.rows) * share.piece.row_bytes
-            for share in self._shares(rank, part)
-        )
+        return copies * sum(share.size_bytes for share in self.saved(rank, part))
 
     def pieces(self, rank: int, part: str) -> Iterator[Piece]:
-        for piece, layers, experts in self._shares(rank, part):
+        for _, piece, layers, experts in self.saved(rank, part):
             for layer in layers:
                 for expert in experts:
                     name = piece.name.replace("{layer}", str(layer)).replace("{expert}", str(expert))
@@ -72,23 +76,57 @@ class Shares:
                     )
                     yield from (piece._replace(name=each) for each in names)
 
-    def _shares(self, rank: int, part: str) -> Iterator[_Share]:
+    def saved(self, rank: int, part: str) -> Iterator[Share]:
+        """Of the ranks that hold the same rows, the first saves them."""
+        return self._shares(rank, part, as_first=False)
+
+    def held(self, rank: int, part: str) -> Iterator[Share]:
+        """All that the rank needs in memory, whoever saves it."""
+        return self._shares(rank, part, as_first=True)
+
+    def savers_of(self, needed: Share, part: str) -> Iterator[int]:
+        """The ranks that save some of that share, which may be one of another job's."""
+        ways, group = self.model.parallelism, needed.group
+        expert_ways, layers = ways.expert if group.experts else 1, set(needed.layers)
+        replicas = self.data_parallel // expert_ways if self._is_sharded(part) else 1
+        stages = [stage for stage in range(ways.pipeline) if not layers.isdisjoint(self._layers_in(group, stage))]
+        sets = [
+            each
+            for each in range(expert_ways)
+            if overlap(_even_part(group.experts or 1, each, expert_ways), needed.experts)
+        ]
+        whole, tensor_ways = range(group.shape[0]), ways.tensor if len(group.shape) > 1 else 1
+        for tensor_rank in _chunks_in(whole, tensor_ways, needed.piece.rows):
+            for replica in _chunks_in(_chunk(whole, tensor_rank, tensor_ways), replicas, needed.piece.rows):
+                for expert_set, stage in product(sets, stages):
+                    yield ((replica * expert_ways + expert_set) * ways.pipeline + stage) * ways.tensor + tensor_rank
+
+    def _is_sharded(self, part: str) -> bool:
+        return self.model.parallelism.zero_stage >= (3 if part == WEIGHTS else 1)
+
+    def _shares(self, rank: int, part: str, as_first: bool) -> Iterator[Share]:
         """Experts are dealt to groups of replicas, so each has fewer replicas to be sharded over."""
         ways = self.model.parallelism
         replica, shard = divmod(rank, ways.tensor * ways.pipeline)
         stage, tensor_rank = divmod(shard, ways.tensor)
-        is_sharded = ways.zero_stage >= (3 if part == WEIGHTS else 1)
+        is_sharded = self._is_sharded(part)
         datatype = self.model.model_datatype if part == WEIGHTS else self.model.optimizer_datatype
         for group, layers in self._layers_by_stage[stage]:
             experts, own_replica, replicas = range(1), replica, self.data_parallel
             if group.experts:
                 experts = _even_part(group.experts, replica % ways.expert, ways.expert)
                 own_replica, replicas = replica // ways.expert, self.data_parallel // ways.expert
-            # Each tensor-parallel rank holds a whole copy of a norm or a bias, and the first saves it.
-            rows = _chunk(range(group.shape[0]), tensor_rank, ways.tensor if len(group.shape) > 1 else 1)
-            rows = _chunk(rows, own_replica, replicas if is_sharded else 1)
+            rows = range(group.shape[0])
+            if len(group.shape) > 1:
+                rows = _chunk(rows, tensor_rank, ways.tensor)
+            elif tensor_rank and not as_first:  # each tensor-parallel rank holds a whole copy of a norm or a bias
+                continue
+            if is_sharded:
+                rows = _chunk(rows, own_replica, replicas)
+            elif own_replica and not as_first:
+                continue
             if rows and experts:
-                yield _Share(Piece(group.name, group.shape, rows, datatype), layers, experts)
+                yield Share(group, Piece(group.name, group.shape, rows, datatype), layers, experts)
 
     @cached_property
     def _layers_by_stage(self) -> list[list[tuple[TensorGroup, Sequence[int]]]]:
@@ -116,6 +154,16 @@ def _chunk(rows: range, index: int, parts: int) -> range:
     """As torch.chunk splits: the last ones may get less, or nothing."""
     size = -(-len(rows) // parts)
     return rows[index * size : (index + 1) * size]
+
+
+def _chunks_in(rows: range, parts: int, wanted: range) -> range:
+    """The indices of those that have some of the wanted rows."""
+    size, shared = -(-len(rows) // parts), overlap(rows, wanted)
+    return range((shared.start - rows.start) // size, (shared[-1] - rows.start) // size + 1) if shared else range(0)
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def _scaled(shape: tuple[int, ...], scale: float) -> tuple[int, ...]:
