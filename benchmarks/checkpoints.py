@@ -231,4 +231,20 @@ def start_up(bench: Bench) -> None:
     bench.ratio("launch to first byte", results, "seconds", "DLIO", most=0.2)
 
 
-SUITES = {suite.__name__: suite for suite in (tmpfs, direct, latency, payload, memory, start_up)}
+def restart(bench: Bench) -> None:
+    """Under ZeRO 1, where both ranks read the same weights. The rates are of the bytes that the ranks read."""
+
+    def reading(extra: dict[str, object]) -> Figures:
+        with scratch(bench.disk) as folder:
+            load = checkpointing(folder, 1, {"model.parallelism.zero_stage": 1} | extra)["load"]
+        return {"read": load["aggregate_gib_per_second"], "memory": load["peak_rss_bytes"]}
+
+    as_restart: dict[str, object] = {"run.restore": "restart"}
+    kinds = {"ours": as_restart, "own": {}, "mmap": as_restart | {"run.restore_access": "mmap"}}
+    results = bench.race({name: partial(reading, extra) for name, extra in kinds.items()})
+    bench.ratio("a restart's read", results, "read", "own", least=0.95)
+    bench.ratio("a restart's peak memory", results, "memory", "own", most=1.01)
+    bench.ratio("a restart's read", results, "read", "mmap")
+
+
+SUITES = {suite.__name__: suite for suite in (tmpfs, direct, latency, payload, memory, restart, start_up)}

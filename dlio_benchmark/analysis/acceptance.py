@@ -84,6 +84,8 @@ class Check:
             return "; ".join([text, *self.caveats])
         if requirement.statistic == "max" and is_of_checkpoint:
             return f"{text}; for a whole checkpoint, write `checkpoint time`"
+        if "restore" in requirement.words and not self.series:
+            return f"{text}; it needs a run with run.restore={requirement.words['restore']}"
         if requirement.statistic == "sustained" and self.measured is None:
             return f"{text}; it needs a run with a long enough run.duration"
         return text
@@ -278,6 +280,8 @@ def _speaks_of(requirement: Requirement, series: Series) -> bool:
     is_random = isinstance(series.section, BandwidthSection) and series.section.random
     facts = {"probe": probe, "operation": operation, "order": "random" if is_random else "sequential"}
     if any(words.get(role, fact) != fact for role, fact in facts.items()):
+        return False
+    if words.get("restore", "own") != series.workload.get("restore", "own"):  # replicas' reads may share a cache
         return False
     if (
         probe in _ONLY_BY_NAME

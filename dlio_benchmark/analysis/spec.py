@@ -23,7 +23,7 @@ PERCENTILES = ("p50", "p90", "p99", "p99.9", "max")
 
 _WORDS = {
     "operation": {
-        "read": "read reads reading load restore restart",
+        "read": "read reads reading load restore",
         "write": "write writes writing save",
         "create": "create creates creation creations",
         "stat": "stat stats",
@@ -32,6 +32,7 @@ _WORDS = {
         "samples": "samples",
         "au": "au utilisation utilization",
     },
+    "restore": {"restart": "restart restarts", "serve": "model"},
     "kind": {"file": "file files", "directory": "directory directories dir dirs", "wall": "wall"},
     "per": {
         "host": "host hosts node nodes client clients",
@@ -266,8 +267,10 @@ def _words_by_role(text: str, probes: set[str]) -> dict[str, str]:
         role, meaning = _MEANINGS[word]
         if words.setdefault(role, meaning) != meaning:
             raise ValueError(f"it says both {words[role]} and {meaning}; give each a line of its own")
-        if word in ("restore", "restart"):
+        if word == "restore" or role == "restore":
             words.setdefault("probe", "checkpoint")
+    if "restore" in words and words.setdefault("operation", "read") != "read":
+        raise ValueError("a restart or a model's load only reads")
     return words
 
 

@@ -162,6 +162,7 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     reads = workflow.train or loads or any(probe.read or probe.check_write for probe in bandwidth)
     read_keys = "checkpoint.recovery_rank_shift bandwidth.rank_shift run.flush_command"
     yield _Rule(read_keys, reads, "this run reads nothing")
+    yield _Rule("run.restore run.restore_access", loads and not workflow.train, "this run reads no checkpoint")
     yield _Rule("streaming.verify", reads or any(probe.read for probe in metadata), "this run reads nothing")
     yield _Rule("storage.storage_root", uses_root(settings, bool(probes)), "the folder is an absolute path")
     is_buffered = storage.back_end.is_buffered or settings.tiering.is_on

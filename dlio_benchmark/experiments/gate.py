@@ -157,6 +157,7 @@ def _runs(
 
 def _shape(settings: dict[str, object]) -> dict[str, str]:
     shape = {key: value for key, value in settings.items() if key.startswith(_SHAPING_KEYS)}
+    shape["run.restore"] = settings.get("run.restore")
     shape["the tiers"] = settings.get("tiering.mode") if settings.get("tiering.scratch_folder") else "off"
     shape["storing the data"] = recorded_back_end(settings).keeps_data
     return {key: json.dumps(value) for key, value in shape.items()}

@@ -6,9 +6,11 @@ bytes are still in the core's cache when the kernel copies them.
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
 from dlio_benchmark.activity import Activity
@@ -208,18 +210,34 @@ class Streamer:
 
         self._pool.run(fill_and_write)
 
-    def read(self, storage: Storage, key: str, size_bytes: int, check: DataCheck | None, watch: Stopwatch) -> None:
-        """Each thread reads a region of its own through a descriptor of its own, or the kernel would not read ahead."""
-        path = self.activity.file = storage.locate(key)
-        regions = Regions(range(0, size_bytes, self.tuning.chunk_bytes), self.tuning.threads)
+    def read(
+        self,
+        storage: Storage,
+        key: str,
+        size_bytes: int,
+        check: DataCheck | None,
+        watch: Stopwatch,
+        extents: Sequence[range] = (),
+        maps: bool = False,
+    ) -> None:
+        """Each thread reads a region of its own through a descriptor of its own, or the kernel would not read ahead.
+
+        It reads only the `extents`, if there are any. With `maps`, it copies the bytes out of a mapping.
+        """
+        path, chunk_bytes = storage.locate(key), self.tuning.chunk_bytes
+        self.activity.file, extents = path, extents or [range(size_bytes)]
+        firsts = [0, *accumulate(len(extent[::chunk_bytes]) for extent in extents)]  # each extent's first chunk
+        regions = Regions(range(firsts[-1]), self.tuning.threads)
 
         def read_and_check(member: int) -> None:
             if member >= len(readers):
                 return
             buffer, meter, reader = self._buffers[member], watch.meters[member], readers[member]
             buffer[::SECTOR_BYTES] ^= 0xFF  # so that what an earlier read left here cannot pass for this one
-            for offset in self._pool.until_failure(regions.offsets(member)):
-                chunk = buffer if offset + len(buffer) <= size_bytes else buffer[: size_bytes - offset]
+            for number in self._pool.until_failure(regions.offsets(member)):
+                extent = extents[place := bisect_right(firsts, number) - 1]
+                offset = extent.start + (number - firsts[place]) * chunk_bytes
+                chunk = buffer if offset + chunk_bytes <= extent.stop else buffer[: extent.stop - offset]
                 began = clock()
                 reader.read_into(offset, chunk)
                 arrived = clock()
@@ -235,6 +253,8 @@ class Streamer:
                 readers = [files.enter_context(closing(storage.open(key, size_bytes)))]
                 for _ in range(1, regions.count):
                     readers.append(files.enter_context(closing(readers[0].for_thread())))
+                if maps:
+                    readers = [files.enter_context(closing(reader.mapped())) for reader in readers]
             self._pool.run(read_and_check)
 
     def close(self) -> None:

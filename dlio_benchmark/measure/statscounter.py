@@ -136,6 +136,7 @@ class HostSpan:
     cpu_seconds: float  # that the work needed: without the main thread's, which only keeps watch and waits
     program_cpu_seconds: float  # of all threads, outside the kernel
     threads: int
+    skipped_bytes: int = 0  # between those that were read, which read-ahead may fetch too
 
     @property
     def seconds(self) -> float:
@@ -151,6 +152,7 @@ class HostSpan:
             self.cpu_seconds + other.cpu_seconds,
             self.program_cpu_seconds + other.program_cpu_seconds,
             self.threads + other.threads,
+            self.skipped_bytes + other.skipped_bytes,
         )
 
     def followed_by(self, later: "HostSpan") -> "HostSpan":
@@ -239,6 +241,7 @@ class Stopwatch:
         self.totals: Counter[str] = Counter()
         self.parts: dict[str, float] = {}
         self.most_distinct_bytes: int | None = None  # set it if some bytes are read twice
+        self.skipped_bytes = 0
         self.counter_sample: CounterSample | None = None  # these two are for the rank that reads its host's counters
         self.seen_timeline = ByteSlices()
         self._cpu_started = self._cpu_ended = _cpu_times()
@@ -280,6 +283,7 @@ class Stopwatch:
             max(0.0, self._cpu_ended[0] - self._cpu_started[0]),
             self._cpu_ended[1] - self._cpu_started[1],
             len(self.meters),
+            self.skipped_bytes,
         )
         own_seconds = Histogram()
         own_seconds.add(np.array([self.seconds]))

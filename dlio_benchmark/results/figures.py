@@ -102,6 +102,7 @@ def host_transfers(tallies: Sequence[Tally], cluster: Cluster) -> list[HostTrans
             seconds=work.seconds,
             cpu_fraction=cpu_fraction(host, work),
             bytes=work.size_bytes,
+            distinct_bytes=work.distinct_bytes if work.distinct_bytes < work.size_bytes else None,
             gib_per_second=work.size_bytes / GIB / work.seconds,
         )
         for host, work in work_by_host(tallies, cluster)

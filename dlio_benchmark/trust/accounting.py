@@ -64,7 +64,8 @@ class ByteAccounting:
         self.expected_bytes += expected_bytes
         self.seen_bytes += seen_bytes
         self.missing_bytes += missing_bytes
-        if seen_bytes > _MOST_OWN_RATIO * sample.copies * (work.size_bytes + _CALL_BYTES * work.calls) + _SPAN_BYTES:
+        own_bytes = work.size_bytes + work.skipped_bytes + _CALL_BYTES * work.calls
+        if seen_bytes > _MOST_OWN_RATIO * sample.copies * own_bytes + _SPAN_BYTES:
             self.doubtful_bytes += expected_bytes
         else:
             self.doubtful_bytes += max(0, expected_bytes - max(0, seen_bytes - sample.other_bytes)) - missing_bytes

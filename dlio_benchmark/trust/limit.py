@@ -10,7 +10,7 @@ from dlio_benchmark.results.figures import cpu_fraction, work_by_host
 from dlio_benchmark.results.schema.phases import Phase
 from dlio_benchmark.trust.accounting import hosts_by_scope
 from dlio_benchmark.trust.symptoms import CPU_LIMIT
-from dlio_benchmark.units import MIB, format_rate, format_size
+from dlio_benchmark.units import GIB, MIB, format_rate, format_size
 
 _LINK_LIMIT = 0.85  # of the line rate; headers take some of the rest
 _LEAST_CARRIED_SHARE = 0.5
@@ -26,6 +26,7 @@ class _Link:
     name: str
     bytes_per_second: float
     line_bytes_per_second: float | None
+    carried_bytes: int
     all_bytes: int  # on all of the host's links
 
     @property
@@ -54,6 +55,8 @@ def add_limit(phase: Phase, tallies: Sequence[Tally], cluster: Cluster, reached_
     if all_share is not None:
         phase.limit_evidence += f", and its CPUs were {all_share:.0%} busy in all"
     phase.limit_evidence += f". {link}." if link else "."
+    if link and link.line_bytes_per_second and link.had_room(work):
+        phase.link_gib_per_second = link.line_bytes_per_second * link.all_bytes / max(1, link.carried_bytes) / GIB
     if link and link.is_full:
         phase.limit = "client_link"
     elif own_share >= CPU_LIMIT:
@@ -83,7 +86,9 @@ def _link_of(tallies: Sequence[Tally], host: int, seconds: float) -> _Link | Non
     busiest = max(loads, key=lambda load: load.busiest_bytes)
     carried_bytes = sum(load.busiest_bytes for load in loads if load.busiest == busiest.busiest)
     all_bytes = sum(load.all_bytes for load in loads)
-    return _Link(busiest.busiest or "No link", carried_bytes / seconds, busiest.line_bytes_per_second, all_bytes)
+    return _Link(
+        busiest.busiest or "No link", carried_bytes / seconds, busiest.line_bytes_per_second, carried_bytes, all_bytes
+    )
 
 
 def _other_programs(label: str, tallies: Sequence[Tally], cluster: Cluster) -> list[Notice]:

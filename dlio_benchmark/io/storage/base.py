@@ -142,6 +142,10 @@ class Reader(Protocol):
         """Where the traits have `can_queue`."""
         raise io.UnsupportedOperation("fileno")
 
+    def mapped(self) -> "Reader":
+        """The same file through a mapping, where it is read through the page cache. Both must be closed."""
+        raise io.UnsupportedOperation("mmap")
+
     def for_thread(self) -> "Reader":
         """The same file for one more thread, to be closed by it. Read-ahead follows each descriptor apart."""
         return self

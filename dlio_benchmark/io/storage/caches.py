@@ -13,13 +13,14 @@ import os
 import stat
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import PurePath
 from typing import TypeVar
 
 import numpy as np
 
+from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage.base import FileStatus
 from dlio_benchmark.machine import proc_table
 from dlio_benchmark.units import MIB
@@ -32,6 +33,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 
+_POPULATE_READ = 22
 _WRITE = 2
 _WAIT_WRITE_WAIT = 7
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP)
@@ -60,6 +62,21 @@ def write_back(fd: int, offset: int, size_bytes: int, wait: bool) -> None:
 def preallocate(fd: int, size_bytes: int) -> None:
     """Not os.posix_fallocate, which writes to every block where the file system has no fallocate."""
     _range_call("fallocate", fd, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes))
+
+
+@contextlib.contextmanager
+def faulted_in(pages: Buffer) -> Iterator[None]:
+    """Pages of a mapped file, which afterwards no longer count as this process's memory.
+
+    A plain touch would answer an I/O error with SIGBUS. Before Linux 5.14 there is no other way.
+    """
+    extent = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))
+    try:
+        _range_call("madvise", *extent, _POPULATE_READ)
+    except OSError as error:
+        raise OSError(errno.EIO, os.strerror(errno.EIO)) if error.errno == errno.EFAULT else error from None
+    yield
+    _range_call("madvise", *extent, mmap.MADV_DONTNEED)
 
 
 def sync_file_system(folder: str, alive: Callable[[], None]) -> None:

@@ -1,12 +1,15 @@
 """Reading and writing one open file through the page cache."""
 
 import contextlib
+import mmap
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, repeat, starmap
+
+import numpy as np
 
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import BenchmarkError, StorageError
@@ -220,6 +223,10 @@ class FileReader(Reader):
                 fd = os.open(self._path, os.O_RDONLY)
         return FileReader(fd, self._path, self.size_bytes)
 
+    def mapped(self) -> Reader:
+        with explained("mmap", self._path):
+            return MappedReader(mmap.mmap(self._fd, self.size_bytes, prot=mmap.PROT_READ), self._path)
+
     def close(self) -> None:
         with explained("close", self._path):
             os.close(self._fd)
@@ -229,3 +236,18 @@ class FileReader(Reader):
         if len(ends) < len(offsets):
             ends += ends_of(map(self.read_into, offsets[len(ends) :], slots.pieces[len(ends) :]))
         return ends
+
+
+class MappedReader(Reader):
+    """As safetensors loads: the whole file is mapped, and bytes are copied out of that."""
+
+    def __init__(self, mapping: mmap.mmap, path: str) -> None:
+        self._bytes, self._path, self.size_bytes = np.frombuffer(mapping, np.uint8), path, len(mapping)
+
+    def read_into(self, offset: int, out: Buffer) -> None:
+        pages = self._bytes[offset - offset % mmap.PAGESIZE : offset + len(out)]
+        with explained(f"read through the mapping at offset {offset}", self._path), caches.faulted_in(pages):
+            np.copyto(out, pages[-len(out) :])
+
+    def close(self) -> None:
+        self._bytes = np.empty(0, np.uint8)  # the mapping goes with the last view of it

@@ -44,6 +44,7 @@ class CheckpointSpan(TransferSpan, kw_only=True):
 
     name: str | None = None
     logical_bytes: PositiveCount | None = None
+    distinct_bytes: Count | None = None  # of a restart or a model's load: summed over the hosts, which share a cache
     # A save with increments or tiers:
     full: bool | None = None
     stored_bytes: Count | None = None
@@ -146,6 +147,8 @@ class CheckpointSection(Section, kw_only=True):
     payload: PayloadRecipe | UnsetType | None = UNSET  # null for checkpoints with no manifest
     strategy: str | None = None
     engine: str | None = None  # unless it is the streaming writer
+    restore: str | None = None  # unless each file was read once
+    restore_access: str | None = None  # unless it was by read calls
     totals: Totals | None = None
     incremental: IncrementalFigures | None = None
     tiering: TieringFigures | None = None
@@ -181,8 +184,12 @@ class CheckpointSection(Section, kw_only=True):
 
     @property
     def variant(self) -> str | None:
-        """The strategy or the engine by which these checkpoints differ from those that MLPerf times."""
-        return self.engine if self.is_plain else self.strategy
+        """The strategy, the engine or the way of reading by which this differs from what MLPerf times."""
+        return (self.engine or self._way_of_reading) if self.is_plain else self.strategy
+
+    @property
+    def _way_of_reading(self) -> str | None:
+        return ", ".join(filter(None, [self.restore, self.restore_access])) or None
 
     @property
     def variant_rule(self) -> Rule | None:
@@ -191,6 +198,8 @@ class CheckpointSection(Section, kw_only=True):
             return Rule("4.6.3", False, f"MLPerf times full, synchronous checkpoints; these are {self.label}.")
         if self.engine:
             return Rule("4.6.3", False, f"MLPerf times its own writer; these checkpoints are {self.engine}'s.")
+        if way := self._way_of_reading:
+            return Rule("4.6.3", False, f"MLPerf reads each file once, with read calls; these reads are for {way}.")
         return None
 
     @property
@@ -224,7 +233,10 @@ class CheckpointSection(Section, kw_only=True):
 
     def _stored_series(self, name: str, phase: CheckpointPhase) -> Series:
         durations = phase.durations_seconds
-        sizes = [self.size_bytes] * len(durations) if self.is_plain else [span.bytes for span in phase.spans]
+        is_of_one_copy = self.is_plain and not (
+            self.restore and phase is self.load and len(phase.spans) == len(durations)
+        )
+        sizes = [self.size_bytes] * len(durations) if is_of_one_copy else [span.bytes for span in phase.spans]
         rates = [size / GIB / seconds for size, seconds in zip(sizes, durations, strict=True)]
         workload = self._workload(phase)
         return Series(name, "GiB/s", rates, self, workload, durations, phase, "checkpoint", self.is_plain, self.engine)
@@ -236,4 +248,5 @@ class CheckpointSection(Section, kw_only=True):
             "size_bytes": self.size_bytes,
             "timing": phase.timed_by,
             "strategy": self.label,
+            "restore": (phase is self.load and self.restore) or "own",
         }

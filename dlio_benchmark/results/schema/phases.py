@@ -116,6 +116,7 @@ class HostTransfers(HostShare, kw_only=True):
     """One host's part in a phase that moved data."""
 
     bytes: Count
+    distinct_bytes: Count | None = None  # if some were read more than once on this host
     gib_per_second: NotNegative
 
     @property
@@ -162,6 +163,7 @@ class Phase(Record, kw_only=True):
     witness: Witness | None = None
     limit: Literal["client_cpu", "client_link", "storage", "unknown"] | None = None
     limit_evidence: str | None = None
+    link_gib_per_second: Positive | None = None  # the line rate of the slowest host's links, if they carried the data
     latency_seconds: Latency | None = None
     io_calls: Count | None = None
     peak_rss_bytes: Count | None = None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from statistics import fmean, pstdev
 
+from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.io.streaming import Tuning
 from dlio_benchmark.measure.spanlog import Moments, SpanLog
 from dlio_benchmark.measure.statscounter import Stopwatch, Tally
@@ -118,6 +119,8 @@ class LoadRecord(_PhaseRecord):
 
     def new_span(self, name: str, read: Tally, manifest: Manifest | None) -> CheckpointSpan:
         span = self._new_span(name, read)
+        if self._context.settings.run.restores_replicas:
+            span.distinct_bytes = sum(host.distinct_bytes for host in read.hosts.values())
         if manifest and not self._is_plain:
             span.logical_bytes, span.chain_length = manifest.plan.size_bytes, len(manifest.chain)
             span.ranks_from_scratch = read.totals["scratch_ranks"]
@@ -142,11 +145,15 @@ class LoadRecord(_PhaseRecord):
 
 
 def report_checkpoints(
-    outcome: Outcome, placement: Placement, manifest: Manifest | None, load: CheckpointPhase | None = None
+    outcome: Outcome,
+    settings: Settings,
+    placement: Placement,
+    manifest: Manifest | None,
+    load: CheckpointPhase | None = None,
 ) -> CheckpointSection:
     """`manifest` is that of one of the checkpoints. They are described as they were written, perhaps by another job."""
     plan, encoding = placement.plan, encoding_of(manifest)
-    section = _outline(placement, encoding)
+    section = _outline(settings, placement, encoding)
     section.payload = PayloadRecipe(**asdict(manifest.recipe)) if manifest else None
     section.save, section.load = placement.save_phase(outcome), load
     if not section.is_plain:
@@ -154,7 +161,10 @@ def report_checkpoints(
     outcome.summary.checkpointing = section
     outcome.notices += encoding.add_figures(section) + placement.add_figures(section)
     # mlpstorage takes this size for what a checkpoint moves, so for increments it is not the logical one.
-    outcome.metric["checkpoint_size_GB"] = fmean(span.bytes for span in section.saves or section.loads) / GIB
+    spans = section.saves or section.loads
+    outcome.metric["checkpoint_size_GB"] = (
+        plan.size_bytes if section.restore else fmean(span.bytes for span in spans)
+    ) / GIB
     rows, phases = [_HEADINGS], {}
     for name, label, phase in (("save", "write", section.save), ("load", "read", section.load)):
         if phase:
@@ -164,6 +174,8 @@ def report_checkpoints(
             phases[label] = phase
     outcome.tables.append(f"{plan.describe(encoding.footprint.has_model_files)}\n{format_table(rows)}")
     outcome.tables.append(trust_table(phases, placement.is_durable))
+    if section.restore and load:
+        outcome.tables.append(_restore_text(section.restore, load))
     if not section.is_plain:
         outcome.tables.append(_strategy_text(section))
     elif blocked := [save.blocked_seconds for save in section.saves if save.blocked_seconds]:
@@ -172,11 +184,12 @@ def report_checkpoints(
 
 
 def outline_checkpoints(context: RunContext, placement: Placement) -> None:
-    context.recorder.outline("checkpointing", _outline(placement, placement.encoding))
+    context.recorder.outline("checkpointing", _outline(context.settings, placement, placement.encoding))
 
 
-def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:
-    plan = placement.plan
+def _outline(settings: Settings, placement: Placement, encoding: Encoding) -> CheckpointSection:
+    plan, run = placement.plan, settings.run
+    reads = settings.checkpoint.num_checkpoints_read and not settings.workflow.train
     return CheckpointSection(
         model=plan.model.name,
         mode=plan.mode,
@@ -186,6 +199,8 @@ def _outline(placement: Placement, encoding: Encoding) -> CheckpointSection:
         files=sum(encoding.footprint.files_by_rank(plan)),
         strategy=", ".join(filter(None, [encoding.name, placement.name])) or PLAIN,
         engine=placement.encoding.engine_name,
+        restore=run.restore if reads and run.restores_replicas else None,
+        restore_access=run.restore_access if reads and run.maps_files else None,
     )
 
 
@@ -210,6 +225,17 @@ def _cells(phase: CheckpointPhase) -> list[str]:
         format_seconds(phase.latency_seconds.p99),
         format_size(phase.peak_rss_bytes),
     ]
+
+
+def _restore_text(restore: str, load: CheckpointPhase) -> str:
+    count, what = load.count or len(load.spans), "A restart" if restore == "restart" else "Loading the model"
+    text = f"{what} takes {format_seconds(load.mean_seconds)}, until the last rank is ready. The ranks read "
+    text += format_size(fmean(span.bytes for span in load.spans))
+    if load.witness and load.witness.bytes:
+        return f"{text}, and {format_size(load.witness.bytes / count)} crossed from the storage."
+    return (
+        f"{text}, of which {format_size(fmean(span.distinct_bytes or span.bytes for span in load.spans))} had to cross."
+    )
 
 
 def _strategy_text(section: CheckpointSection) -> str:

@@ -301,13 +301,14 @@ def _require_alike(settings: Settings, found: Manifest, name: str, plan: Plan, w
         raise InputError(f"it was written with incremental.method={found.method}. Read it as it was written.", where)
     if found.plan.engine != plan.engine:
         raise InputError(f"it was written with run.engine={found.plan.engine}. Read it as it was written.", where)
-    if not found.plan.has_same_files(plan) and not encoding_of(found).can_reshard(found.plan, plan):
+    is_restart = settings.run.restores_replicas and found.plan.has_same_state(plan)
+    if not (is_restart or found.plan.has_same_files(plan) or encoding_of(found).can_reshard(found.plan, plan)):
         written, asked = flatten(asdict(found.plan)), flatten(asdict(plan))
         changes = "; ".join(
             f"{key} was {written[key]!s:.60}, and is now {asked[key]!s:.60}"
             for key in asked
             if written[key] != asked[key]
         )
-        raise InputError(
-            f"it was written with another model or rank count ({changes}). Read it as it was written.", where
-        )
+        can_restart = found.plan.has_same_state(plan) and not plan.library and settings.checkpoints_are_plain
+        remedy = "Read it as it was written" + (", or set run.restore=restart." if can_restart else ".")
+        raise InputError(f"it was written with another model or rank count ({changes}). {remedy}", where)

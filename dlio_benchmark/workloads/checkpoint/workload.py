@@ -12,7 +12,7 @@ from dlio_benchmark.workloads.base import Workload
 from dlio_benchmark.workloads.checkpoint.engines import require_engine
 from dlio_benchmark.workloads.checkpoint.placement import placement_for
 from dlio_benchmark.workloads.checkpoint.plan import ENDLESS, Names, as_subset, plan_benchmark
-from dlio_benchmark.workloads.checkpoint.restore import CheckpointReader
+from dlio_benchmark.workloads.checkpoint.restore import CheckpointReader, require_readable
 from dlio_benchmark.workloads.checkpoint.restore_points import find_restore_points
 
 
@@ -50,6 +50,10 @@ class Checkpointing(Workload):
         # A read-only job looks now, so that it can still refuse.
         self._points = [] if self._writes else find_restore_points(context, self._placement)
         self._reader: CheckpointReader | None = None
+        if self._writes and self._reads:
+            require_readable(context, self._plan, self._plan, self._placement.is_shared)
+        for manifest in (point.manifest for point in self._points if point.manifest):
+            require_readable(context, manifest.plan, self._plan, manifest.local_ranks is None)
 
     def run(self) -> None:
         self._started = time.time()
@@ -73,7 +77,9 @@ class Checkpointing(Workload):
             for host in cluster.hosts
         ]
         manifest = placement.folder.manifest(0) if self._writes else self._points[0].manifest
-        section = report_checkpoints(outcome, placement, manifest, reader.phase(outcome) if reader else None)
+        section = report_checkpoints(
+            outcome, self.settings, placement, manifest, reader.phase(outcome) if reader else None
+        )
         section.rules = check_rules(self.settings, self._plan, loads, outcome.shares_file_system)
         stored_bytes = [self._stored_bytes(load.checkpoint_bytes) for load in loads]
         report_data_size(outcome, cluster, stored_bytes, placement.persistent.storage.traits.keeps_data)

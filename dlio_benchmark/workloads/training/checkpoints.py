@@ -59,7 +59,7 @@ class TrainingCheckpoints:
         placement, names = self._placement, self._names
         if not placement.versions.count:
             return
-        report_checkpoints(outcome, placement, placement.folder.manifest(0))
+        report_checkpoints(outcome, self._context.settings, placement, placement.folder.manifest(0))
         for number, (key, stats) in enumerate(placement.record.epoch_stats.items()):
             if epoch_stats := outcome.epoch_stats.get(str(names.epochs[number // len(names.steps)])):
                 epoch_stats[key] = stats

@@ -151,14 +151,6 @@ class Full(Encoding):
         ]
 
 
-def unchecked_reading_steps(tier: Tier, folder: str, plan: Plan, rank: int) -> list[TimedStep]:
-    """For a checkpoint with no manifest, such as DLIO's."""
-    return [
-        partial(tier.streamer.read, tier.storage, key_in(folder, name), size_bytes, None)
-        for name, size_bytes in plan.files_of(rank)
-    ]
-
-
 def encoding_for(settings: IncrementalSettings, engine: str, is_asynchronous: bool = False) -> Encoding:
     if library := ENGINES.get(engine):
         name = "engines.encoding:DistributedTensors" if library.is_distributed else "engines.encoding:RealTensors"

@@ -5,7 +5,7 @@ import importlib
 import re
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -128,8 +128,7 @@ class DistributedTensors(RealTensors):
         return self.own_keys(manifest, rank)
 
     def can_reshard(self, written: Plan, asked: Plan) -> bool:
-        same_ways = replace(written.model, parallelism=asked.model.parallelism)
-        return not written.subset and (same_ways, written.scale) == (asked.model, asked.scale)
+        return not written.subset and written.has_same_state(asked)
 
     def reading_steps(self, tier: Tier, folder: str, manifest: Manifest, rank: int, verify: str) -> list[TimedStep]:
         """The first rank's step checks all of it, through the index."""
