@@ -1,16 +1,10 @@
-"""What `dlio stall` and `dlio plan` say of cost: the cost model, fed with times that were given or measured."""
-
-from dataclasses import dataclass, field
+"""What `dlio stall` says of cost: the cost model, fed with times that were given or measured."""
 
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.checkpointing import CheckpointSection
 from dlio_benchmark.results.schema.phases import Record
-from dlio_benchmark.units import GIB, counted, format_size
-from dlio_benchmark.waiting_cost import IntervalModel, StallModel, longest_write_seconds
-
-_FULL_SIZE_SHARE = 0.95  # a measured checkpoint that is smaller says little about the planned one
+from dlio_benchmark.waiting_cost import IntervalModel, StallModel
 
 
 class StepCost(Record, kw_only=True):
@@ -37,29 +31,6 @@ class IntervalCost(Record, kw_only=True):
     interval_seconds: float
     lost_fraction: float
     model_holds: bool
-
-
-class PlannedCost(Record, kw_only=True):
-    """What a model's checkpoints would cost. A figure is null if what it needs was not given."""
-
-    lose_fraction: float
-    write_seconds: float | None
-    durable_seconds: float | None
-    read_seconds: float | None
-    best_interval_seconds: float | None
-    lost_fraction: float | None
-    lost_accelerator_hours_per_day: float | None
-    needed_gib_per_second: float | None
-
-
-@dataclass(frozen=True)
-class Speeds:
-    """Bytes of state a second."""
-
-    blocking: float  # while training waits
-    durable: float
-    restore: float | None
-    notices: list[Notice] = field(default_factory=list)
 
 
 def step_cost(
@@ -108,61 +79,6 @@ def interval_cost(
         interval_seconds=interval_seconds,
         lost_fraction=model.lost_fraction(interval_seconds),
         model_holds=model.holds,
-    )
-
-
-def planned_cost(
-    size_bytes: int, ranks: int, speeds: Speeds | None, mtbf_seconds: float | None, lose_fraction: float
-) -> PlannedCost:
-    write = durable = read = model = needed = None
-    if speeds:
-        write, durable = size_bytes / speeds.blocking, size_bytes / speeds.durable
-        read = size_bytes / speeds.restore if speeds.restore else None
-    if mtbf_seconds:
-        model = IntervalModel(write, mtbf_seconds, read or 0, durable or 0) if write else None
-        restart_ratio = model.restart_seconds / model.write_seconds if model else 1
-        needed = size_bytes / GIB / longest_write_seconds(mtbf_seconds, restart_ratio, lose_fraction)
-    return PlannedCost(
-        lose_fraction=lose_fraction,
-        write_seconds=write,
-        durable_seconds=durable,
-        read_seconds=read,
-        best_interval_seconds=model.best_interval_seconds if model else None,
-        lost_fraction=model.least_lost_fraction if model else None,
-        lost_accelerator_hours_per_day=model.lost_hours_per_day(ranks) if model else None,
-        needed_gib_per_second=needed,
-    )
-
-
-def measured_speeds(runs: list[Run], size_bytes: int, hosts: int | None, ranks: int) -> Speeds:
-    """Of the newest run that wrote checkpoints, and the newest that read them. The other arguments are the plan's."""
-    stored = [(run, section) for run, section in _newest_first(runs) if run.stores_data]
-    writers = [(run, section, section.save) for run, section in stored if section.save]
-    if not writers:
-        raise InputError("--measured holds no run that stored checkpoints. Give one, or give --bandwidth.")
-    writer, section, save = writers[0]
-    notices = []
-    if len(writers) > 1 or section.variant:
-        way = f"run.engine={writer.settings.get('run.engine') or 'stream'}"
-        way = way if writer.series["checkpoint.write"].is_storage_rate else "increments or tiers"
-        finding = f"The rates are those of {writer.path}, the newest run that wrote checkpoints. It used {way}."
-        notices.append(Notice("extrapolated", finding, "Give --measured another run's folder to use that one."))
-    if section.size_bytes < _FULL_SIZE_SHARE * size_bytes:
-        sizes = f"{format_size(section.size_bytes)}, and this model's are {format_size(size_bytes)}"
-        notices.append(Notice("extrapolated", f"The measured checkpoints were {sizes}. The same rate is assumed."))
-    if writer.hosts < (hosts or 0) or writer.ranks < ranks:
-        job = f"{counted(writer.ranks, 'rank')} on {counted(writer.hosts, 'host')}"
-        finding = f"The measured run had only {job}. More are assumed to get the same total rate."
-        notices.append(Notice("extrapolated", finding))
-    refuted = [series.trust for series in writer.series.values() if series.trust.level == "refuted"]
-    if (codes := {code for trust in refuted for code in trust.reasons}) or save.timing == "rank0":
-        reason = ", ".join(sorted(codes)) or "only rank 0 was timed"
-        notices.append(Notice("doubtful_measurement", f"The measured rate is not the storage's ({reason})."))
-    return Speeds(
-        blocking=section.size_bytes / save.blocked_mean_seconds,
-        durable=section.size_bytes / save.mean_seconds,
-        restore=next((each.size_bytes / each.load.mean_seconds for _, each in stored if each.load), None),
-        notices=notices,
     )
 
 

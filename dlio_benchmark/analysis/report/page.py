@@ -11,9 +11,11 @@ from dlio_benchmark.analysis.acceptance import Acceptance, Finding, accept, find
 from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
 from dlio_benchmark.analysis.discover import Found
+from dlio_benchmark.analysis.forecast import Forecast
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.charts import Chart
 from dlio_benchmark.analysis.report.diagnosis import diagnosis_view
+from dlio_benchmark.analysis.report.plan import loss_chart
 from dlio_benchmark.analysis.report.strategies import engines_side_by_side, strategies_side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, trends
@@ -22,12 +24,13 @@ from dlio_benchmark.analysis.sweeps import sweeps_in
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.results.schema.diagnosis import Diagnosis
 from dlio_benchmark.results.schema.phases import Series, Trust
 from dlio_benchmark.results.schema.probes import BandwidthPhase
 from dlio_benchmark.trust.levels import cache_text, worst
-from dlio_benchmark.units import counted, format_seconds, format_size
+from dlio_benchmark.units import GIB, counted, format_seconds, format_size
 
 _MOST_DETAILED_RUNS = 6
 _OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
@@ -55,6 +58,12 @@ def write_report(
 
 def write_diagnoses(path: Path, diagnoses: list[Diagnosis]) -> None:
     _write(path, _template("diagnosis.html").render(views=list(map(diagnosis_view, diagnoses))))
+
+
+def write_plan(path: Path, heading: str, forecast: Forecast, rows: list[list[str]], notices: list[Notice]) -> None:
+    cost, warnings = forecast.cost(), [notice.message for notice in notices]
+    chart = loss_chart(forecast, GIB * (cost.needed_gib_per_second or 1))
+    _write(path, _template("plan.html").render(heading=heading, cost=cost, chart=chart, rows=rows, warnings=warnings))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
-"""Size a run and check MLPerf's rules, without MPI or I/O."""
+"""Size a run, check MLPerf's rules, and say whether a storage is enough for its checkpoints. It needs no MPI."""
 
 import argparse
+import math
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from dlio_benchmark.analysis.cost import PlannedCost, Speeds, measured_speeds, planned_cost
+from dlio_benchmark.analysis.forecast import Forecast, PlannedCost, demands
 from dlio_benchmark.analysis.plan import (
     CheckpointRunSize,
     RunSize,
@@ -14,20 +17,23 @@ from dlio_benchmark.analysis.plan import (
     size_run,
     usual_ranks,
 )
+from dlio_benchmark.analysis.rates import Speeds, diagnosed_speeds, given_speeds, measured_speeds
 from dlio_benchmark.cli.commands._flags import add_baselines_flag, find_runs, percent
-from dlio_benchmark.cli.program import flag_type, print_json
+from dlio_benchmark.cli.program import flag_type, output_path, print_json, reading_files
 from dlio_benchmark.cli.requests import read_request
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.schema import ACCELERATOR_MEMORY_GB, MAX_RANKS, Settings
 from dlio_benchmark.errors import EXIT_OK, InputError
+from dlio_benchmark.extras import require
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.checkpointing import Rule
+from dlio_benchmark.results.schema.diagnosis import find_diagnosis
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.trust.symptoms import CACHE_MARGIN
 from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_size, format_table
-from dlio_benchmark.workloads.checkpoint.plan import plan_benchmark
+from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
 
 _USUAL_LOSS_PERCENT = 2
 _FLUSH_WORDS = {True: "required", False: "not required", None: "give --hosts and --host-memory to tell"}
@@ -42,14 +48,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host-memory", type=flag_type(fields.size(MIB)), metavar="SIZE", help="such as 512GiB")
     parser.add_argument("--accelerator", type=str.lower, choices=ACCELERATOR_MEMORY_GB)
     speed = parser.add_mutually_exclusive_group()
-    speed.add_argument("--measured", metavar="RUN", help="take the storage's rates from this checkpoint run")
-    speed.add_argument("--bandwidth", type=flag_type(_rate), metavar="RATE", help="or assume this one, such as 40GB/s")
+    speed.add_argument("--measured", metavar="RUN", help="take the rates from this checkpoint run, or this diagnosis")
+    speed.add_argument(
+        "--bandwidth", type=flag_type(_rate), metavar="RATE", help="or give the storage's, such as 40GB/s"
+    )
+    parser.add_argument("--host-bandwidth", type=flag_type(_rate), metavar="RATE", help="with --bandwidth, one host's")
     parser.add_argument(
         "--mtbf", type=flag_type(fields.seconds(1, 10**10)), metavar="TIME", help="the job's mean time between failures"
     )
     parser.add_argument(
         "--lose", type=flag_type(percent), metavar="PERCENT", help="the share of the time that may be lost (2%%)"
     )
+    parser.add_argument("-o", "--output", type=output_path, metavar="FILE.html", help="with --mtbf, write a page too")
     add_baselines_flag(parser)
     parser.add_argument("--config-dir", metavar="FOLDER", help="also look in FOLDER/workload/")
     parser.add_argument("--json", action="store_true")
@@ -75,25 +85,35 @@ def _plan_checkpoints(request: Request, arguments: argparse.Namespace) -> tuple[
         raise InputError("this model has no usual rank count. Give --ranks.")
     _require_ranks_for_hosts(ranks, arguments.hosts)
     plan, notices = plan_benchmark(settings, ranks)
-    size = size_checkpoint_run(settings, plan, arguments.hosts, arguments.host_memory)
-    speeds = _speeds(arguments, size)
-    if arguments.lose and not arguments.mtbf:
-        raise InputError("--lose needs --mtbf. Give it, as in --mtbf 24h.")
-
-    document, rows = to_json(size), _size_rows(size, settings)
+    speeds, hosts = _speeds(arguments, plan)
+    size = size_checkpoint_run(settings, plan, hosts, arguments.host_memory)
+    for flag, value in (("--lose", arguments.lose), ("-o", arguments.output)):
+        if value and not arguments.mtbf:
+            raise InputError(f"{flag} needs --mtbf. Give it, as in --mtbf 24h.")
+    notices = request.notices + notices + (speeds.notices if speeds else [])
+    document, rows, answer = to_json(size), _size_rows(size, settings), None
+    heading = plan.describe(with_files=not size.per_rank.digest_bytes)
     if speeds or arguments.mtbf:
-        lose_fraction = (arguments.lose or _USUAL_LOSS_PERCENT) / 100
-        cost = planned_cost(size.size_bytes, ranks, speeds, arguments.mtbf, lose_fraction)
-        document, rows = document | to_json(cost), rows + _cost_rows(cost)
-    lines = [plan.describe(with_files=not size.per_rank.digest_bytes), format_table(rows)]
+        write, restart = demands(plan, size.hosts, settings.storage.back_end.is_buffered)
+        forecast = Forecast(
+            write, restart, ranks, speeds, arguments.mtbf, (arguments.lose or _USUAL_LOSS_PERCENT) / 100
+        )
+        cost = forecast.cost()
+        document, rows, answer = document | to_json(cost), rows + _cost_rows(cost), cost.answer
+        if arguments.output:
+            require("report", "a page", "matplotlib", "jinja2", "ruptures")
+            from dlio_benchmark.analysis.report.page import write_plan
+
+            write_plan(arguments.output, f"{heading} and {counted(size.hosts, 'host')}", forecast, rows, notices)
+    lines = [heading, format_table(rows)]
     if not plan.model.is_beyond_dlio:
         lines += ["", "MLPerf Storage rules", *map(_rule_text, size.rules)]
-    return document, "\n".join(lines), request.notices + notices + (speeds.notices if speeds else [])
+    return document, "\n".join([*lines, *(["", answer] if answer else [])]), notices
 
 
 def _plan_other(request: Request, arguments: argparse.Namespace) -> tuple[Json, str, list[Notice]]:
-    if arguments.measured or arguments.bandwidth or arguments.mtbf or arguments.lose:
-        raise InputError("--measured, --bandwidth, --mtbf and --lose are for a checkpoint workload. Leave them out.")
+    if any(getattr(arguments, flag) for flag in ("measured", "bandwidth", "host_bandwidth", "mtbf", "lose", "output")):
+        raise InputError("the rates, --mtbf, --lose and -o are for a checkpoint workload. Leave them out.")
     if not arguments.ranks:
         raise InputError("this workload has no usual rank count. Give --ranks.")
     size = size_run(request, arguments.ranks, arguments.hosts or 1, arguments.host_memory)
@@ -112,11 +132,20 @@ def _rate(text: str) -> float:
     return fields.size(1)(size)
 
 
-def _speeds(arguments: argparse.Namespace, size: CheckpointRunSize) -> Speeds | None:
-    if arguments.measured:
-        runs = find_runs([arguments.measured], arguments.baselines).runs
-        return measured_speeds(runs, size.size_bytes, arguments.hosts, size.ranks)
-    return Speeds(arguments.bandwidth, arguments.bandwidth, arguments.bandwidth) if arguments.bandwidth else None
+def _speeds(arguments: argparse.Namespace, plan: Plan) -> tuple[Speeds | None, int | None]:
+    """And the hosts. Where they are not given, they are filled as the measured ones were."""
+    hosts = arguments.hosts
+    if arguments.host_bandwidth and not (arguments.bandwidth and hosts):
+        raise InputError("--host-bandwidth goes with --bandwidth and --hosts. Give all three.")
+    if not arguments.measured:
+        return given_speeds(arguments.bandwidth, arguments.host_bandwidth) if arguments.bandwidth else None, hosts
+    with reading_files():
+        diagnosis = find_diagnosis(Path(arguments.measured).expanduser())
+    if diagnosis:
+        return diagnosed_speeds(diagnosis), hosts or max(1, min(len(diagnosis.hosts), plan.ranks))
+    runs = find_runs([arguments.measured], arguments.baselines).runs
+    hosts = hosts or min(plan.ranks, math.ceil(plan.ranks * runs[-1].hosts / runs[-1].ranks))
+    return measured_speeds(runs, plan.size_bytes, math.ceil(plan.ranks / hosts)), hosts
 
 
 def _size_rows(size: CheckpointRunSize, settings: Settings) -> list[list[str]]:
@@ -143,18 +172,33 @@ def _size_rows(size: CheckpointRunSize, settings: Settings) -> list[list[str]]:
 
 
 def _cost_rows(cost: PlannedCost) -> list[list[str]]:
-    times = {
-        "write time": cost.write_seconds,
-        "restore time": cost.read_seconds,
-        "best interval": cost.best_interval_seconds,
-    }
-    rows = [[label, format_seconds(seconds)] for label, seconds in times.items() if seconds]
-    if cost.durable_seconds and cost.durable_seconds != cost.write_seconds:
-        rows[0][1] += f" blocked, and {format_seconds(cost.durable_seconds)} until durable"
-    if lost := cost.lost_fraction:
-        rows.append(["time lost", f"{lost:.1%}, or {cost.lost_accelerator_hours_per_day:,.1f} accelerator-hours a day"])
-    if lost == 1:
-        rows[-1][1] += "; at this rate, training would never get ahead of its failures"
+    def shown(value: float, ends: tuple[float, float] | None, show: Callable[[float], str]) -> str:
+        if cost.is_lower_bound:
+            return f"at least {show(ends[0] if ends else value)}"
+        return " to ".join(map(show, ends or [value]))
+
+    def bound(by: str | None, ends: object) -> str:
+        return f", bound by the {'busiest host' if by == 'host' else 'storage'}{' at the slow end' if ends else ''}"
+
+    rows = []
+    if seconds := cost.write_seconds:
+        text = shown(seconds, cost.write_seconds_range, format_seconds)
+        if cost.durable_seconds and cost.durable_seconds != seconds:
+            text += f" blocked, and up to {format_seconds(cost.durable_seconds)} until durable"
+        rows.append(["write time", text + bound(cost.bound_by.write, cost.write_seconds_range)])
+    if seconds := cost.read_seconds:
+        text = f"{shown(seconds, cost.read_seconds_range, format_seconds)} for {format_size(cost.restart_bytes)}"
+        rows.append(["restart time", text + bound(cost.bound_by.read, cost.read_seconds_range)])
+    if cost.best_interval_seconds and (lost := cost.lost_fraction):
+        ends, hours = cost.lost_fraction_range, cost.lost_accelerator_hours_per_day or 0
+        hours_range = ends and (hours * ends[0] / lost, hours)
+        text = f"{shown(lost, ends, '{:.1%}'.format)}, or {shown(hours, hours_range, '{:,.1f}'.format)}"
+        rows.append(
+            ["best interval", format_seconds(cost.best_interval_seconds) + (" at the slow end" if ends else "")]
+        )
+        rows.append(["time lost", f"{text} accelerator-hours a day"])
+        if (ends[0] if ends else lost) == 1:
+            rows[-1][1] += "; at this rate, training would never get ahead of its failures"
     if needed := cost.needed_gib_per_second:
         rates = f"{needed:,.4g} GiB/s ({needed * GIB / 1e9:,.4g} GB/s)"
         rows.append(["bandwidth needed", f"{rates}, to lose at most {100 * cost.lose_fraction:g}%"])

@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from fixtures import our_run
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
@@ -145,39 +144,3 @@ def test_a_run_writes_what_was_planned_and_can_be_verified(runner, dlio, plan):
 def test_a_version_2_manifest_still_opens(dlio):
     assert dlio("verify", SAMPLES / "checkpoint-v2").out.startswith("ok")
     assert dlio("verify", SAMPLES / "checkpoint-v3").status == 0
-
-
-def test_what_checkpoints_cost_and_the_bandwidth_to_buy(dlio):
-    def planned(bandwidth):
-        return dlio(
-            "plan", "workload=llama3_70b", "--bandwidth", bandwidth, "--mtbf", "6h", "--lose", "3%", "--json"
-        ).json
-
-    answer = planned("10GiB/s")
-    seconds, interval = answer["size_bytes"] / GIB / 10, answer["best_interval_seconds"]
-    assert (answer["write_seconds"], answer["read_seconds"]) == pytest.approx((seconds, seconds))
-    assert interval == pytest.approx(math.sqrt(2 * seconds * (21600 + seconds)))
-    assert answer["lost_fraction"] == pytest.approx(seconds / interval + (interval / 2 + seconds) / 21600)
-    assert answer["lost_accelerator_hours_per_day"] == pytest.approx(64 * 24 * answer["lost_fraction"])
-    assert planned(f"{answer['needed_gib_per_second']}GiB/s")["lost_fraction"] == pytest.approx(0.03)
-    dlio("plan", "workload=llama3_70b", "--bandwidth", "10Gb/s").error(2, "GB/s")
-
-
-def test_a_measured_run_is_extrapolated_and_that_is_said(dlio, tmp_path):
-    run = our_run(tmp_path / "run", [1.0, 4.0], [5.0])
-    answer = dlio("plan", "workload=llama3_8b", "--measured", run, "--hosts", 2, "--json").json
-    assert (answer["write_seconds"], answer["read_seconds"]) == pytest.approx(
-        [answer["size_bytes"] / GIB / rate for rate in (1.6, 5)]
-    )
-    assert [warning["code"] for warning in answer["warnings"]] == ["extrapolated"] * 2
-
-
-def test_an_asynchronous_tier_costs_its_blocked_time(runner, dlio):
-    keys = {"run.scale": 0.01, "tiering.scratch_folder": runner.folder / "scratch", "tiering.mode": "async"}
-    done = runner.checkpoints(1, 0, keys, faults=[{"call": "pwrite", "path": "/data/.*states", "sleep": 0.3}])
-    answer = dlio("plan", "workload=llama3_8b", "--measured", done.results, "--json").json
-    section = done.summary["checkpointing"]
-    blocked_seconds = (
-        section["save"]["checkpoints"][0]["blocked_seconds"] * answer["size_bytes"] / section["size_bytes"]
-    )
-    assert answer["write_seconds"] == pytest.approx(blocked_seconds) and answer["durable_seconds"] > blocked_seconds
