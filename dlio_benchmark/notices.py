@@ -7,6 +7,7 @@ DIAGNOSE = "To find the cause, run dlio diagnose."  # a result gives the whole c
 
 REMEDIES = {
     "unknown_key": "Remove it, or correct its name.",
+    "model_type": "For a transformer, write model.type=transformer.",
     "ignored_key": "Remove it to silence this warning.",
     "empty_folder": "Give a folder, or leave the key out.",
     "endpoints_disagree": "Unset the one that is not meant.",

@@ -17,7 +17,13 @@ from dlio_benchmark.config.redact import HIDDEN, redact
 from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.config.secrets import redact_arguments, redact_settings
 from dlio_benchmark.config.training import DISTRIBUTIONS
-from dlio_benchmark.config.usage import check_empty_folders, storage_option_notices, unused_key_notices, with_run_folder
+from dlio_benchmark.config.usage import (
+    check_empty_folders,
+    model_type_notices,
+    storage_option_notices,
+    unused_key_notices,
+    with_run_folder,
+)
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
 from dlio_benchmark.results.schema.summary import Summary, Sweep
@@ -131,6 +137,7 @@ def _request(
     files = {f"{subdir}/{name}": as_yaml(content) for name, content in records.items()} if subdir else {}
     chosen = settings.output.folder or any(split_override(override)[0].endswith(".dir") for override in overrides)
     notices += storage_option_notices(workload, settings) + unused_key_notices(composed.given, settings, probes)
+    notices += model_type_notices(settings, bool(probes))
     return Request(settings, command, folder, notices, files, probes, folder_is_default=not chosen)
 
 

@@ -14,7 +14,14 @@ from dlio_benchmark.config.legacy import (
     modern_key,
 )
 from dlio_benchmark.config.load import closest, flatten, known_keys
-from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings, StorageSettings, Workflow
+from dlio_benchmark.config.schema import (
+    BandwidthSettings,
+    MetadataSettings,
+    Settings,
+    StorageSettings,
+    Transformer,
+    Workflow,
+)
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
 
@@ -176,6 +183,17 @@ def _rules_within_a_workload(settings: Settings, workflow: Workflow, probes: Pro
     yield _Rule("metadata.random_stat", any(probe.stat for probe in metadata), "metadata.stat is off")
     yield _Rule("metadata.read_size", any(probe.read for probe in metadata), "metadata.read is off")
     yield _Rule("metadata.branching", any(probe.depth for probe in metadata), "metadata.depth is 0")
+
+
+def model_type_notices(settings: Settings, has_probes: bool) -> list[Notice]:
+    """Any word is a valid type, so a slip of the hand would change the checkpoint's files in silence."""
+    model = settings.model
+    if has_probes or not settings.workflow.checkpoint or model.type in ("", "transformer"):
+        return []
+    if model.transformer == Transformer() and not closest(model.type, ["transformer"]):
+        return []
+    message = f"model.type is {model.type!r:.50}, not 'transformer', so each rank that writes adds one more file."
+    return [Notice("model_type", message)]
 
 
 def _option_keys(names: Iterable[str]) -> list[str]:

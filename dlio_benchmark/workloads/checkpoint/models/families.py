@@ -6,7 +6,9 @@ from typing import Any
 from dlio_benchmark.config import fields
 from dlio_benchmark.config.schema import MAX_EXPERTS, MAX_LAYERS, Model, TensorGroup
 
+# These need no extra and take no time. Every other model is left to transformers, so add none here.
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3")
+_BY_ARCHITECTURE = {f"{family.title().replace('_', '')}ForCausalLM": family for family in FAMILIES}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -18,7 +20,13 @@ class Config:
     """Its methods raise a ValueError that names the key."""
 
     def __init__(self, keys: Mapping[str, Any]) -> None:
-        self._keys, self.family = keys, str(keys.get("model_type"))
+        names, model_type = keys.get("architectures"), str(keys.get("model_type"))
+        architecture = str(names[0]) if names and isinstance(names, list) else ""
+        self._keys, self.family = keys, _BY_ARCHITECTURE.get(architecture, model_type)
+        self.label = f"{model_type!r:.50}" + (f" ({architecture:.60})" if architecture else "")
+        # A family under another class, such as a reward model, which has another head.
+        self.is_variant = self.family in FAMILIES and architecture not in ("", *_BY_ARCHITECTURE)
+        self.is_written_out = self.family in FAMILIES and not self.is_variant
 
     def count(self, *names: str, default: int | None = None, least: int = 1, most: int = 2**31) -> int:
         """The value of the first of those names that is there."""
