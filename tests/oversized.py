@@ -265,6 +265,18 @@ def model_config_values(folder):
 
 
 @case
+def model_index_size(folder):
+    sparse(folder / "model.safetensors.index.json", b"{", 10_000 * MIB)
+    return plan("workload.run.model_from=."), "model.safetensors.index.json", limits.MODEL_INDEX_BYTES
+
+
+@case
+def model_index_values(folder):
+    (folder / "model.safetensors.index.json").write_bytes(nests(30 * MIB))
+    return plan("workload.run.model_from=."), "model.safetensors.index.json", limits.MODEL_INDEX_VALUES
+
+
+@case
 def model_tensors(folder):
     sizes = dict.fromkeys(("hidden_size", "vocab_size", "intermediate_size", "num_attention_heads"), 8)
     keys = {"model_type": "mixtral", "num_hidden_layers": 10_000, "num_local_experts": 100_000, **sizes}
