@@ -1,6 +1,5 @@
 """Packet loss. Any full link drops packets, so only loss that stays under a light load shows a fault."""
 
-from dlio_benchmark.experiments.diagnose.over_time import queues_seen
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import reduce
@@ -10,6 +9,7 @@ import numpy as np
 
 from dlio_benchmark.experiments.diagnose.case import Case, past_tense
 from dlio_benchmark.experiments.diagnose.hosts import suspects_in
+from dlio_benchmark.experiments.diagnose.over_time import queues_seen
 from dlio_benchmark.trust.counters.connections import Traffic
 from dlio_benchmark.units import KIB, format_rate
 from dlio_benchmark.workloads.load.types import Loaded
