@@ -11,8 +11,6 @@ from operator import add
 from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
-import numpy as np
-
 from dlio_benchmark.extras import require
 
 ALPHA = 0.05
@@ -153,10 +151,9 @@ def drifting_estimate(
 
 
 def _drift_ratio(noise: float, run_degrees: float) -> float:
-    ends = 0, _MEASURED_DEGREES
-    return float(
-        min(noise / np.interp(run_degrees, ends, _NOISE_OF_RATIO_1), np.interp(run_degrees, ends, _MOST_DRIFT_RATIO))
-    )
+    known = min(1, run_degrees / _MEASURED_DEGREES)
+    scale, most = ((1 - known) * first + known * last for first, last in (_NOISE_OF_RATIO_1, _MOST_DRIFT_RATIO))
+    return min(noise / scale, most)
 
 
 def _of_best_sittings(sitting_means: list[list[float]], metrics: int, change_of_all: float) -> Estimate:
@@ -165,7 +162,8 @@ def _of_best_sittings(sitting_means: list[list[float]], metrics: int, change_of_
     for means in sitting_means:
         best = sorted(means)[-max(_LEAST_BEST, math.ceil(_BEST_SHARE * len(means))) :]
         levels.append(fmean(best))
-        variance += float(np.maximum(means, best[0]).var()) * len(means) / len(best) / (len(best) - 1)
+        winsorised = _Spread.within([[max(mean, best[0]) for mean in means]])
+        variance += winsorised.variance * winsorised.degrees / len(best) / (len(best) - 1)
         degrees += len(best) - 1
     spread = _Spread(variance + min(variance, _MOST_LASTING_DRIFT**2), degrees)
     estimate = _estimate(levels[0], levels[1], "between runs", spread, metrics, min(map(len, sitting_means)))
