@@ -1,6 +1,7 @@
 """The bytes that each of our ranks reads, against those of a real framework's."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,18 +17,23 @@ pytestmark = pytest.mark.slow
 MODEL = TINY | {f"model.transformer.{key}": size for key, size in (("hidden_size", 1024), ("ffn_hidden_size", 2048))}
 
 
-def traced(runner, action, ranks, stage=0, settings=MODEL):
-    groups = tensors_of(settings_of("llama3_8b", settings)[0].model)
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    """Each rank's bytes, by the job's size and the pattern. Four ranks saved."""
+    folder, groups = tmp_path_factory.mktemp("traced"), tensors_of(settings_of("llama3_8b", MODEL)[0].model)
     shapes = {group.name.format(layer=layer): group.shape for group in groups for layer in group.layers or [0]}
-    (runner.folder / "shapes.json").write_text(json.dumps(shapes))
-    script = [sys.executable, Path(__file__).with_name("traced_restore.py")]
-    command = ["mpirun", "-n", str(ranks), *script, action, "shapes.json", runner.folder / "theirs", str(stage)]
-    lines = subprocess.run(command, cwd=runner.folder, check=True, capture_output=True, text=True).stdout.splitlines()
-    return [int(line.split()[1]) for line in sorted(lines)]
+    (folder / "shapes.json").write_text(json.dumps(shapes))
+    for ranks in "42":
+        script = [sys.executable, Path(__file__).with_name("traced_restore.py"), "shapes.json", folder]
+        subprocess.run(["mpirun", "-n", ranks, "--bind-to", "none", *script], cwd=folder, check=True)
+    yield lambda ranks, name: [json.loads((folder / f"{ranks}-{rank}.json").read_text())[name] for rank in range(ranks)]
+    shutil.rmtree(folder)
 
 
 def ours(runner, ranks, settings):
     """Each rank's own count of its reads of the files."""
+    for old in runner.folder.glob("trace*"):
+        old.unlink()
     launcher = ["strace", "-ff", "--seccomp-bpf", "-y", "-s0", "-e", "trace=preadv,preadv2", "-o"]
     script = f'exec {" ".join(launcher)} {runner.folder}/trace{ranks}.$OMPI_COMM_WORLD_RANK "$@"'
     wrapper = ["mpirun", "-n", ranks, "--bind-to", "none", "sh", "-c", script, "sh"]
@@ -36,27 +42,15 @@ def ours(runner, ranks, settings):
     return [sum(int(line.split()[-1]) for line in text.splitlines() if "_states.pt" in line) for text in calls]
 
 
-@pytest.mark.parametrize("stage", [0, 1, 3])
-def test_a_restart_reads_what_pytorchs_distributed_checkpoint_does(runner, stage):
-    settings = MODEL | {"model.parallelism.zero_stage": stage}
-    assert runner.checkpoints(1, 0, settings, ranks=4).status == 0
-    traced(runner, "save", 4, stage)
-    for ranks in (4, 2):
-        own, theirs = ours(runner, ranks, settings | {"run.restore": "restart"}), traced(runner, "load", ranks, stage)
-        print(f"ZeRO {stage}, 4 ranks to {ranks}: ours {own}, theirs {theirs}")
-        assert own == pytest.approx(theirs, rel=0.1)
-
-
-@pytest.mark.parametrize("tensor", [1, 2])
-def test_a_models_load_reads_what_safetensors_does(runner, tensor):
-    wide = MODEL | {
-        "model.transformer.hidden_size": 4096,
-        "model.transformer.ffn_hidden_size": 8192,
-        "model.num_layers": 1,
-    }
-    wide |= {"model.optimizer_datatype": "int8"}  # which is not read
-    assert runner.checkpoints(1, 0, wide, ranks=4).status == 0
-    own = ours(runner, 2, wide | {"run.restore": "serve", "model.parallelism.tensor": tensor})
-    theirs = traced(runner, "serve", tensor, settings=wide) * (2 // tensor)
-    print(f"tensor parallelism {tensor}: ours {own}, theirs {theirs}")
-    assert own == pytest.approx(theirs, rel=0.1)
+def test_a_restart_reads_what_pytorchs_distributed_checkpoint_does_and_a_load_what_safetensors_does(
+    runner, traced, disk
+):
+    cases = [(f"ZeRO {stage}", stage, ranks, {"run.restore": "restart"}) for stage in (0, 1, 3) for ranks in (4, 2)]
+    cases += [(f"serve {ways}", 3, 2, {"run.restore": "serve", "model.parallelism.tensor": ways}) for ways in (1, 2)]
+    for name, stage, ranks, reading in cases:
+        settings = MODEL | {"model.parallelism.zero_stage": stage}
+        if ranks == 4:
+            assert runner.checkpoints(1, 0, settings, ranks=4).status == 0
+        own, theirs = ours(runner, ranks, settings | reading), traced(ranks, name)
+        print(f"{name}, on {ranks} ranks: ours {own}, theirs {theirs}")
+        assert own == pytest.approx(theirs, rel=0.1), name
