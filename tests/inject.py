@@ -119,7 +119,7 @@ def install(fault):
 
 
 if __name__ == "__main__":
-    rank = launcher_rank() or 0
+    rank = launcher_rank() or int(os.environ.get("RANK", 0))
     if os.environ.get("DLIO_CLOCK") == "simulated":
         simulated = simulated_clock.Clock()
         clock.clock, clock.sleep = simulated.now, simulated.sleep

@@ -25,6 +25,7 @@ class Network:
 class _Messenger:
     library = "simulated"
     must_abort_to_fail = False
+    deputy, lost_ranks = 1, dict
 
     def __init__(self, network, rank):
         self._network, self.rank, self.size = network, rank, network.size

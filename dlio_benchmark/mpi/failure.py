@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from dlio_benchmark.activity import START_UP, Activity
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED, BenchmarkError, host_trouble
-from dlio_benchmark.mpi.tree import DEPUTY, Tree
+from dlio_benchmark.mpi.tree import Tree
 
 # Most telling first. A launcher answers one rank's death by signalling the rest, so signals come last.
 _KINDS = ("error", "stalled", "lost", "signal", "uploads")
@@ -76,7 +76,7 @@ def lost(tree: Tree, rank: int) -> Fault:
         "Look for an out-of-memory kill in that host's kernel log."
     )
     silent_seconds = time.monotonic() - peer.heard_at
-    if peer.has_died:
+    if peer.has_died and not peer.is_cut_off:
         message = "it was killed, or it crashed. Look for an out-of-memory kill in that host's kernel log."
         silent_seconds = math.inf
     return Fault("lost", message, rank, peer.host, peer.phase, peer.file, silent_seconds=silent_seconds)
@@ -101,7 +101,7 @@ class Ending:
         faults = self._collect(own)
         if tree.parent is not None and not tree.peers[tree.parent].has_died:
             tree.send(tree.parent, "faults", faults)
-        if tree.messenger.rank == DEPUTY and self._root_is_lost():
+        if tree.messenger.rank == tree.deputy and self._root_is_lost():
             faults = _root_causes([*faults, lost(tree, 0)])
             if not tree.peers[0].has_died:
                 tree.send(0, "reported")
@@ -181,8 +181,8 @@ def _other_has_reported(tree: Tree, was_suspended: bool) -> bool:
     """
     if tree.messenger.size == 1:
         return False
-    other = DEPUTY if tree.messenger.rank == 0 else 0
-    is_silent = not tree.has(other, "faults" if other == DEPUTY else "alarm")
+    other = tree.deputy if tree.messenger.rank == 0 else 0
+    is_silent = not tree.has(other, "faults" if other else "alarm")
     return tree.has(other, "reported") or (was_suspended and is_silent and not tree.peers[other].has_died)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ from pathlib import Path
 OPEN_MPI = "Open MPI's mpirun"
 HYDRA = "MPICH's or Intel MPI's mpiexec"
 SRUN = "srun"
+TORCHRUN = "torchrun"  # or whatever else sets its variables
 _OTHER = "the launcher"
+
+AGENT_VARIABLE = "DLIO_AGENT_FD"  # set in a rank that `rendezvous` has forked
 
 _LAUNCHER_PROGRAMS = ("mpirun", "mpiexec", "orterun", "prterun", "prte")
 _SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh")
@@ -29,6 +33,8 @@ class Launch:
 
 def find_launch() -> Launch | None:
     """None for a process that is on its own, even if that is inside a Slurm job."""
+    if AGENT_VARIABLE in os.environ:
+        return _launch(TORCHRUN, "PMI_RANK", "PMI_SIZE")
     # mpirun and its like come first: within Slurm, the Slurm variables describe their daemons or the user's shell.
     if launch := (
         _launch(OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
@@ -43,6 +49,16 @@ def find_launch() -> Launch | None:
         is_only_task = launch.size == 1 and "SLURM_HET_SIZE" not in os.environ
         return None if is_only_task or _slurm_step_is_inherited() else launch
     return _launch(_OTHER, "PMI_RANK", "PMI_SIZE") or _launch(_OTHER, "PMI_ID") or _launch(_OTHER, "PMIX_RANK")
+
+
+def needs_rendezvous() -> bool:
+    """Whether torchrun's variables describe this process. An MPI launcher in a pod passes on the pod's own."""
+    if os.environ.get("WORLD_SIZE", "").strip() in ("", "1") or AGENT_VARIABLE in os.environ:
+        return False
+    if not (launch := find_launch()):
+        return True
+    is_same_job = (launch.rank, launch.size) == (_number("RANK"), _number("WORLD_SIZE"))
+    return "TORCHELASTIC_RUN_ID" in os.environ and (launch.launcher == SRUN or not is_same_job)
 
 
 def launcher_rank() -> int | None:
@@ -142,6 +158,12 @@ def launch_line(launcher: str | None, ranks: int) -> str | None:
     """A command that starts that many ranks, bound to CPUs as this one is. None without a launcher."""
     if not launcher:
         return None
+    if launcher == TORCHRUN:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return f"WORLD_SIZE={ranks}"  # in each pod, which has the other variables
+        per_node = min(ranks, _number("LOCAL_WORLD_SIZE") or 1)
+        meeting = f"--rdzv-backend c10d --rdzv-endpoint {shlex.quote(os.environ['MASTER_ADDR'])}"
+        return f"torchrun --nnodes {ranks // per_node} --nproc-per-node {per_node} {meeting} --no-python"
     binding = cpu_binding()
     if launcher == SRUN:
         return f"srun -n {ranks} --cpu-bind={'none' if binding == 'none' else f'{binding}s'}"

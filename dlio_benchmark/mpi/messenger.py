@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.mpi.launcher import HYDRA, SRUN, Launch
+from dlio_benchmark.mpi.launcher import HYDRA, SRUN, TORCHRUN, Launch
 
 
 class Messenger:
@@ -25,6 +25,13 @@ class Messenger:
         self._sending: list[Any] = []
         # Hydra kills the ranks that outlive a failed one, and then gives the signal as the job's status.
         self.must_abort_to_fail = launch is not None and launch.launcher == HYDRA
+        self.deputy = 1  # the rank that watches rank 0, and speaks for the job if rank 0 cannot
+        self.lost_ranks: Callable[[], dict[int, bool]] = dict  # by the launcher's word, and whether each was cut off
+        if launch and launch.launcher == TORCHRUN:
+            from dlio_benchmark.mpi.rendezvous.news import News
+
+            news = News()
+            self.deputy, self.lost_ranks = news.deputy, news.lost_ranks
         if launch:
             self._start_mpi(launch)
 

@@ -9,18 +9,11 @@ from dlio_benchmark.activity import START_UP
 from dlio_benchmark.mpi.messenger import Messenger
 
 FAN_OUT = 32
-DEPUTY = 1  # watches rank 0, and speaks for the job if rank 0 cannot
 DIRECT = "direct"  # the kind of a message that may come from any rank
 
 
 def parent_of(rank: int) -> int | None:
     return (rank - 1) // FAN_OUT if rank else None
-
-
-def watcher_of(rank: int) -> int:
-    """The rank that gets this one's heartbeats, and so knows what it was doing."""
-    parent = parent_of(rank)
-    return DEPUTY if parent is None else parent
 
 
 def children_of(rank: int, size: int) -> range:
@@ -36,7 +29,8 @@ class Peer:
     phase: str = START_UP
     file: str | None = None
     done: int = 0  # by it and all ranks below it
-    has_died: bool = False  # known for certain, from a rank on its host
+    has_died: bool = False  # known for certain, from a rank on its host or from the launcher
+    is_cut_off: bool = False  # then it is only as good as dead
 
 
 class Tree:
@@ -45,8 +39,10 @@ class Tree:
         self.parent = parent_of(messenger.rank)
         self.children = children_of(messenger.rank, messenger.size)
         self.working_children = self.children  # those that take part in collectives
-        self.peers = {rank: Peer() for rank in (self.parent, *self.children) if rank is not None}
-        self.watched = [*self.children, 0] if messenger.rank == DEPUTY else list(self.children)
+        self.deputy = messenger.deputy
+        self.watched = [*self.children, 0] if messenger.rank == self.deputy else list(self.children)
+        watchers = [self._watcher_of(messenger.rank)] if messenger.size > 1 else []
+        self.peers = {rank: Peer() for rank in (*watchers, *self.watched)}
         self._mail: dict[tuple[int, str], list[Any]] = {}  # by sender and kind
         self.alarmed = False
         self.hurried = False  # the launcher is about to kill every rank
@@ -64,17 +60,19 @@ class Tree:
 
     def beat(self, host: str, phase: str, file: str | None, done: int) -> None:
         if self.messenger.size > 1:
-            self.send(watcher_of(self.messenger.rank), "beat", (host, phase, file, done))
+            self.send(self._watcher_of(self.messenger.rank), "beat", (host, phase, file, done))
 
     def announce_death(self, rank: int) -> None:
         """Tell that rank's watcher, wherever it is: an alarm along the tree could not get past the dead rank."""
-        if watcher_of(rank) == self.messenger.rank:
+        if self._watcher_of(rank) == self.messenger.rank:
             self._note_death(rank)
         else:
-            self.send(watcher_of(rank), "died", rank)
+            self.send(self._watcher_of(rank), "died", rank)
 
     def pump(self) -> None:
         """Sort whatever has arrived."""
+        for rank, is_cut_off in self.messenger.lost_ranks().items():
+            self._note_death(rank, is_cut_off)
         self.messenger.all_sent()
         while message := self.messenger.receive():
             rank, kind, content = message
@@ -101,8 +99,15 @@ class Tree:
     def take(self, rank: int, kind: str) -> Any:
         return self._mail[rank, kind].pop(0)
 
-    def _note_death(self, rank: int) -> None:
-        self.peers[rank].has_died = self.alarmed = self.hurried = True
+    def _watcher_of(self, rank: int) -> int:
+        """The rank that gets that one's heartbeats, and so knows what it was doing."""
+        parent = parent_of(rank)
+        return self.deputy if parent is None else parent
+
+    def _note_death(self, rank: int, is_cut_off: bool = False) -> None:
+        self.alarmed = self.hurried = True
+        if peer := self.peers.get(rank):
+            peer.has_died, peer.is_cut_off = True, is_cut_off
 
 
 @dataclass(frozen=True)

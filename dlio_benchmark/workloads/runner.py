@@ -13,6 +13,7 @@ from dlio_benchmark.io.payload import new_seed
 from dlio_benchmark.mpi.cluster import Place, survey
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
+from dlio_benchmark.mpi.launcher import needs_rendezvous
 from dlio_benchmark.notices import Notice
 from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.runtime.cold import require_flush_command
@@ -26,6 +27,10 @@ from dlio_benchmark.workloads.base import Workload, workloads_for
 
 def run_job(program: str, job: Callable[["Runner"], int]) -> int:
     """`job` runs on every rank, and gives that rank's exit status."""
+    if needs_rendezvous():
+        from dlio_benchmark.mpi.rendezvous import fork_rank
+
+        fork_rank(program)
     runner = Runner(program, Group())
     exit_status = runner.group.supervise(lambda: job(runner), runner.report_fault)
     runner.status.close()
