@@ -36,6 +36,18 @@ def boot_id() -> str:
     return _text("/proc/sys/kernel/random/boot_id").strip()
 
 
+def node_name() -> str | None:
+    """None outside a pod. Empty if the pod was not told its node's name, which Kubernetes gives only on request."""
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return os.environ.get("NODE_NAME", "")
+    return os.environ.get("NODE_NAME") or None if "WORLD_SIZE" in os.environ else None  # Jenkins sets it too
+
+
+def host_name() -> str:
+    """As results and manifests give it."""
+    return node_name() or os.uname().nodename
+
+
 def pid_space() -> str:
     """The same for all processes that can see each other's ids. Copies of a virtual machine share a boot id."""
     return f"{os.uname().nodename}/{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}"

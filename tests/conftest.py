@@ -17,6 +17,7 @@ settings.load_profile("project")
 for line in Path(__file__).with_name("one-host.env").read_text().splitlines():
     if not line.startswith("#"):
         os.environ.setdefault(*line.split("=", 1))
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or else hosts in namespaces would pass for pods on one node
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 

@@ -83,7 +83,7 @@ class Experiment:
     def _prepare_switch(self, commands: SwitchCommands) -> None:
         group = self._group
         group.activity.enter(START_UP)
-        leads_host = self._runner.place.leads_host
+        leads_host = self._runner.place.host.ranks[0] == group.rank
         if group.is_root or (commands.on_each_host and leads_host):
             self._switch = switch = group.run(lambda: Switch(commands))
             group.at_failure(switch.close)

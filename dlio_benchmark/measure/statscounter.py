@@ -35,7 +35,7 @@ class LinkLoad(NamedTuple):
 class CounterSample(NamedTuple):
     """What one host's own counters showed in one span."""
 
-    scope: bytes = b""  # equal on containers that read the very same counters
+    scope: frozenset[bytes] = frozenset()  # equal on containers that read the very same counters
     size_bytes: int = 0
     other_bytes: float = 0  # the part that other work accounts for, at the rate seen before and after the span
     read_requests: int | None = None  # None if the counters do not show them
@@ -51,6 +51,17 @@ class CounterSample(NamedTuple):
     program_cpu_seconds: float = 0
     busy_cpu_seconds: float = 0
     all_cpu_seconds: float = 0
+
+    def beside(self, other: "CounterSample") -> "CounterSample":
+        """Of two pods on one node. They read the same counters, or else each counts its own link."""
+        if self.scope & other.scope:
+            return max(self, other, key=lambda each: each.size_bytes)
+        both = self.followed_by(other)
+        return both._replace(
+            scope=self.scope | other.scope,
+            link=both.link and both.link._replace(line_bytes_per_second=None),  # the node's own is out of their sight
+            **{name: getattr(self, name) for name in _ADDED if name.endswith("_seconds")},
+        )
 
     def followed_by(self, later: "CounterSample") -> "CounterSample":
         link = self.link or later.link
@@ -217,6 +228,7 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         hosts = self.hosts | other.hosts
         hosts.update({host: self.hosts[host] + other.hosts[host] for host in self.hosts.keys() & other.hosts})
+        ours, theirs = self.counter_samples, other.counter_samples
         return Tally(
             hosts,
             self.rank_seconds + other.rank_seconds,
@@ -225,7 +237,7 @@ class Tally:
             self.timeline + other.timeline,
             self.totals + other.totals,
             {name: max(self.peaks.get(name, 0), other.peaks.get(name, 0)) for name in self.peaks | other.peaks},
-            self.counter_samples | other.counter_samples,
+            ours | theirs | {host: ours[host].beside(theirs[host]) for host in ours.keys() & theirs},
             self.seen_timeline + other.seen_timeline,
         )
 

@@ -11,6 +11,8 @@ from dlio_benchmark.mpi.group import Group
 
 @dataclass(frozen=True)
 class Host:
+    """A machine, or the part of one that a container has."""
+
     name: str
     ranks: tuple[int, ...]
     cpu_count: int
@@ -20,6 +22,7 @@ class Host:
     kernel: str
     memory_limit_bytes: int = sys.maxsize  # less than `memory_bytes` in a container
     boot_id: str = ""  # the same for all containers on one machine
+    node: str | None = None  # of a pod, as `machine.node_name` gives it
 
     @property
     def cpus(self) -> float:
@@ -38,6 +41,17 @@ def merge_hosts(ours: HostsByIdentity, theirs: HostsByIdentity) -> HostsByIdenti
     return ours | {key: ours[key] + host if key in ours else host for key, host in theirs.items()}
 
 
+def _host_of(pods: list[Host]) -> Host:
+    """The pods of one node share its cache and its link. Each has limits of its own."""
+    whole = sum(pods[1:], pods[0])
+    return replace(
+        whole,
+        name=whole.node or whole.name,
+        cpu_quota=sum(pod.cpu_quota for pod in pods),
+        memory_limit_bytes=min(whole.memory_bytes, sum(pod.memory_limit_bytes for pod in pods)),
+    )
+
+
 class RankLayout(NamedTuple):
     """As a manifest records it."""
 
@@ -49,8 +63,13 @@ class Cluster:
     """All hosts. Only rank 0 has it."""
 
     def __init__(self, hosts_seen: HostsByIdentity) -> None:
-        self.hosts = sorted(hosts_seen.values(), key=lambda host: host.ranks[0])
-        self.host_index = [0] * sum(len(host.ranks) for host in self.hosts)
+        containers = sorted(hosts_seen.values(), key=lambda each: each.ranks[0])
+        by_node: dict[object, list[Host]] = {}
+        for each in containers:
+            by_node.setdefault(each.ranks[0] if each.node is None else (each.node, each.boot_id), []).append(each)
+        self.hosts, self._container_count = list(map(_host_of, by_node.values())), len(containers)
+        self._containers = {rank: each for each in containers for rank in each.ranks}
+        self.host_index = [0] * len(self._containers)
         for index, host in enumerate(self.hosts):
             for rank in host.ranks:
                 self.host_index[rank] = index
@@ -59,15 +78,20 @@ class Cluster:
         return self.hosts[self.host_index[rank]]
 
     def place_of(self, rank: int) -> "Place":
-        host = self.host_of(rank)
-        return Place(host, self.host_index[rank], len(self.hosts), host.ranks[0] == rank, None if rank else self)
+        host, container, counts = self.host_of(rank), self._containers[rank], (len(self.hosts), self._container_count)
+        return Place(
+            host, container, self.host_index[rank], *counts, container.ranks[0] == rank, None if rank else self
+        )
+
+    def leader_of(self, rank: int) -> int:
+        return self._containers[rank].ranks[0]
 
     @property
     def layout(self) -> RankLayout:
         return RankLayout(tuple(host.name for host in self.hosts), tuple(self.host_index))
 
     def hosts_by_kernel(self) -> list[list[int]]:
-        """The indices of the hosts on each machine. Containers are hosts of their own, but share its CPUs."""
+        """The indices of the hosts on each machine. Containers that are no pods are hosts of their own."""
         groups: dict[object, list[int]] = {}
         for index, host in enumerate(self.hosts):
             groups.setdefault(host.boot_id or index, []).append(index)
@@ -79,9 +103,11 @@ class Place:
     """One rank's place in the job. On every rank but 0, its size does not grow with the job."""
 
     host: Host
+    container: Host  # the ranks with the same mounts, links and limits. Outside pods, that is the host
     host_index: int
     host_count: int
-    leads_host: bool
+    container_count: int
+    leads_host: bool  # it does what concerns the host's mounts and links. So each pod has such a rank
     _cluster: Cluster | None
 
     @property
@@ -92,7 +118,7 @@ class Place:
     @property
     def cpus(self) -> float:
         """This rank's share of its host."""
-        return min(len(machine.usable_cpus()), self.host.cpus / len(self.host.ranks))
+        return min(len(machine.usable_cpus()), *(each.cpus / len(each.ranks) for each in (self.host, self.container)))
 
 
 def survey(group: Group) -> Place:
@@ -107,6 +133,7 @@ def survey(group: Group) -> Place:
         os.uname().release,
         machine.memory_limit_bytes(),
         machine.boot_id(),
+        machine.node_name(),
     )
     seen = group.reduce({(own.name, own.boot_id): own}, merge_hosts)
     return group.scatter(Cluster(seen if group.is_root else {}).place_of)

@@ -347,12 +347,12 @@ class Claim:
 
     def _share_out(self, owner: int) -> None:
         group, place = self._group, self._claimant.place
-        others = group.reduce({place.host_index: owner} if owner else {}, or_)  # hosts that do not see rank 0's folder
+        others = group.reduce({group.rank: owner} if owner else {}, or_)  # hosts that do not see rank 0's folder
         self.is_shared: bool = group.broadcast(not others)
         self.ranks: Sequence[int] = range(group.size)  # that see this rank's folder
         if not self.is_shared:
             by_owner = defaultdict(list)
-            owner_of = [others.get(host, 0) for host in place.cluster.host_index] if group.is_root else []
+            owner_of = [others.get(place.cluster.leader_of(rank), 0) for rank in self.ranks] if group.is_root else []
             for rank, each in enumerate(owner_of):
                 by_owner[each].append(rank)
             self.ranks = group.scatter(lambda rank: tuple(by_owner[owner_of[rank]]))

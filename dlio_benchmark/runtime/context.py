@@ -115,7 +115,7 @@ class RunContext:
 
 
 def require_buffer_memory(context: RunContext, tuning: Tuning) -> None:
-    host = context.place.host
+    host = context.place.container
     needed_bytes = len(host.ranks) * tuning.threads * tuning.thread_bytes
     if needed_bytes > host.memory_limit_bytes // 2:
         raise InputError(

@@ -111,7 +111,7 @@ def saw_requests(tallies: Sequence[Tally]) -> bool:
 
 def hosts_by_scope(tally: Tally) -> list[list[int]]:
     """Containers that read the same counters go together, so that no byte is counted twice."""
-    groups: dict[bytes, list[int]] = defaultdict(list)
+    groups: dict[frozenset[bytes], list[int]] = defaultdict(list)
     for host, sample in tally.counter_samples.items():
         groups[sample.scope].append(host)
     return list(groups.values())

@@ -160,7 +160,7 @@ class Observer:
         if max(self._idle) * seconds > _LEAST_DEVICE_SHARE * total_bytes:  # only what goes on is taken for other work
             self._idle = _IdleRates(*map(min, self._idle, self._watch_idly()))
         watch.counter_sample = CounterSample(
-            scope=self._scope,
+            scope=frozenset([self._scope]),
             size_bytes=max(0, total_bytes),
             other_bytes=self._idle.counted * seconds,
             read_requests=requests,

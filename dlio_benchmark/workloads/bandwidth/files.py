@@ -162,7 +162,7 @@ class BandwidthFiles:
     def refresh_length(self) -> None:
         """Once every rank has closed a shared file. A host that finished early may remember it as shorter."""
         context = self._context
-        if not self._pattern.file_per_process and context.place.host_count > 1:
+        if not self._pattern.file_per_process and context.place.container_count > 1:
             if context.leads_host:
                 context.run(lambda: self._storage.refresh_length(self._name))
             context.group.barrier()

@@ -9,7 +9,6 @@ A second file beside it marks a checkpoint that has been read, so that no later 
 import contextlib
 import dataclasses
 import re
-import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,6 +18,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from dlio_benchmark import machine
 from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.load import load_section
 from dlio_benchmark.config.schema import MAX_RANKS, IncrementalSettings, Model, RunSettings
@@ -164,7 +164,7 @@ def mark_files_as_read(paths: Iterable[Path]) -> None:
     for folder in {path.parent for path in paths}:
         storage = PosixStorage(str(folder), Activity())
         with contextlib.suppress(BenchmarkError):
-            if (found := load(storage, "")) and socket.gethostname() in found.hosts:
+            if (found := load(storage, "")) and machine.host_name() in found.hosts:
                 mark_as_read(storage, [found], is_inside=True)
 
 

@@ -22,8 +22,10 @@ def reads_of_rank(context: RunContext, written: Plan, job: Plan) -> RankReads:
     group, ranks = context.group, context.place.host.ranks
     plan, place = ReadPlan(written, job, context.settings.run.restore), ranks.index(context.rank)
     extents = group.compute(partial(plan.extents, context.rank))
-    own = group.compute(partial(plan.on_host, ranks)) if context.leads_host else None
+    own = group.compute(partial(plan.on_host, ranks)) if place == 0 else None
     host = group.from_first(ranks, lambda: own)
     assert host
     skipped_bytes, job_bytes = 0 if place else host.skipped_bytes, group.combine(size_of(extents), add)
-    return RankReads(extents, host.files[place :: len(ranks)], host.distinct_bytes[place], skipped_bytes, job_bytes)
+    evicting = context.place.container.ranks  # a pod's mount may have a cache of its own
+    evicted = host.files[evicting.index(context.rank) :: len(evicting)]
+    return RankReads(extents, evicted, host.distinct_bytes[place], skipped_bytes, job_bytes)

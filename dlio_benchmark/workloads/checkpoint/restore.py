@@ -137,7 +137,7 @@ class CheckpointReader:
             return [f"{point.name}/{file.name}" for rank in writers for file in self._plan.files_of(rank)]
         encoding = encoding_of(point.manifest)
         if self._is_resharded(point):  # any rank may read from any file, so a host's ranks divide them all
-            on_host = self._context.place.host.ranks
+            on_host = self._context.place.container.ranks
             writers = list(range(point.manifest.plan.ranks)[on_host.index(self._context.rank) :: len(on_host)])
         return [key for rank in writers for key in encoding.needed_keys(point.manifest, rank)]
 

@@ -214,7 +214,7 @@ class _Survey:
         self.unusable_in_scratch = group.combine(scratch.unusable, or_)
         self._damaged = group.combine(persistent.unusable, or_)
         self._drained_here, self._whole_in_own_scratch = group.from_first(
-            self._context.place.host.ranks, lambda: (persistent.complete, scratch.complete)
+            self._context.place.container.ranks, lambda: (persistent.complete, scratch.complete)
         )
         self._drained_everywhere = group.combine(self._drained_here, and_)
 

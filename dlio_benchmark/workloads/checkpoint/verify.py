@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -69,7 +68,7 @@ def _verify(
     if name and found.name != name:
         yield Verification("corrupt", where, f"it holds {found.name}. It was copied or renamed; write it again.")
         return
-    if socket.gethostname() in found.hosts:
+    if machine.host_name() in found.hosts:
         mark_as_read(storage, [found], is_inside=not name)
     encoding, ranks, sound = encoding_of(found), found.ranks_here, True
     if found.link:

@@ -47,7 +47,9 @@ class Loads:
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._group, place = context, context.group, context.place
-        self._host, self._leads_host = place.host_index, place.leads_host
+        # A pod sees only its own connections, so the first on each node does that node's work.
+        self._host, self._leads_host = place.host_index, context.rank == place.host.ranks[0]
+        self._works = place.container.ranks[0] == place.host.ranks[0]
         self._storage = storage = context.open_storage(context.settings.run.folder)
         if not storage.traits.keeps_data:
             raise InputError("storage.storage_type=discard has nothing to diagnose. Leave it out.")
@@ -58,9 +60,9 @@ class Loads:
         tuning = tune(context.settings.streaming, storage.traits.for_reading(), place.cpus)
         self._streams = Streams(self._files, self._host, context.rank, tuning.chunk_bytes, context.activity)
         per_rank = tuning.limit_bytes // tuning.chunk_bytes
-        self.most_streams = self._group.combine(per_rank * len(place.host.ranks), min)
+        self.most_streams = self._group.combine(per_rank * len(place.container.ranks), min)
         self.usual_streams = min(
-            self._group.combine(max(4, tuning.threads * len(place.host.ranks)), max), self.most_streams
+            self._group.combine(max(4, tuning.threads * len(place.container.ranks)), max), self.most_streams
         )
         self._batches = itertools.count()
         self._counts: dict[int, dict[int, int]] = {}  # of each rank's files, by batch, on rank 0
@@ -96,7 +98,7 @@ class Loads:
         context.recorder.progress.stop()
         moved = (
             _Moved(work.files, watch.seconds, watch.tally(0, 0).hosts[0].cpu_seconds)
-            if self._host in load.hosts
+            if self._works and self._host in load.hosts
             else None
         )
         if moved := self._sum_on_host(moved):
@@ -193,9 +195,9 @@ class Loads:
         return _LOAD_SHARE * self._free_bytes() / (load.streams * (len(load.hosts) if self.is_shared else 1))
 
     def _work(self, load: Load, batch: int, room_bytes: float, connections: ConnectionWatch | None) -> Work:
-        context, ranks = self._context, self._context.place.host.ranks
+        context, ranks = self._context, self._context.place.container.ranks
         position = ranks.index(context.rank)
-        count = len(range(position, load.streams, len(ranks))) if self._host in load.hosts else 0
+        count = len(range(position, load.streams, len(ranks))) if self._works and self._host in load.hosts else 0
         if load.operation == "write":
             storage = DiscardStorage() if load.discards else self._storage
             step = context.run(lambda: self._streams.writer(storage, load, batch, count, room_bytes))
@@ -243,13 +245,13 @@ class Loads:
 
     def _sum_on_host(self, own: "_Moved | None") -> "_Moved | None":
         """Only the first rank of a host that took part gets a result."""
-        if not (every := list(filter(None, self._group.to_first(self._context.place.host.ranks, own)))):
+        if not (every := list(filter(None, self._group.to_first(self._context.place.container.ranks, own)))):
             return None
         files = [file for each in every for file in each.files]
         return _Moved(files, every[0].seconds, sum(each.cpu_seconds for each in every))
 
     def _host_load(self, moved: "_Moved", sample: CounterSample, load: Load, seconds: float) -> HostLoad:
-        cpus = min(self._context.place.host.cpus, load.streams)
+        cpus = min(self._context.place.container.cpus, load.streams)
         seen = HostLoad(
             course_of(moved.files, seconds), max(min(1, moved.cpu_seconds / moved.seconds / cpus), _busy_share(sample))
         )
