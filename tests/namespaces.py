@@ -1,5 +1,6 @@
 """Three hosts on a bridge, each a network namespace with its own host name. Nothing leaves the machine."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -63,6 +64,20 @@ class Network:
         environment = ["env", *(f"{name}={value}" for name, value in settings.items())]
         mpirun = ["mpirun", "-n", sum(slots.values()), "--host", hosts, "--bind-to", "none", *flags]
         return ["ip", "netns", "exec", f"{self.prefix}-switch", *environment, *mpirun]
+
+    def on(self, name):
+        """What to put before a command, so that it runs on that host."""
+        named = ["unshare", "--uts", "sh", "-c", f'hostname {name} && exec "$@"', "sh"]
+        return ["ip", "netns", "exec", f"{self.prefix}-{name}", *named]
+
+    @contextlib.contextmanager
+    def cut_off(self, name):
+        """Its link stays up, so it gets no word of that."""
+        self._ip(f"-n {self.prefix}-switch link set to-{name} nomaster")
+        try:
+            yield
+        finally:
+            self._ip(f"-n {self.prefix}-switch link set to-{name} master bridge0")
 
     def remove(self):
         for name in self._made:

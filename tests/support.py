@@ -86,6 +86,13 @@ def tracing(runner, calls):
     return launcher, lambda: "".join(path.read_text() for path in sorted(runner.folder.glob("trace.*")))
 
 
+def mpich_extra():
+    """Variables under which it is installed. In the tests' own environment, it would take the place of Open MPI."""
+    if not (folders := list(TESTS.parent.glob(".tools/wheel/lib/python*/site-packages"))):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("run: pip install --prefix .tools/wheel mpich")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folders[0])]))}
+
+
 def processes_with(token):
     """The environment of each process whose environment holds the token, by process id."""
     found = {}

@@ -23,7 +23,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.config.schema import RunSettings
 from dlio_benchmark.mpi.background import BackgroundBarrier
 from dlio_benchmark.mpi.failure import Ending, Fault, Stop, fault_from, lost
-from dlio_benchmark.mpi.launcher import SRUN, find_launch
+from dlio_benchmark.mpi.launcher import SRUN, TORCHRUN, Launch, find_launch
 from dlio_benchmark.mpi.messenger import Messenger
 from dlio_benchmark.mpi.tree import DIRECT, Tree, children_of, find_neighbour
 from dlio_benchmark.units import format_seconds
@@ -46,7 +46,7 @@ class Group:
         self._signal: int | None = None
         launch = None if messenger else find_launch()
         self.launcher = launch.launcher if launch else None
-        self._messenger = messenger or Messenger(launch)
+        self._messenger = messenger or _messenger_for(launch)
         self._neighbour = find_neighbour(self._messenger) if self.launcher == SRUN else None
         self._tree = Tree(self._messenger)
         self.rank, self.size, self.mpi_library = self._messenger.rank, self._messenger.size, self._messenger.library
@@ -364,6 +364,14 @@ class Group:
             is_tidy=lambda: not any(tidier.is_alive() for tidier in tidiers),
             has_open_uploads=lambda: bool(self.activity.on_cancel),
         ).end_job(fault, report)
+
+
+def _messenger_for(launch: Launch | None) -> Messenger:
+    if launch and launch.launcher == TORCHRUN:
+        from dlio_benchmark.mpi.rendezvous.messenger import AgentMessenger
+
+        return AgentMessenger(launch)
+    return Messenger(launch)
 
 
 def _cpu_ns(thread: threading.Thread | None) -> int:

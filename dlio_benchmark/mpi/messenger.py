@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.mpi.launcher import HYDRA, SRUN, TORCHRUN, Launch
+from dlio_benchmark.mpi.launcher import HYDRA, SRUN, Launch
 
 
 class Messenger:
@@ -26,12 +26,6 @@ class Messenger:
         # Hydra kills the ranks that outlive a failed one, and then gives the signal as the job's status.
         self.must_abort_to_fail = launch is not None and launch.launcher == HYDRA
         self.deputy = 1  # the rank that watches rank 0, and speaks for the job if rank 0 cannot
-        self.lost_ranks: Callable[[], dict[int, bool]] = dict  # by the launcher's word, and whether each was cut off
-        if launch and launch.launcher == TORCHRUN:
-            from dlio_benchmark.mpi.rendezvous.news import News
-
-            news = News()
-            self.deputy, self.lost_ranks = news.deputy, news.lost_ranks
         if launch:
             self._start_mpi(launch)
 
@@ -49,6 +43,10 @@ class Messenger:
         # A probe that finds nothing makes the library look at the wire, so a second one may succeed.
         message = self._world.improbe() or self._world.improbe()
         return message.recv() if message else None
+
+    def lost_ranks(self) -> dict[int, bool]:
+        """Those that the launcher has newly told of, and whether each was cut off. MPI's launchers tell of none."""
+        return {}
 
     def start_barrier(self) -> Callable[[], bool]:
         """Enter a barrier. The function returned tells whether all ranks have."""

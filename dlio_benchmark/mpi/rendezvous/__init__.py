@@ -18,7 +18,7 @@ from dlio_benchmark.mpi.rendezvous.job import Job
 
 _PR_SET_PDEATHSIG = 1
 # The job's own messages are few and small. TCP needs no device and no shared memory, and connects only on first use.
-_MPICH_DEFAULTS = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"}
+_MPICH_SETTINGS = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"}
 
 
 def fork_rank(program: str) -> None:
@@ -43,7 +43,7 @@ def fork_rank(program: str) -> None:
     for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:  # of a launcher around torchrun
         del os.environ[name]
     os.environ.update(
-        _MPICH_DEFAULTS,
+        _MPICH_SETTINGS,
         MPI4PY_LIBMPI=library,
         PMI_RANK=str(job.rank),
         PMI_SIZE=str(job.size),

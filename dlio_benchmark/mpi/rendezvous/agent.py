@@ -13,9 +13,9 @@ from typing import Any
 
 from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError
 from dlio_benchmark.mpi.rendezvous import wire
-from dlio_benchmark.mpi.rendezvous.job import Job
+from dlio_benchmark.mpi.rendezvous.job import BLOCKED, Job
 from dlio_benchmark.mpi.rendezvous.joining import MOST_MESSAGE_BYTES, Joining
-from dlio_benchmark.mpi.rendezvous.pmi import BARRIER_OUT, Pmi
+from dlio_benchmark.mpi.rendezvous.pmi import BARRIER_OUT, Pmi, failure_status
 from dlio_benchmark.mpi.rendezvous.server import ENDING_SECONDS, MeetingPoint
 from dlio_benchmark.terminal import tell
 
@@ -31,7 +31,6 @@ def run_agent(job: Job, pid: int, pmi: socket.socket, news: socket.socket) -> in
 class _Agent:
     def __init__(self, job: Job, pid: int, news: socket.socket) -> None:
         self._job, self._pid, self._news, self._pmi = job, pid, news, Pmi(job.size)
-        self._is_in_barrier = False
         self._lost_rank: int | None = None
 
     async def run(self, pmi: socket.socket) -> int:
@@ -67,7 +66,6 @@ class _Agent:
         while not isinstance(message := await self._connection.receive(MOST_MESSAGE_BYTES), wire.End | None):
             if isinstance(message, wire.Passed):
                 self._pmi.learn(message)
-                self._is_in_barrier = False
                 self._to_rank.write(f"{BARRIER_OUT}\n".encode())
             elif isinstance(message, wire.Lost):
                 self._note_loss(message)
@@ -90,21 +88,25 @@ class _Agent:
                 self._connection.send(answer)
                 if isinstance(answer, wire.Ended):
                     return
-                self._is_in_barrier = True
-                self._end_hopeless_wait()
         code = await self._exit_code
-        is_clean = self._pmi.is_finalized and code >= 0
-        self._connection.send(wire.Ended("finished", code) if is_clean else wire.Ended("died", max(code, EXIT_FAILED)))
+        if code == -signal.SIGALRM and not self._has_rank_started_mpi():
+            tell(f"{self._job.program}: error: {BLOCKED}")
+        if self._pmi.is_finalized and code >= 0:
+            self._connection.send(wire.Ended("finished", code))
+        else:
+            self._connection.send(wire.Ended("died", failure_status(code)))
 
     def _note_loss(self, lost: wire.Lost) -> None:
         self._lost_rank = lost.rank if self._lost_rank is None else self._lost_rank
         self._tell_rank(lost.rank, lost.is_cut_off)
-        self._end_hopeless_wait()
-
-    def _end_hopeless_wait(self) -> None:
-        """Within MPI's start or end, a rank hears no news."""
-        if self._is_in_barrier and self._lost_rank is not None:
+        if not self._has_rank_started_mpi():  # then it hears no news, and has nothing to report
             self._signal_rank(signal.SIGKILL)
+
+    def _has_rank_started_mpi(self) -> bool:
+        try:
+            return bool(self._news.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError:
+            return False
 
     def _tell_rank(self, *values: object) -> None:
         with contextlib.suppress(OSError):

@@ -19,6 +19,11 @@ T = TypeVar("T")
 _PORT_DISTANCE, _PORT_COUNT, _LAST_PORT = 100, 4, 65535
 _JOIN_SECONDS = 600
 
+BLOCKED = (
+    "the ranks have met, but MPI's own connections between them fail. Allow all TCP ports between the job's pods, "
+    "or name the interface in FI_TCP_IFACE."
+)
+
 
 @dataclass(frozen=True)
 class Job:

@@ -40,8 +40,8 @@ class Joining:
             self._ports = range(port := await self._point.listen(), port + 1)
         note = asyncio.get_running_loop().call_later(_NOTE_SECONDS, self._note_wait)
         try:
-            while (left_seconds := began + job.join_seconds - time.monotonic()) > 0:
-                if (connection := await self._find(left_seconds)) and (start := await self._wait(connection)):
+            while time.monotonic() < began + job.join_seconds:
+                if (connection := await self._find()) and (start := await self._wait(connection)):
                     return Joined(connection, start)
                 pause_seconds = max((time.monotonic() - began) / 20, _SHORTEST_PAUSE_SECONDS)
                 await asyncio.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
@@ -62,7 +62,7 @@ class Joining:
             what = _named(self._point.absent) if self._point else f"rank 0 ({self._where})"
             tell(f"{job.program}: waiting up to {format_seconds(job.join_seconds)} for {what}")
 
-    async def _find(self, left_seconds: float) -> wire.Connection | None:
+    async def _find(self) -> wire.Connection | None:
         """It tries all ports at once, as another service on one of them may never answer."""
         try:
             found = await asyncio.get_running_loop().getaddrinfo(self._address, None, type=socket.SOCK_STREAM)
@@ -71,7 +71,7 @@ class Joining:
             return None
         self._obstacle, winner = "nothing answers", None
         trials = [asyncio.create_task(self._connect(str(each[4][0]), port)) for each in found for port in self._ports]
-        for trial in asyncio.as_completed(trials, timeout=min(left_seconds, wire.HANDSHAKE_SECONDS)):
+        for trial in asyncio.as_completed(trials, timeout=wire.HANDSHAKE_SECONDS):
             try:
                 winner = await trial
                 break
@@ -107,7 +107,7 @@ class Joining:
         if isinstance(answer, wire.Absent):
             refusal = f" Others were refused: each needs {_ALIKE}." if self._point and self._point.has_refused else ""
             raise BenchmarkError(
-                f"{_named(answer)} of {job.size:,} did not come within {format_seconds(job.join_seconds)}. "
+                f"{_named(answer)} of {job.size:,} did not come within {format_seconds(answer.seconds)}. "
                 f"Check those pods.{refusal} {_LONGER}"
             )
         self._obstacle, self._is_admitted = f"it went away, or another process is rank {job.rank}", False

@@ -3,10 +3,15 @@
 import json
 import zlib
 
-from dlio_benchmark.errors import EXIT_FAILED
+from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_FAILED
 from dlio_benchmark.mpi.rendezvous import wire
 
 BARRIER_OUT = "cmd=barrier_out"
+
+
+def failure_status(code: int) -> int:
+    """A signal's number, or an error code of MPI's, is none of our exit statuses."""
+    return code if code == EXIT_BAD_INPUT else EXIT_FAILED
 
 
 class Pmi:
@@ -40,8 +45,8 @@ class Pmi:
             case "finalize":
                 self.is_finalized = True
                 return "cmd=finalize_ack"
-            case "abort":  # the library's own error codes are no exit statuses
-                return wire.Ended("aborted", int(words["exitcode"]) if words["exitcode"] in ("1", "2") else EXIT_FAILED)
+            case "abort":
+                return wire.Ended("aborted", failure_status(int(words["exitcode"])))
         return self._fixed.get(command, f"cmd={command}_result rc=-1 msg=not_supported")
 
     def learn(self, passed: wire.Passed) -> None:

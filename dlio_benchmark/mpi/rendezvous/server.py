@@ -12,7 +12,7 @@ from dlio_benchmark.mpi.rendezvous import wire
 from dlio_benchmark.mpi.rendezvous.job import Job
 
 MISSED_BEATS = 6
-ENDING_SECONDS = 35  # after a loss, for the other ranks to report and to leave
+ENDING_SECONDS = 35  # after a loss or rank 0's end, for the other ranks to report and to leave
 
 _MOST_MESSAGE_BYTES = 64 * 1024
 _MOST_STRANGERS = 256  # connections, on top of one for each rank. The oldest makes way
@@ -53,7 +53,7 @@ class MeetingPoint:
     @property
     def absent(self) -> wire.Absent:
         ranks = [rank for rank in range(self._job.size) if rank not in self._members]
-        return wire.Absent(len(ranks), ranks[:_NAMED_RANKS])
+        return wire.Absent(len(ranks), ranks[:_NAMED_RANKS], self._job.join_seconds)
 
     async def wait_for_members(self) -> None:
         """Leaving first could cut off the last message on its way to them."""
@@ -133,6 +133,7 @@ class MeetingPoint:
             self._end()
         elif ended.manner == "died" and not self._has_ended:
             self._tell_all(wire.Lost(rank, is_cut_off))
+        if ended.manner == "died" or rank == 0:
             asyncio.get_running_loop().call_later(ENDING_SECONDS, self._end)
 
     def _end(self) -> None:

@@ -39,6 +39,7 @@ class Absent(_Message):
 
     count: int
     first: list[int]
+    seconds: float
 
 
 class Barrier(_Message):
