@@ -80,5 +80,8 @@ class Notice:
     def message(self) -> str:
         return f"{self.finding} {self.remedy or REMEDIES[self.code]}"
 
+    def __str__(self) -> str:
+        return f"warning [{self.code}]: {self.message}"
+
     def as_json(self) -> dict[str, str]:
         return {"code": self.code, "message": self.message}

@@ -46,6 +46,7 @@ common keys (write workload.KEY=VALUE):
   run.duration                          go on for that long, such as 2h
   run.metrics_file                      keep live figures there, for Prometheus
   run.model_from                        a Hugging Face config.json, or a model's folder
+  run.restore                           who reads what: own, restart or serve
   run.engine                            stream, or a real writer: torch, dcp or safetensors
   storage.storage_type                  local_fs, parallel_fs, direct_fs (O_DIRECT), s3 or discard
   streaming.threads, .chunk_size        I/O calls in flight for each rank, and their size

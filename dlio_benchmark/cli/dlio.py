@@ -12,7 +12,6 @@ from dlio_benchmark import __version__
 from dlio_benchmark.cli.program import Parser, exit_status_of, is_rank_zero
 from dlio_benchmark.config.load import closest
 from dlio_benchmark.errors import EXIT_BAD_INPUT, EXIT_OK, InputError
-from dlio_benchmark.units import format_table
 
 
 class Command(NamedTuple):
@@ -20,34 +19,60 @@ class Command(NamedTuple):
     job: str
 
 
-COMMANDS = {
-    "plan": Command("plan", "size a run and check MLPerf's rules, without I/O"),
-    "verify": Command("stored", "check stored checkpoints, every byte"),
-    "score": Command("results", "MLPerf's figures for a tree of results"),
-    "ab": Command("experiments", "run two set-ups in turn, and say whether B is worse (start it with mpirun)"),
-    "gate": Command("experiments", "run a baseline again, and say whether it got worse (start it with mpirun)"),
-    "tune": Command("experiments", "find the best settings, and where the storage saturates (start it with mpirun)"),
-    "diagnose": Command("diagnose", "run experiments to find what limits the rate (start it with mpirun)"),
-    "baseline": Command("baseline", "save, list and show named reference runs"),
-    "compare": Command("results", "say whether finished runs show that a change made things worse"),
-    "report": Command("results", "write one self-contained HTML page"),
-    "accept": Command("results", "hold results against a spec, and say what is slow"),
-    "stall": Command("stall", "what waiting for data and for checkpoints costs"),
-    "dedup": Command("tensors", "what incremental checkpoints would store for your own files"),
-    "diff": Command("tensors", "where two checkpoints differ, exactly or past a bound"),
-    "clean": Command("stored", "remove the benchmark's own files from a folder, or its open uploads from S3"),
-    "ior": Command("ior", "measure bandwidth under IOR's flags (start it with mpirun)"),
-    "mdtest": Command("mdtest", "measure metadata rates under mdtest's flags (start it with mpirun)"),
+QUESTIONS = {
+    "How fast is it?": {
+        "ior": Command("ior", "* bandwidth, under IOR's flags"),
+        "mdtest": Command("mdtest", "* metadata rates, under mdtest's flags"),
+        "tune": Command("experiments", "* the best settings, and where the storage saturates"),
+        "score": Command("results", "MLPerf's figures for a tree of results"),
+    },
+    "Why is it slow?": {
+        "diagnose": Command("diagnose", "* run experiments until the limit is known"),
+    },
+    "Did it get worse?": {
+        "gate": Command("experiments", "* record a baseline, or run it again for a verdict"),
+        "ab": Command("experiments", "* run two set-ups in turn"),
+        "compare": Command("results", "judge finished runs"),
+        "baseline": Command("baseline", "save, list and show baselines"),
+    },
+    "Is it enough?": {
+        "report": Command("results", "write one HTML page; with --spec, the one to sign"),
+        "plan": Command("plan", "size a run, and say what bandwidth a model needs"),
+        "accept": Command("results", "hold results against a spec, in the terminal"),
+        "stall": Command("stall", "what waiting for data and for checkpoints costs"),
+    },
+    "Stored files": {
+        "clean": Command("stored", "remove the benchmark's own files"),
+        "verify": Command("stored", "check every byte of its checkpoints"),
+        "dedup": Command("tensors", "what increments would store for your own checkpoints"),
+        "diff": Command("tensors", "where two of them differ"),
+    },
 }
+COMMANDS = {name: command for commands in QUESTIONS.values() for name, command in commands.items()}
+
+_START = """\
+usage: dlio COMMAND [options]
+
+Start here:
+  How fast is it?     mpirun dlio_benchmark workload=llama3_8b workload.run.folder=FOLDER
+  Why is it slow?     mpirun dlio diagnose FOLDER
+  Did it get worse?   mpirun dlio gate NAME        (first, with --record workload=...)
+  Is it enough?       dlio report RESULTS --spec SPEC.yaml"""
+
+
+def _help() -> str:
+    groups = (
+        "\n".join([question, *(f"  {name:10}{command.job}" for name, command in commands.items())])
+        for question, commands in QUESTIONS.items()
+    )
+    return "\n\n".join([_START, *groups, "* runs under a launcher, such as mpirun. Each command has its own --help."])
 
 
 def _run(argv: list[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in ("--help", "-h", "--version"):
-        listing = format_table([["", each, command.job] for each, command in COMMANDS.items()])
-        usage = f"usage: dlio COMMAND [options]\n\n{listing}\n\nTo run a workload by name, use dlio_benchmark."
         if is_rank_zero():
-            print(f"dlio {__version__}" if name == "--version" else usage)
+            print(f"dlio {__version__}" if name == "--version" else _help())
         return EXIT_OK
     if name not in COMMANDS:
         meant = closest(name, COMMANDS)

@@ -28,7 +28,7 @@ from dlio_benchmark.mpi.cluster import Cluster, Place
 from dlio_benchmark.mpi.failure import Fault
 from dlio_benchmark.mpi.group import Group
 from dlio_benchmark.mpi.launcher import launch_line, stderr_reaches_terminal
-from dlio_benchmark.notices import DIAGNOSE, REMEDIES
+from dlio_benchmark.notices import DIAGNOSE, REMEDIES, Notice
 from dlio_benchmark.ownership.lease import RESULTS, SoleLeases
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, ResultFolder
 from dlio_benchmark.results.jsonfile import Json
@@ -46,6 +46,7 @@ from dlio_benchmark.results.schema.summary import (
 )
 from dlio_benchmark.results.schema.training import Epoch
 from dlio_benchmark.runtime.job_status import JobStatus
+from dlio_benchmark.runtime.next_steps import next_steps
 from dlio_benchmark.runtime.progress import Progress
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.runtime.soak import RateHistory, collapses, soak_table
@@ -222,6 +223,7 @@ class Recorder:
         self._notes = Notes(is_soak=bool(request.settings.run.duration))
         self._lines_said, self._shown_at, self._logged_at = 0, 0.0, 0.0
         self._has_begun = self._has_finished = False
+        self._said: list[Notice] = []
 
     def note_storage(self, storage: Storage) -> None:
         if self._group.is_root and not self._storage_facts:
@@ -277,8 +279,9 @@ class Recorder:
             self._status.guard_results(self._folder.path, self._request.settings.output.log_file)
         self._folder.path = group.broadcast(self._folder.path)
         self._has_begun = True
-        for notice in dict.fromkeys(self.notices):  # now, while a long run can still be stopped
-            self.say(f"warning [{notice.code}]: {notice.finding}")
+        self._said = list(dict.fromkeys(self.notices))
+        for notice in self._said:  # now, while a long run can still be stopped
+            self.say(str(notice))
 
     def new_outcome(self, retries: int) -> Outcome:
         """For the workloads to fill in."""
@@ -292,18 +295,18 @@ class Recorder:
 
     def publish(self, outcome: Outcome) -> Json:
         """On rank 0. It returns the summary, but a run that only generates data stores none."""
-        document, text = self._group.compute(lambda: self._complete(outcome))
+        document, text, logged = self._group.compute(lambda: self._complete(outcome))
         stored = document if outcome.summary.sections else None
         rank_output = {key: document[key] for key in HOST_KEYS} | outcome.rank_output
-        self._write(lambda: self._folder.log(text))
+        self._write(lambda: self._folder.log(logged))
         self._write(lambda: self._folder.succeed(stored, outcome.epoch_stats, rank_output))
         self._has_finished = True
         if not self._request.is_quiet:
             tell(f"\n{text}", sys.stdout)
         return document
 
-    def _complete(self, outcome: Outcome) -> tuple[Json, str]:
-        """The summary, and the text for the terminal."""
+    def _complete(self, outcome: Outcome) -> tuple[Json, str, str]:
+        """The summary, the text for the terminal, and that for the log."""
         summary = outcome.summary
         if soaks := self._notes.soaks:
             summary.soak = soaks
@@ -319,11 +322,15 @@ class Recorder:
         trusts = [trust for section in summary.sections for trust in section.trusts(summary.settings)]
         summary.trust = worst(trusts) if trusts else None
         summary.warnings = list(map(ResultWarning.of, notices))
-        document = to_json(summary)
-        warnings = "\n".join(f"warning [{notice.code}]: {notice.message}" for notice in notices)
+        shown, other_codes = next_steps(notices, summary.trust.reasons if summary.trust else (), self._said)
         path = self._folder.path / SUMMARY if summary.sections else self._folder.path
-        paragraphs = [*outcome.tables, warnings, f"Results: {path} (on {self._group.host})"]
-        return document, redact_text("\n\n".join(filter(None, paragraphs)))
+        where = f"Results: {path} (on {self._group.host})"
+        rest = f"\nIt has more warnings: {', '.join(other_codes)}." if other_codes else ""
+        text, logged = (
+            redact_text("\n\n".join(filter(None, [*outcome.tables, "\n".join(map(str, warnings)), last])))
+            for warnings, last in ((shown, where + rest), (notices, where))
+        )
+        return to_json(summary), text, logged
 
     def close(self) -> None:
         """A collective."""

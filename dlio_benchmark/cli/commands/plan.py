@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(document | {"warnings": [notice.as_json() for notice in notices]})
     else:
-        print("\n".join([*(f"warning [{notice.code}]: {notice.message}" for notice in notices), text]))
+        print("\n".join([*map(str, notices), text]))
     return EXIT_OK
 
 
