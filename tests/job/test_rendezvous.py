@@ -289,7 +289,7 @@ def test_a_partition_ends_the_job_on_both_sides(pods, network):
 @slow
 def test_a_policy_that_lets_only_the_meeting_through_is_named(pods, network):
     rules = "add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c "
-    rules += f"tcp dport != {FIRST_PORT} tcp flags syn drop"
+    rules += f"iifname eth0 tcp dport != {FIRST_PORT} tcp flags & (syn | ack) == syn drop"
     subprocess.run([*network.on("alpha"), "nft", rules], check=True)
     try:
         env = {"DLIO_CONSTANTS": '{"mpi.rendezvous.messenger._CONNECT_SECONDS": 2}'}
