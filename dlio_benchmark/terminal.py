@@ -9,7 +9,7 @@ def tell(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
     """To stderr, unless another stream is given."""
     stream = stream or sys.stderr
     try:
-        print(text, end=end, file=stream, flush=True)
+        print(text + end, end="", file=stream, flush=True)  # in one write, as a launcher mixes the streams
     except OSError:
         silence(stream)
 
