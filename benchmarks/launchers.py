@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 import time
 from functools import partial
@@ -40,5 +41,27 @@ def _on_the_cluster(bench: Bench) -> None:
         under_torchrun = [*launchers["ours"], "dlio"]
         run([*under_torchrun, "gate", f"b{ranks}", "--record", *_workload(0.0005, 4), "--budget", "1min"])
         gate = json.loads(run(["sh", "-c", '"$@"; true', "sh", *under_torchrun, "gate", f"b{ranks}", "--json"]))
-        folder = f"{os.environ['LAB_SHARED']}/d"
-        found = json.loads(run([*under_torchrun, "diagnose", folder, "--budget", "1min", "--json"]))
+        found = json.loads(
+            run([*under_torchrun, "diagnose", f"{os.environ['LAB_SHARED']}/d", "--budget", "1min", "--json"])
+        )
+        print(f"gate: {gate['verdict']} after {gate['runs']}; diagnose: {found['causes'][0]['code']}", flush=True)
+    launchers = {"ours": [*_WITH_MPICH, "none"], "mpirun": ["mpirun", "-n", "4"]}
+    results = bench.race({name: partial(_job, each, 0.00001, 1) for name, each in launchers.items()}, 1 << 20)
+    extra = [ours["seconds"] - theirs["seconds"] for ours, theirs in zip(*results.values(), strict=True)]
+    detail = " ".join(f"{each:+.2f}" for each in extra)
+    bench.judge("the most seconds that joining added to a job", max(0, *extra), most=3, detail=detail)
+
+
+def torchrun(bench: Bench) -> None:
+    script = (
+        f"set-link clients 100mbit; {sys.executable} -m benchmarks.launchers {bench.rounds} {bench.tmpfs} </dev/null"
+    )
+    output = run([LAB / "with-cluster", "bash", "-c", script], LAB_IDLE_CPUS="1", LAB_STORE_SIZE="6g")
+    print(output, end="")
+    bench.missed += [line.partition(":")[0] for line in output.splitlines() if "MISSED" in line]
+
+
+SUITES = {"torchrun": torchrun}
+
+if __name__ == "__main__":
+    _on_the_cluster(Bench(int(sys.argv[1]), sys.argv[2], "."))
