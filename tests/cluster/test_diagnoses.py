@@ -9,7 +9,7 @@ from object_store import KEY, MINIO, SECRET
 from support import TESTS
 from test_file_systems import CLUSTER, NFS, within
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.paced]
 
 ANSWER = 'echo "answer: $(tr -d "\\n" < results/diagnosis.json)"'
 
