@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from mounts import require
 from support import TESTS, processes_with, strict_json, wait_until
 
 pytestmark = pytest.mark.cluster
@@ -120,13 +121,16 @@ def test_a_mismatch_leaves_no_result(runner, launcher, library, words):
     assert not done.results.exists() and not runner.data.exists()
 
 
-def killed_in_second_save(runner, rank, launcher, library):
+def kill_in_second_save(rank):
     """The other ranks are inside a write, and the killed one has had time to say where it is."""
-    faults = [{"call": "pwrite", "path": SECOND_SAVE, "sleep": 600}] + [
+    return [{"call": "pwrite", "path": SECOND_SAVE, "sleep": 600}] + [
         {"call": "pwrite", "path": SECOND_SAVE, "rank": rank, **effect}
         for effect in ({"signal": "SIGKILL"}, {"sleep": 1})
     ]
-    job = runner.start_checkpoints(3, 0, launcher=launcher, env=LIBRARIES[library], faults=faults)
+
+
+def killed_in_second_save(runner, rank, launcher, library):
+    job = runner.start_checkpoints(3, 0, launcher=launcher, env=LIBRARIES[library], faults=kill_in_second_save(rank))
     done = job.finish(60)
     assert done.status != 0
     assert_the_first_save_is_on_record(done)
@@ -176,6 +180,60 @@ def test_a_storage_error_under_mpiexec_is_reported_once(runner):
     done = runner.checkpoints(3, 0, launcher=mpiexec("-n", 3), env=LIBRARIES["MPICH"], faults=faults)
     done.error(1, "rank 2", "Input/output error")
     assert_the_first_save_is_on_record(done)
+
+
+def on_four_hosts(*launcher):
+    """One rank on each client of the lab's cluster. The runner's data folder leads to each client's own mount."""
+    script = """ln -s "$LAB_SHARED" data; "$@"; status=$?
+        # The hosts end with this script, and a report can come after the launcher has gone.
+        timeout 10 sh -c 'while [ -e results-0/unfinished.json ]; do sleep 0.1; done'; exit $status"""
+    return [TESTS / "lab/with-cluster", "bash", "-c", script, "bash", *launcher]
+
+
+CLIENTS = [f"client{number}" for number in range(1, 5)]
+MPIEXEC_ACROSS = [MPIEXEC, "-launcher", "rsh", "-launcher-exec", TESTS / "lab/on-host", "-hosts", ",".join(CLIENTS)]
+# With shared memory, UCX would take hosts that have one kernel for one host.
+OVER_TCP = {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "mgmt0"}
+
+
+def start_on_four_hosts(runner, launcher, library, writes, reads, faults=None):
+    require("mfsmaster", "mfschunkserver", "mfsmount")
+    options = {"launcher": on_four_hosts(*launcher), "env": LIBRARIES[library] | OVER_TCP, "faults": faults}
+    return runner.start_checkpoints(writes, reads, **options)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library"),
+    cases(
+        srun_pmix=(srun("-N", 4, "--mpi=pmix"), "Open MPI"),
+        srun_pmi2=(srun("-N", 4, "--mpi=pmi2"), "MPICH"),
+        mpiexec=(MPIEXEC_ACROSS, "MPICH"),
+    ),
+)
+def test_the_main_job_on_four_hosts(runner, launcher, library):
+    done = start_on_four_hosts(runner, launcher, library, 2, 2).finish()
+    assert_ran(done, 4, library)
+    assert done.summary["num_hosts"] == 4
+    assert [done.summary["checkpointing"][phase]["trust"]["level"] for phase in ("save", "load")] == ["proved"] * 2
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library", "named"),
+    cases(
+        srun_pmix=(srun("-N", 4, "--mpi=pmix", "--kill-on-bad-exit"), "Open MPI", (2, "client3")),
+        srun_pmi2=(srun("-N", 4, "--mpi=pmi2", "--kill-on-bad-exit"), "MPICH", (2, "client3")),
+        mpiexec=(MPIEXEC_ACROSS, "MPICH", (None, None)),
+    ),
+)
+def test_a_killed_rank_that_was_alone_on_its_host(runner, request, launcher, library, named):
+    if "--mpi=pmi2" in launcher:
+        reason = "the other ranks crash inside MPICH before one of them reports"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=FileNotFoundError, strict=True))
+    done = start_on_four_hosts(runner, launcher, library, 3, 0, kill_in_second_save(2)).finish(60)
+    assert done.status != 0
+    assert_the_first_save_is_on_record(done)
+    error = done.failure["error"]
+    assert (error["kind"], error["rank"], error["host"]) == ("lost", *named)
 
 
 def test_scancel(runner):
