@@ -229,7 +229,7 @@ def test_a_killed_rank_that_was_alone_on_its_host(runner, request, launcher, lib
     if "--mpi=pmi2" in launcher:
         reason = "the other ranks crash inside MPICH before one of them reports"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=FileNotFoundError, strict=True))
-    done = start_on_four_hosts(runner, launcher, library, 3, 0, kill_in_second_save(2)).finish(60)
+    done = start_on_four_hosts(runner, launcher, library, 3, 0, kill_in_second_save(2)).finish()
     assert done.status != 0
     assert_the_first_save_is_on_record(done)
     error = done.failure["error"]
