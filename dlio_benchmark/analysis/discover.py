@@ -3,7 +3,6 @@
 A run that cannot be used is named, and never stops the rest.
 """
 
-import codecs
 import contextlib
 import itertools
 import os
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config import limits
-from dlio_benchmark.config.yamlfile import read_bytes
+from dlio_benchmark.config.yamlfile import decode, read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
 from dlio_benchmark.results.foreign import dlio, ior, mdtest, parsing, split_at, without_tags
@@ -158,11 +157,10 @@ def _log_text(path: Path) -> tuple[str, int]:
     """Empty for a file of data. It also gives the bytes read, which stop just past the limit."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        start = head.decode(encoding, errors="replace")
+        start = decode(head, errors="replace")
         if start.count("\0") + start.count("\N{REPLACEMENT CHARACTER}") <= len(start) // 10:
             content = head + file.read(limits.LOG_BYTES.most + 1 - len(head))
-            return content.decode(encoding, errors="replace"), len(content)
+            return decode(content, errors="replace"), len(content)
     return "", 0
 
 

@@ -1,6 +1,6 @@
 """Reads a YAML file that a person wrote: any usual encoding, within fixed limits, and with plain errors."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -54,14 +54,17 @@ def read_bytes(path: Path, limit: limits.Limit) -> bytes:
     return content
 
 
+def decode(content: bytes, errors: str = "strict") -> str:
+    """Any form of Unicode. An older code page is not guessed at, as a wrong guess would name another folder."""
+    return content.decode(json.detect_encoding(content), errors)
+
+
 def read_text(path: Path, limit: limits.Limit, json_values: limits.Limit | None = None) -> str:
-    """UTF-8 with or without a BOM, or UTF-16 with one."""
     content = read_bytes(path, limit)
     if json_values:
         json_values.check(limits.count_json_values(content), path)
     try:
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        return decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8 text. Save the file as UTF-8.", str(path)) from None
