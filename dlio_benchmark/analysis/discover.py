@@ -18,16 +18,18 @@ from dlio_benchmark.config import limits
 from dlio_benchmark.config.yamlfile import decode, read_bytes
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.folder import FAILURE, SUMMARY, UNFINISHED
-from dlio_benchmark.results.foreign import dlio, ior, mdtest, parsing, split_at, without_tags
+from dlio_benchmark.results.foreign import dlio, ior, mdtest, parsing, split_at
+from dlio_benchmark.results.foreign.log import printed_texts
 from dlio_benchmark.results.jsonfile import read_json
 from dlio_benchmark.results.partial import read_failure_message, read_partial_summary
 from dlio_benchmark.results.schema.summary import to_json
 
 _HEAD_BYTES = 4096
-_SIGNS = ("IOR-", '"Began"', "access,bw", "mdtest-")  # far quicker to look for than the patterns
+_SIGNS = ("IOR-", '"Began"', "mdtest-")  # far quicker to look for than the patterns
+_CSV_SIGN = re.compile(r"(?i)bw\W{1,2}mi ?b")
 _LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # those of str.splitlines
 _TEST_MARKS = (": MPI Coordinated", "Options:", "Summary:", '"Options"', "access,bw", " was launched with ", " tasks, ")
-_IOR_ROWS = (re.compile(r"write[ ,]+\d"), re.compile(r"read[ ,]+\d"))  # apart, as a plain start is quick to find
+_IOR_ROWS = [re.compile(rf'{phase}[ ,;\t"]+\d') for phase in ("write", "read")]  # a plain start is quick to find
 _MDTEST_TABLE = re.compile(r"\(of (\d{1,18}) iterations\)")
 
 _LOG_SUFFIX = re.compile(r"(?i)|\.(txt|out|log|json|csv|stdout|o\d+)")
@@ -131,13 +133,16 @@ def _only_generated_data(folder: Path) -> bool:
 def _log_readers(path: Path) -> list[Callable[[], list[Run]]]:
     """One for each run of IOR or mdtest that the file shows, so that a failed one does not hide the others."""
     text, size_bytes = _log_text(path)
-    if not any(sign in text for sign in _SIGNS):
+    if not any(sign in text for sign in _SIGNS) and not _CSV_SIGN.search(text):
         return []
     try:
         _check_log_limits(text, size_bytes, path)
+        runs = [run for each in printed_texts(text) for run in split_at(each, *ior.RUN_STARTS, *mdtest.RUN_STARTS)]
+        limits.LOG_TESTS.check(len(runs), path)
     except InputError as refusal:
         return [partial(_refuse, refusal)]
-    runs = split_at(without_tags(text), *ior.RUN_STARTS, *mdtest.RUN_STARTS)
+    if not runs and ior.is_json(text):
+        runs = [text.lstrip()]
     return [partial(_read_logged_run, path, run) for run in runs]
 
 
@@ -165,7 +170,7 @@ def _log_text(path: Path) -> tuple[str, int]:
 
 
 def _read_logged_run(path: Path, run: str) -> list[Run]:
-    translate = ior.translate if any(start.match(run) for start in ior.RUN_STARTS) else mdtest.translate
+    translate = mdtest.translate if any(start.match(run) for start in mdtest.RUN_STARTS) else ior.translate
     with parsing(path, _unusable):
         documents = list(map(to_json, translate(run, datetime.fromtimestamp(path.stat().st_mtime))))
     return [Run(path, document, path) for document in documents]

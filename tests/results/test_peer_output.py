@@ -1,6 +1,9 @@
 """IOR's, mdtest's and old DLIO's output, in the shapes in which people keep it. The inputs are made here."""
 
+import csv
+import io
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -110,6 +113,91 @@ IOR_JSON = json.dumps(
     },
     indent=2,
 )
+
+
+def rates_in(found):
+    assert not found.skipped
+    return sorted(series.aggregate for run in found.runs for series in run.series.values())
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "      ",
+        "\t",
+        "> ",
+        "gpu-07: ",
+        "{n:>4}\t",
+        "[09:59:{n}] ",
+        "[pod/ior-0/main] ",
+        "2026-03-03T09:00:{n}.5Z stdout F ",
+        "Mar  3 09:00:{n} gpu07 job[41]: ",
+        "\x1b[32mbench_1  |\x1b[0m ",
+    ],
+)
+def test_any_prefix_is_taken_off(read, prefix):
+    lines = "\n".join([ior(), IOR_JSON, mdtest(5), CSV.replace("3072", "2048")]).splitlines()
+    log = "\n".join((prefix.format(n=n) + line).rstrip() for n, line in enumerate(lines))
+    assert rates_in(read(log)) == pytest.approx([1, 2, 3, 5])
+
+
+def test_the_mixed_lines_of_two_hosts_are_two_runs(read):
+    pairs = zip(ior().splitlines(), ior().replace("3072", "1024").splitlines(), strict=True)
+    log = "".join(f"n1: {first}\nn2: {second}\n" for first, second in pairs)
+    assert rates_in(read(log)) == pytest.approx([1, 3])
+    with pytest.raises(InputError, match="fsync"):
+        read("".join(f"n1: {line}\n" for line in ior().splitlines()) + "n9: WARNING: fsync(3) failed")
+
+
+def test_decimal_commas_are_read(read):
+    table = CSV.replace("3072.0,1,1,1024.0,1024.0,0,2,0,", "2560.5,1.0,1.0,1024.0,1024.0,0.0,2.0,0.0,")
+    log = "\n".join([ior(), IOR_JSON.replace("1024.0", "1536.5"), mdtest("1234.567"), table])
+    with_commas = re.sub(r"(?<![-.\d])(\d+)\.(\d+)(?![.\d])", r"\1,\2", log)
+    assert rates_in(read(with_commas)) == pytest.approx([1536.5 / 1024, 2560.5 / 1024, 3, 1234.567])
+
+
+@pytest.mark.parametrize("indent", [None, "\t"])
+@pytest.mark.parametrize("sort_keys", [False, True])
+def test_json_that_an_editor_formatted_is_read(read, indent, sort_keys):
+    assert rates_in(read(json.dumps(json.loads(IOR_JSON), indent=indent, sort_keys=sort_keys))) == [1]
+
+
+def saved_again(change=list, **style):
+    csv.writer(text := io.StringIO(), **style).writerows(map(change, csv.reader(CSV.splitlines())))
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        saved_again(delimiter="\t"),
+        saved_again(quoting=csv.QUOTE_ALL),
+        saved_again(reversed).upper(),
+        saved_again(lambda row: ["" if "access" in row else "0", *row], delimiter="\t"),
+        saved_again(lambda row: ["", *(re.sub("[(/)]", ".", cell) for cell in row)], quoting=csv.QUOTE_ALL),
+        "sep=;\n" + saved_again(delimiter=";").replace(".", ",").replace("3072", "3.072") + ";;;\n",
+        saved_again(quoting=csv.QUOTE_ALL).replace("3072.0", "3,072"),
+    ],
+    ids=["tabs", "quotes", "order and case", "pandas", "R", "German", "thousands"],
+)
+def test_a_csv_that_was_saved_again_is_read(read, text):
+    assert rates_in(read(text)) == pytest.approx([3])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (saved_again(delimiter=";").replace(".0", "").replace("3072", "3,072"), "3,072 may have decimals or thousands"),
+        (saved_again(delimiter=";").replace("1024.0", "10.240.000"), "different decimal marks"),
+        (CSV + "write,#REF!,1,1,1024.0,1024.0,0,2,0,2.0,6,1", "not a plain number"),
+        (CSV + "write,10.0,1,1", "no whole row"),
+        (CSV + "wrte,10.0,1,1,1024.0,1024.0,0,2,0,2.0,6,1", "no whole row"),
+    ],
+    ids=range(5),
+)
+def test_an_unclear_csv_is_not_guessed_at(read, text, words):
+    with pytest.raises(InputError, match=words):
+        read(text)
 
 
 @pytest.mark.parametrize("order", [1, -1])

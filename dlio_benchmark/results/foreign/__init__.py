@@ -12,19 +12,14 @@ from dlio_benchmark.errors import InputError
 from dlio_benchmark.results.jsonfile import damaged
 from dlio_benchmark.results.schema.summary import SCHEMA_VERSION, Environment, ResultWarning, Summary, Tool
 
-_LAUNCHER_TAG = re.compile(r"(?m)^(?:.{0,100}?<std(?:out|err)>: ?| {0,6}\d{1,7}: |\[\d{1,7}\] )")
 _FAILED_CALL = re.compile(
     r"WARNING: (?:(?:fsync|msync|write|read)\([^()]{0,80}\) (?:failed|returned EOF)|too many retries)"
 )
-_TIME_STAMP = re.compile(r"(?m)^\[?\d{4}-\d\d-\d\d[T ][\d:.,+Z-]{8,30}\]? ")
 
 
-def without_tags(log: str) -> str:
-    """Launchers can put the rank before each line: `mpirun --tag-output`, `srun --label` and `mpiexec -l`.
-
-    They, and whatever collects the log, can put the time there too.
-    """
-    return _LAUNCHER_TAG.sub("", _TIME_STAMP.sub("", "\n".join(log.splitlines())))
+def printed_number(text: str) -> float:
+    """A back end may set a locale with decimal commas. Neither program ever marks thousands."""
+    return float(text.replace(",", "."))
 
 
 def settings_of_api(api: str) -> dict[str, object]:

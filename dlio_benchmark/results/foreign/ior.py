@@ -1,21 +1,30 @@
 """IOR's output from version 3.0 on: text at any verbosity, JSON or CSV."""
 
 import itertools
+import json
 import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import IOR_VALUE_LETTERS, directives_in, flags_in
-from dlio_benchmark.results.foreign import peer_summary, positive, refuse_failed_calls, settings_of_api, words_of
-from dlio_benchmark.results.jsonfile import Json, parse_json
+from dlio_benchmark.results.foreign import (
+    ior_csv,
+    peer_summary,
+    positive,
+    printed_number,
+    refuse_failed_calls,
+    settings_of_api,
+    words_of,
+)
+from dlio_benchmark.results.jsonfile import Json
 from dlio_benchmark.results.schema.phases import TransferSpan
 from dlio_benchmark.results.schema.probes import BandwidthPhase, BandwidthSection
 from dlio_benchmark.results.schema.summary import ResultWarning, Summary, Tool
 from dlio_benchmark.units import GIB, KIB, MIB
 
 _BANNER = re.compile(r"(?m)^IOR-(\S{1,40}): MPI Coordinated")
-_JSON_START = re.compile(r'(?m)^\{\s{0,20}"Version": ?"[^"]{0,40}",\s{0,20}"Began"')
-_CSV_START = re.compile(r"(?m)^access,bw\(MiB/s\),")
-RUN_STARTS = (_BANNER, _JSON_START, _CSV_START)
+_JSON_START = re.compile(r'(?m)^\t?\{? ?"Version": ?"[^"]{0,40}",\s{0,20}"Began"')
+RUN_STARTS = (_BANNER, _JSON_START, ior_csv.HEADER)
+_JSON_DECIMAL_COMMA = re.compile(r'(?<=": )(\d+),(?=\d)')
 _TEST_START = re.compile(r"(?m)^(?:Options|Summary):")
 _JSON_LINE = re.compile(r'\s*([\[\]{}",]|$)')
 _COMPLAINT = re.compile(r"(?i)incorrect data|data check error|errors? found")
@@ -29,12 +38,18 @@ _HOSTS_UNKNOWN = ResultWarning(
 )
 
 
+def is_json(text: str) -> bool:
+    """Whether a whole file is IOR's JSON. An editor may have sorted the keys, so that it starts in another way."""
+    return text.lstrip().startswith("{") and all(f'"{key}"' in text for key in ("Began", "Command line", "tests"))
+
+
 def translate(run: str, written: datetime) -> list[Summary]:
     """One for each test. `written` is the file's time, for output that gives none."""
     refuse_failed_calls("IOR", _COMPLAINT, run)
-    if run.startswith("{"):
-        return _from_json(run)
-    summaries = _from_csv(run, written) if run.startswith("access,") else _from_text(run, written)
+    if _BANNER.match(run):
+        summaries = _from_text(run, written)
+    else:
+        summaries = _from_json(run) if _JSON_START.match(run) or is_json(run) else _from_csv(run, written)
     if not summaries:
         raise ValueError("IOR did not finish")
     return summaries
@@ -42,18 +57,20 @@ def translate(run: str, written: datetime) -> list[Summary]:
 
 def _from_json(run: str) -> list[Summary]:
     """IOR mixes its log lines into its JSON, and older releases nest the rows of each iteration."""
-    document = parse_json("\n".join(filter(_JSON_LINE.match, run.partition("\n}")[0].splitlines())) + "}")
+    members = "\n".join(filter(_JSON_LINE.match, run.splitlines())).lstrip().removeprefix("{")
+    document, _ = json.JSONDecoder().raw_decode("{" + _JSON_DECIMAL_COMMA.sub(r"\1.", members))
     summaries = []
     for test in document["tests"]:
         rows = [row for entry in test["Results"] for row in (entry if isinstance(entry, list) else [entry])]
+        if odd := {row["access"] for row in rows} - {"write", "read", "remove"}:
+            raise ValueError(f"{odd.pop()!r:.40} is no kind of access that IOR has")
         began = _moment(document["Began"])
         summaries.append(_summary(document["Version"], document["Command line"], began, test["Options"], rows))
     return summaries
 
 
 def _from_csv(run: str, written: datetime) -> list[Summary]:
-    rows = _rows([line.split(",", _MOST_COLUMNS) for line in run.splitlines()], {"numTasks": "tasks"})
-    summaries = []
+    rows, summaries = ior_csv.rows_in(run), []
     for (ranks, *_), test in itertools.groupby(rows, lambda row: (row["tasks"], row["blockKiB"], row["xferKiB"])):
         summary = peer_summary(Tool("IOR", ""), "", written, int(ranks), 1, {})
         summary.bandwidth = _section(list(test), segments=1, file_per_process=False, random=False)
@@ -69,7 +86,7 @@ def _from_text(run: str, written: datetime) -> list[Summary]:
     began, summaries = _moment(facts["Began"]) if "Began" in facts else written, []
     for test in tests:
         table = test.partition("Summary of all tests")[0]
-        options, rows = _fields(table), _rows([line.split(None, _MOST_COLUMNS) for line in table.splitlines()], {})
+        options, rows = _fields(table), _rows(table)
         has_closed = table != test or re.search(r"(?m)^(Finished|Max (Write|Read)) *:", run)
         if not rows or not (has_closed or _is_whole(rows, options, command)):
             raise ValueError("IOR did not finish")
@@ -88,19 +105,20 @@ def _fields(text: str) -> dict[str, str]:
     """The first value of each name. Up to 3.1, the options have an equals sign in place of the colon."""
     fields: dict[str, str] = {}
     for line in text.splitlines():
-        if match := re.match(r"\s{0,8}([A-Za-z][A-Za-z ]{0,30})[:=](.*)", line):
+        if match := re.match(r"\s{0,8}([A-Za-z][A-Za-z \t]{0,30})[:=](.*)", line):
             fields.setdefault(match[1].strip(), match[2].strip())
     return fields
 
 
-def _rows(lines: list[list[str]], more_columns: dict[str, str]) -> list[Json]:
+def _rows(table: str) -> list[Json]:
     """Log lines may stand anywhere among them."""
-    columns, names, rows = _COLUMNS | more_columns, list[str](), []
-    for cells in lines:
+    names, rows = list[str](), []
+    for cells in (line.split(None, _MOST_COLUMNS) for line in table.splitlines()):
         if cells[:2] == ["access", "bw(MiB/s)"]:
             names = cells
         elif cells[:1] in (["write"], ["read"]) and len(cells) == len(names):
-            rows.append({"access": cells[0], **{key: float(cells[names.index(name)]) for name, key in columns.items()}})
+            figures = {key: printed_number(cells[names.index(name)]) for name, key in _COLUMNS.items()}
+            rows.append({"access": cells[0], **figures})
     return rows
 
 
@@ -153,7 +171,7 @@ def _ranks_and_hosts(options: Json) -> tuple[int, int]:
 
 
 def _section(rows: list[Json], segments: int, file_per_process: bool, random: bool) -> BandwidthSection:
-    transfer_bytes = round(rows[0]["xferKiB"] * KIB)
+    transfer_bytes = round(positive(rows[0]["xferKiB"]) * KIB)
     return BandwidthSection(
         name="bandwidth",
         block_bytes=round(rows[0]["blockKiB"] * KIB),
@@ -170,7 +188,7 @@ def _phase(rows: list[Json], transfer_bytes: int) -> BandwidthPhase | None:
     if not rows:
         return None
     # The time is printed with few digits, so the bytes are made to agree with the printed rate.
-    durations = [row["totalTime"] or _SHORTEST_SECONDS for row in rows]
+    durations = [positive(row["totalTime"] or _SHORTEST_SECONDS) for row in rows]
     spans = [
         TransferSpan(bytes=positive(row["bwMiB"]) * MIB * seconds, duration_seconds=seconds)
         for row, seconds in zip(rows, durations, strict=True)

@@ -5,7 +5,14 @@ import re
 from datetime import datetime
 
 from dlio_benchmark.config.peer_flags import MDTEST_VALUE_LETTERS, flags_in, peer_size
-from dlio_benchmark.results.foreign import peer_summary, refuse_failed_calls, settings_of_api, split_at, words_of
+from dlio_benchmark.results.foreign import (
+    peer_summary,
+    printed_number,
+    refuse_failed_calls,
+    settings_of_api,
+    split_at,
+    words_of,
+)
 from dlio_benchmark.results.schema.probes import MetadataSection, OperationPhase
 from dlio_benchmark.results.schema.summary import Summary, Tool
 
@@ -22,7 +29,7 @@ _COMPLAINT = re.compile(
 _TEST_START = re.compile(r"(?m)^(\d+) tasks, (\d+) ")
 _TABLE_START = re.compile(r"(?m)^SUMMARY(?! time).{0,40}\(of (\d+) iterations\)")
 _OPERATIONS = {"creation": "create", "stat": "stat", "read": "read", "removal": "remove"}
-_ROW = re.compile(rf"(?m)^[ \t]{{0,8}}(File|Directory) ({'|'.join(_OPERATIONS)})[ \t:]([ \t:\d.]+)$")
+_ROW = re.compile(rf"(?m)^[ \t]{{0,8}}(File|Directory) ({'|'.join(_OPERATIONS)})[ \t:]([ \t:\d.,]+)$")
 
 
 def translate(run: str, written: datetime) -> list[Summary]:
@@ -62,7 +69,9 @@ def _operations(test: str) -> dict[str, OperationPhase]:
         raise ValueError("mdtest printed times and no rates; add -P" if "SUMMARY" in test else "mdtest did not finish")
     operations = {}
     for kind, verb, cells in _ROW.findall(test[heading.end() :].partition("SUMMARY")[0]):
-        most, least, mean, deviation = map(float, cells.replace(":", " ").split()[-4:])  # after those of each rank
+        most, least, mean, deviation = map(
+            printed_number, cells.replace(":", " ").split()[-4:]
+        )  # after those of each rank
         if least > 0:
             operations[f"{kind.lower()}_{_OPERATIONS[verb]}"] = _samples(int(heading[1]), most, least, mean, deviation)
     return operations
