@@ -2,22 +2,25 @@
 
 A line's keys and value are read together as a sentence, so `read: 2 GB/s per host`, `read_per_host: 2 GB/s`
 and `- 2 GB/s read per host` are the same. It holds one quantity, and every other word must be known. The exact
-form gives the parts of such a sentence by name.
+form gives the parts of such a sentence by name. The sentences are not meant to grow: a refusal shows the exact form.
 """
 
 import contextlib
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from dlio_benchmark.config.load import closest
+from dlio_benchmark.config.peer_flags import peer_size
 from dlio_benchmark.config.yamlfile import read_yaml
 from dlio_benchmark.errors import InputError
-from dlio_benchmark.units import format_seconds, parse_seconds, size_unit
+from dlio_benchmark.results.schema.phases import Series
+from dlio_benchmark.results.schema.probes import BandwidthSection, MetadataSection
+from dlio_benchmark.units import format_seconds, format_size, parse_seconds, size_unit
 
 PERCENTILES = ("p50", "p90", "p99", "p99.9", "max")
 
@@ -82,7 +85,16 @@ _PRESETS = {
 }
 
 _COMMENTS = ("name", "title", "description", "notes")
-_EXACT_KEYS = ("metric", "statistic", "bound", "scope")
+_EXACT_KEYS = ("metric", "statistic", "bound", "scope", "transfer_size")
+_EXACT_FORM = (
+    "Correct it, or write it in the exact form, as in "
+    "`requirements: [{metric: large_reads.read, statistic: aggregate, bound: at least 2 GB/s, scope: host}]`"
+)
+
+# What a data sheet puts in a line's name:
+_SIZE_IN_NAME = re.compile(r"(?i)(?<![^\W_])(?<!\.)(\d{1,4} ?[km](?:i?b)?)(?![^\W_]| ?/)")
+_UNIT_IN_NAME = re.compile(r"[(\[] ?((?i:[kmgtp]?i?b[a-z]*(?:/s(?:ec)?)?)|[mu]s|%|(?<= .)s) ?[)\]]")
+_SINGLE = re.compile(rf"(?i)(?<![^\W_])single[ _-](?=(?:{'|'.join(sorted(_SHARERS - _PLURAL_SHARERS))})(?![^\W_]))")
 _PERIOD = re.compile(
     r"(?i)(?<![^\W_])(?:for|sustained over)[ _:]+([\d.]+ ?(?:s|sec|seconds?|m|min|mins|minutes?|h|hr|hours?|d|days?))\b"
 )
@@ -97,10 +109,18 @@ class Requirement:
     words: dict[str, str]  # by role
     statistic: str
     period_seconds: float = 0  # for which a rate must be sustained
+    transfer_bytes: int | None = None
 
     @property
     def is_upper_bound(self) -> bool:
         return self.measure == "seconds" or self.statistic == "variation"
+
+    def fits_size_of(self, series: Series) -> bool:
+        """A line that names a size is held only against transfers, or small files, of just that size."""
+        section = series.section
+        if isinstance(section, MetadataSection):
+            return self.transfer_bytes in (None, section.write_bytes)
+        return self.transfer_bytes in (None, section.transfer_bytes if isinstance(section, BandwidthSection) else None)
 
     def read_as(self, sample_name: str) -> str:
         """Its statistic, its bound and its scope, in full."""
@@ -119,7 +139,8 @@ class Requirement:
             what = self.statistic if self.measure == "percent" else f"{self.statistic} rate"
         period = f" over {format_seconds(self.period_seconds)}" if self.period_seconds else ""
         scope = f" per {self.words['per']}" if "per" in self.words and self.measure in ("bytes", "calls") else ""
-        return f"{what}{period}, {bound}{scope}"
+        size = f" in transfers of {format_size(self.transfer_bytes)}" if self.transfer_bytes else ""
+        return f"{what}{size}{period}, {bound}{scope}"
 
 
 @dataclass(frozen=True)
@@ -133,10 +154,15 @@ def read_spec(path: Path, probe_names: Collection[str]) -> Spec:
     for keys, value in _lines(document, ()):
         text = ": ".join([*keys, "" if value is None else str(value)])
         try:
-            text = _sentence_of(value) if isinstance(value, dict) else text
-            requirements.append(_parse(text, {*_PRESETS, *probe_names} - _MEANINGS.keys()))
+            if isinstance(value, dict):
+                text, size = _sentence_of(value), str(value.get("transfer_size") or "")
+                sentence, text = text, f"{size} {text}".strip()
+            else:
+                sentence, size = _from_data_sheet(text)
+            requirement = _parse(sentence, {*_PRESETS, *probe_names} - _MEANINGS.keys())
+            requirements.append(replace(requirement, text=text, transfer_bytes=peer_size(size) if size else None))
         except (ValueError, ArithmeticError) as error:
-            raise InputError(f"cannot read {text!r:.100}: {error}.", str(path)) from None
+            raise InputError(f"cannot read {text!r:.100}: {error}. {_EXACT_FORM}.", str(path)) from None
     if not requirements:
         raise InputError("holds no requirement. Write one such as `read: 2 GB/s per host`.", str(path))
     headings = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
@@ -157,12 +183,27 @@ def _lines(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
 
 def _sentence_of(entry: dict[str, Any]) -> str:
     if not {"metric", "bound"} <= entry.keys() <= {*_EXACT_KEYS, *_COMMENTS}:
-        raise ValueError("the exact form needs a metric and a bound, and may have a statistic and a scope")
+        raise ValueError(
+            "the exact form needs a metric and a bound, and may have a statistic, a scope and a transfer_size"
+        )
     if any(isinstance(entry.get(key), dict | list) for key in _EXACT_KEYS):
         raise ValueError("each part of the exact form is one value")
-    metric, statistic, bound, scope = (str(entry.get(key) or "") for key in _EXACT_KEYS)
+    metric, statistic, bound, scope, _ = (str(entry.get(key) or "") for key in _EXACT_KEYS)
     scope = "" if scope.lower() in ("", "job", "total") else f"per {scope.removeprefix('per').strip(' _')}"
     return f"{f'{metric} {statistic}'.strip()}: {f'{bound} {scope}'.strip()}"
+
+
+def _from_data_sheet(line: str) -> tuple[str, str]:
+    """The plain sentence, and the transfer size if the line's name gives one, as in `4K random read (IOPS): 5000`."""
+    name, colon, value = _SINGLE.sub("per ", line).rpartition(": ")
+    size = ""
+    if number := _QUANTITY.search(value):
+        # A size is a power of two, which tells it from a count such as 100K.
+        if (match := _SIZE_IN_NAME.search(name)) and peer_size(match[1]).bit_count() == 1:
+            name, size = f"{name[: match.start()]} {name[match.end() :]}", match[1]
+        if unit := _UNIT_IN_NAME.search(name):
+            name, value = name.replace(unit[0], " "), f"{value[: number.end(1)]} {unit[1]} {value[number.end(1) :]}"
+    return f"{name}{colon}{value}", size
 
 
 def _parse(text: str, probes: set[str]) -> Requirement:
@@ -295,6 +336,7 @@ def _unit(word: str, per_second: bool) -> tuple[str, tuple[str, float], str]:
         return "percent", ("%", 1), ""
     if word in _COUNTS:
         return "calls", (f"{word} a second", _COUNTS[word]), ""
+    word = re.sub(r"(?i)^([kmgtp]i?)bytes?$", r"\1B", word)
     if re.fullmatch(r"(?i)[kmgtp]?i?(b|bit|bits|bps)", word):
         if not re.fullmatch(r"[kKMGTP]?i?B(ps)?", word):
             raise ValueError(f"{word} could mean bits or bytes; write GB/s (10^9 bytes) or GiB/s (2^30)")

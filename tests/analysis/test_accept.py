@@ -66,6 +66,33 @@ def test_unclear_specs_are_refused(accept, peers, spec, words):
     accept(spec, peers).error(2, "spec.yaml", words)
 
 
+@pytest.mark.parametrize(
+    ("line", "read_as"),
+    [
+        ("1M sequential read: 3 GiB/s", "aggregate rate in transfers of 1 MiB, at least 3 GiB/s"),
+        ("read, 1 MiB (MB/s): 700", "aggregate rate in transfers of 1 MiB, at least 700 MB/s"),
+        ("- {metric: read, transfer_size: 1m, bound: 3 GB/s}", "aggregate rate in transfers of 1 MiB, at least 3 GB/s"),
+        ("throughput [GiB/s]: {read: at least 1.5 per host}", "aggregate rate, at least 1.5 GiB/s per host"),
+        ("read: 3 GBytes/sec", "aggregate rate, at least 3 GB/s"),
+        ("Single-client read: 2 GBps", "aggregate rate, at least 2 GB/s per host"),
+    ],
+)
+def test_a_data_sheets_wording_is_read(accept, peers, line, read_as):
+    (check,) = accept(line, peers).json["checks"]
+    assert check["passed"] and check["read_as"] == read_as
+
+
+@pytest.mark.xfail(strict=True, reason="acceptance._speaks_of must ask Requirement.fits_size_of")
+def test_a_line_with_a_size_is_held_against_no_other(accept, peers):
+    assert accept("4K read: 1 MB/s", peers).json["checks"][0]["measured"] is None
+
+
+@pytest.mark.parametrize("line", ["read (GB/s): 500 MB/s", "read (Gb/s): 5", "100K read: 5 GB/s", "read: up to 5 GB/s"])
+def test_a_refusal_shows_an_exact_form_that_works(accept, peers, line):
+    example = accept(line, peers).error(2, "exact form").split("`")[1]
+    assert accept(example, peers).json["checks"]
+
+
 def test_a_miss_and_a_line_with_no_measurement_fail(accept, peers):
     done = accept("read: 2.1 GiB/s per host\ncreate: 1M/s\np99: under 20 ms\nwrite: 1 GB/s", peers)
     assert [check["passed"] for check in done.json["checks"]] == [False, False, False, True]
