@@ -77,8 +77,11 @@ def read_yaml(path: Path) -> Any:
         documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        odd_space = re.search("[\t\xa0]", "".join(source.splitlines()[max(0, line - 1) : line + 1]))
+        near = "".join(source.splitlines()[max(0, line - 1) : line + 1])
+        odd_space = re.search("[\t\xa0]", near)
         remedy = "Use plain spaces, not tabs or no-break spaces." if odd_space else "Correct the YAML there."
+        if "```" in near:
+            remedy = "Remove the code fence (```) that was copied with it."
         problem = re.sub(r" '[^' ]{4,}'", "", str(error.problem))  # what it quotes may be a secret
         raise InputError(f"line {line + 1}: {problem}. {remedy}", str(path)) from None
     except (yaml.YAMLError, ValueError, KeyError):
