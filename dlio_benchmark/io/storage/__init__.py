@@ -1,7 +1,7 @@
 """Opening storage. `config/back_ends.py` names each back end's module, and only the one in use is imported.
 
 Such a module has `open_folder(settings, folder, activity, options)`, which resolves the folder, makes the back end's
-own checks and creates nothing. If it is set up by more than the settings, it also has `find_setup(settings)`.
+own checks and creates nothing. If it is set up by more than the settings, it also has `find_setup`.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from dlio_benchmark.notices import Notice
 
 
 class Setup(Protocol):
-    """What a back end takes from the environment. A launcher passes on only some variables, so rank 0's is shared."""
+    """What a back end finds out once. A launcher passes on only some variables, so rank 0's is shared."""
 
     @property
     def notices(self) -> list[Notice]: ...
@@ -31,7 +31,7 @@ class OpenOptions(NamedTuple):
 def find_setup(settings: StorageSettings, folder: str) -> Setup | None:
     """On rank 0, for every rank's `open_storage`."""
     find = getattr(_module_of(_settings_for(settings, folder)), "find_setup", None)
-    return find(settings) if find else None
+    return find(settings, folder) if find else None
 
 
 def open_storage(

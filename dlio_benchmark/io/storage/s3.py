@@ -8,7 +8,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -23,7 +23,23 @@ from dlio_benchmark.io.buffers import Buffer
 from dlio_benchmark.io.storage import OpenOptions
 from dlio_benchmark.io.storage.base import FileStatus, Reader, Storage, Traits, Upload, UploadPart, Writer
 from dlio_benchmark.io.storage.oserrors import wrong_length
-from dlio_benchmark.io.storage.s3_client import Client, Endpoints, ShortBody, asks_to_slow_down, find_endpoints
+from dlio_benchmark.io.storage.s3_bucket import (
+    OWN_MARK,
+    BucketRules,
+    Checksums,
+    Versions,
+    ask_for_rules,
+    listable_prefix,
+)
+from dlio_benchmark.io.storage.s3_client import (
+    Client,
+    Endpoints,
+    ShortBody,
+    asks_to_slow_down,
+    expects_tls,
+    find_endpoints,
+)
+from dlio_benchmark.notices import Notice
 from dlio_benchmark.terminal import tell
 from dlio_benchmark.units import MIB
 
@@ -70,18 +86,31 @@ def resolve(root: str, folder: str) -> Location:
     return Location(parts[0], "/".join(parts[1:]))
 
 
-def find_setup(settings: StorageSettings) -> Endpoints:
-    return find_endpoints(settings)
+@dataclass(frozen=True)
+class _Setup:
+    endpoints: Endpoints
+    rules: BucketRules
+
+    @property
+    def notices(self) -> list[Notice]:
+        return self.endpoints.notices + self.rules.notices
+
+
+def find_setup(settings: StorageSettings, folder: str) -> _Setup:
+    location, endpoints = resolve(settings.storage_root, folder), find_endpoints(settings)
+    client = Client(settings, endpoints.of_rank(0), Activity(), _FIRST_CONTACT_SECONDS)
+    _tell_once(endpoints.describe(client.endpoint))
+    return _Setup(endpoints, ask_for_rules(client, location.bucket))
 
 
 def open_folder(settings: StorageSettings, folder: str, activity: Activity, options: OpenOptions) -> Storage:
-    location, endpoints = resolve(settings.storage_root, folder), find_endpoints(settings)
-    if isinstance(options.setup, Endpoints):
-        endpoints = endpoints.or_stronger(options.setup)
+    location, endpoints, rules = resolve(settings.storage_root, folder), find_endpoints(settings), BucketRules()
+    if isinstance(options.setup, _Setup):
+        endpoints, rules = endpoints.or_stronger(options.setup.endpoints), options.setup.rules
     else:  # no job is there to put these in a result
         for notice in endpoints.notices:
             _tell_once(f"warning [{notice.code}]: {notice.message}")
-    return S3Storage(settings, location, activity, options.rank, endpoints)
+    return S3Storage(settings, location, activity, options.rank, endpoints, rules)
 
 
 class _Body(io.RawIOBase):
@@ -107,8 +136,10 @@ class _Body(io.RawIOBase):
 class _ObjectWriter(Writer):
     """Each write is one part, and all but the last are `part_bytes` long. A lone short one is a plain PUT."""
 
-    def __init__(self, client: Client, place: dict[str, str], url: str, part_bytes: int, activity: Activity) -> None:
-        self._client, self._place, self._url = client, place, url
+    def __init__(
+        self, client: Client, place: dict[str, str], url: str, part_bytes: int, activity: Activity, checksums: Checksums
+    ) -> None:
+        self._client, self._place, self._url, self._checksums = client, place, url, checksums
         self._part_bytes, self._activity = part_bytes, activity
         self._lock = threading.Lock()
         self._upload_id: str | None = None
@@ -118,18 +149,17 @@ class _ObjectWriter(Writer):
         self._created_at = time.monotonic()
 
     def write_at(self, offset: int, data: Buffer) -> None:
-        api, call, number = self._client.api, self._client.call, offset // self._part_bytes + 1
+        if not len(data):  # the commit stores an empty object, and twice would leave a version behind
+            return
+        api, number = self._client.api, offset // self._part_bytes + 1
         if number > _MOST_PARTS:
             raise StorageError(f"an object has at most {_MOST_PARTS:,} parts. Raise streaming.chunk_size.", self._url)
         if offset == 0 and len(data) < self._part_bytes:
             self._activity.before_change()
-            call("PUT", self._url, lambda: api.put_object(**self._place, Body=_Body(data, self._activity)))
+            self._send("PUT", partial(api.put_object, Metadata=OWN_MARK), data)
         else:
-            part = {**self._place, "UploadId": self._start(), "PartNumber": number}
-            verb = f"upload of the part at offset {offset}"
-            self._parts[number] = call(
-                verb, self._url, lambda: api.upload_part(**part, Body=_Body(data, self._activity))
-            )["ETag"]
+            request = partial(api.upload_part, UploadId=self._start(), PartNumber=number)
+            self._parts[number] = self._send(f"upload of the part at offset {offset}", request, data)["ETag"]
         with self._lock:
             self._written_bytes += len(data)
 
@@ -145,7 +175,8 @@ class _ObjectWriter(Writer):
                 answer = call("completing the upload", self._url, lambda: api.complete_multipart_upload(**upload))
                 own_tag = answer.get("ETag")
         elif not self._written_bytes:
-            call("PUT", self._url, lambda: api.put_object(**self._place, Body=b""))
+            request = partial(api.put_object, **self._place, Body=b"", Metadata=OWN_MARK)
+            call("PUT", self._url, partial(self._checksums.send, request, b""))
         head = call("HEAD", self._url, lambda: api.head_object(**self._place))
         if head["ContentLength"] != self._written_bytes:
             if own_tag and own_tag == head.get("ETag"):  # or else another client may have put it there since
@@ -168,6 +199,12 @@ class _ObjectWriter(Writer):
                 self._abort_orphans()
             self._forget()
 
+    def _send(self, verb: str, request: Callable[..., Any], data: Buffer) -> Any:
+        def attempt(**checksum: str) -> Any:
+            return request(**self._place, **checksum, Body=_Body(data, self._activity))
+
+        return self._client.call(verb, self._url, partial(self._checksums.send, attempt, data.data))
+
     def _start(self) -> str:
         with self._lock:
             self._activity.advance()  # nothing may be started once the job is ending
@@ -184,7 +221,7 @@ class _ObjectWriter(Writer):
                     self._abort_orphans()
             had_orphans, self._may_have_orphans = self._may_have_orphans, True
             try:
-                upload_id: str = self._client.api.create_multipart_upload(**self._place)["UploadId"]
+                upload_id: str = self._client.api.create_multipart_upload(**self._place, Metadata=OWN_MARK)["UploadId"]
             except Exception as error:
                 self._may_have_orphans = had_orphans or not asks_to_slow_down(error)
                 raise
@@ -201,7 +238,9 @@ class _ObjectWriter(Writer):
         page = client.call(
             "listing the open uploads",
             self._url,
-            lambda: client.api.list_multipart_uploads(Bucket=place["Bucket"], Prefix=place["Key"]),
+            lambda: client.api.list_multipart_uploads(
+                Bucket=place["Bucket"], Prefix=listable_prefix(place["Bucket"], place["Key"])
+            ),
             cancellable=False,
         )
         date = page["ResponseMetadata"]["HTTPHeaders"].get("date")
@@ -295,13 +334,21 @@ class S3Storage(Storage):
     )
 
     def __init__(
-        self, settings: StorageSettings, location: Location, activity: Activity, rank: int, endpoints: Endpoints
+        self,
+        settings: StorageSettings,
+        location: Location,
+        activity: Activity,
+        rank: int,
+        endpoints: Endpoints,
+        rules: BucketRules,
     ) -> None:
         self._location, self._activity = location, activity
         self._client = Client(settings, endpoints.of_rank(rank), activity)
         if rank == 0:
             _tell_once(endpoints.describe(self._client.endpoint))
         self._api, self._call = self._client.api, self._client.call
+        self._checksums = Checksums(rules)
+        self._versions = Versions(rules, _tell_once if rank == 0 else lambda _: None)
         self._check_access(Client(settings, endpoints.of_rank(rank), activity, _FIRST_CONTACT_SECONDS))
 
     def locate(self, key: str = "") -> str:
@@ -315,7 +362,9 @@ class S3Storage(Storage):
         return self.create_whole(key, chunk_bytes)
 
     def create_whole(self, key: str, chunk_bytes: int) -> Writer:
-        return _ObjectWriter(self._client, self._place(key), self.locate(key), chunk_bytes, self._activity)
+        return _ObjectWriter(
+            self._client, self._place(key), self.locate(key), chunk_bytes, self._activity, self._checksums
+        )
 
     def open(self, key: str, size_bytes: int | None = None, cold: bool = False) -> Reader:
         found_bytes = self._head(key).size_bytes
@@ -330,7 +379,8 @@ class S3Storage(Storage):
 
     def list(self, folder: str = "", prefix: str = "") -> Iterator[str]:
         above = f"{self._location.object_key(folder)}/".lstrip("/")
-        request: dict[str, Any] = {"Bucket": self._location.bucket, "Prefix": above + prefix, "Delimiter": "/"}
+        bucket, start = self._location.bucket, above + prefix
+        request: dict[str, Any] = {"Bucket": bucket, "Prefix": listable_prefix(bucket, start), "Delimiter": "/"}
         while True:
             page = self._call("listing", self.locate(folder), partial(self._api.list_objects_v2, **request))
             if "IsTruncated" not in page:
@@ -338,20 +388,31 @@ class S3Storage(Storage):
             keys = [entry["Key"] for entry in page.get("Contents", [])] + [
                 entry["Prefix"] for entry in page.get("CommonPrefixes", [])
             ]
-            yield from filter(None, (key.removeprefix(above).rstrip("/") for key in keys))
+            yield from filter(None, (key.removeprefix(above).rstrip("/") for key in keys if key.startswith(start)))
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
             self._activity.advance()
 
     def remove(self, key: str) -> None:
+        place, url = self._place(key), self.locate(key)
+        version = self._versions.own_version(self._client, place, url)
         self._activity.before_change()
         with contextlib.suppress(MissingError):
-            self._call("DELETE", self.locate(key), lambda: self._api.delete_object(**self._place(key)))
+            answer = self._call("DELETE", url, lambda: self._api.delete_object(**place))
+            self._versions.erase(self._client, place, url, version)
+            self._versions.erase_lone_marker(self._client, place, url, answer)
 
     def put(self, key: str, content: bytes, durable: bool) -> None:
+        place, url = self._place(key), self.locate(key)
+        replaced = self._versions.own_version(self._client, place, url)
+        self.add(key, content)
+        self._versions.erase(self._client, place, url, replaced)
+
+    def add(self, key: str, content: bytes) -> None:
         self._activity.before_change()
-        self._call("PUT", self.locate(key), lambda: self._api.put_object(**self._place(key), Body=content))
+        request = partial(self._api.put_object, **self._place(key), Body=content, Metadata=OWN_MARK)
+        self._call("PUT", self.locate(key), partial(self._checksums.send, request, content))
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         def fetch() -> bytes:
@@ -412,5 +473,8 @@ class S3Storage(Storage):
         except MissingError:
             return
         except StorageError as error:
+            if expects_tls(client.endpoint):
+                message = f"{client.endpoint} expects TLS, and was sent plain HTTP. Write the endpoint with https://."
+                raise InputError(message, error.file) from None
             raise InputError(error.message, error.file) from None
         raise InputError(f"{client.endpoint} does not answer as S3 does. Correct the endpoint.", self.locate())

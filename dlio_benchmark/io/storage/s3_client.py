@@ -9,11 +9,14 @@ import math
 import os
 import random
 import re
+import socket
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import botocore.config
 import botocore.exceptions as failures
@@ -36,6 +39,7 @@ _FIRST_PAUSE_SECONDS = 0.05
 _MOST_DOUBLINGS = 6
 _NAP_SECONDS = 0.1
 _CONNECT_SECONDS = 3
+_HANDSHAKE_SECONDS = 1
 _READ_SECONDS = 120
 
 _MISSING = ("NoSuchKey", "NoSuchUpload")
@@ -49,6 +53,7 @@ _BROKEN = (
     http.client.HTTPException,
     OSError,
 )
+_NO_TLS = re.compile("(?i)wrong.version.number|record.layer.failure")  # OpenSSL's words for a plain answer
 _REFUSALS = {
     "NoSuchBucket": "there is no such bucket. Create it, or correct its name.",
     "InvalidAccessKeyId": "the store does not know this access key. Correct AWS_ACCESS_KEY_ID on every host.",
@@ -159,6 +164,20 @@ def asks_to_slow_down(error: BaseException) -> bool:
     return status in (429, 503) or code in _SLOW_DOWN
 
 
+def expects_tls(endpoint: str) -> bool:
+    """Whether a plain endpoint answers a TLS handshake. To plain HTTP, such a port only hangs up or says 400."""
+    url, context = urlsplit(endpoint), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # nothing is sent over it
+    if url.scheme != "http":
+        return False
+    try:
+        with socket.create_connection((url.hostname, url.port or 80), _HANDSHAKE_SECONDS) as plain:
+            context.wrap_socket(plain, server_hostname=url.hostname).close()
+    except (OSError, ValueError) as error:
+        return "ALERT" in str(error)  # TLS's own refusal
+    return True
+
+
 def _check_settings(given: dict[str, Any]) -> None:
     """Mistakes that would otherwise look like a broken connection."""
     for name in ("access_key_id", "secret_access_key", "session_token"):
@@ -249,6 +268,9 @@ class Client:
                     raise StorageError(
                         f"{verb} failed: the certificate of {self.endpoint} is not trusted. Set AWS_CA_BUNDLE.", url
                     ) from None
+                if isinstance(error, failures.SSLError) and _NO_TLS.search(str(error)):
+                    advice = "Write it with http://, or give the TLS port."
+                    raise StorageError(f"{verb} failed: {self.endpoint} does not speak TLS. {advice}", url) from None
                 reason = f"the endpoint {self.endpoint} cannot be reached, or broke off ({type(error).__name__})"
             except failures.BotoCoreError as error:
                 raise StorageError(f"{verb} failed: {error}. Check the S3 settings.", url) from None
