@@ -46,6 +46,8 @@ REFERENCE_TEXT = Limit(64 * KIB, "of text through ${...} references", _FEWER_REF
 SWEEP_RUNS = Limit(1000, "runs in a sweep", _SPLIT_SWEEP)
 SWEEP_REPEATS = Limit(10_000, "runs in a sweep, with run.repeat", _SPLIT_SWEEP)
 SWEEP_TEXT = Limit(32 * MIB, "of settings over all the runs of a sweep", _SPLIT_SWEEP)
+IOR_SCRIPT_BYTES = Limit(MIB, "of script", _WRONG_FILE)
+IOR_TESTS = Limit(1000, "tests in one job", "Split it into several jobs.")
 ENDPOINT_FILE_BYTES = Limit(MIB, "of endpoints", _WRONG_FILE)
 
 RESULT_BYTES = Limit(64 * MIB, "of JSON", _WRONG_FILE)

@@ -278,6 +278,7 @@ class BandwidthSettings:
     file_per_process: Flag = True
     random: Flag = False
     fsync: Flag = True
+    fsync_each_write: Flag = False
     direct: Flag = False
     queue_depth: Annotated[int, whole(1, 1024)] = 1
     queue_batch: Annotated[int | None, whole(1, 1024)] = None
@@ -312,6 +313,7 @@ class MetadataSettings:
     directory_per_rank: Flag = False
     depth: Annotated[int, whole(0, 100)] = 0
     branching: Annotated[int, whole(1, 10**6)] = 1
+    trees: Annotated[int, whole(1, 10**7)] = 1
     write_size: Annotated[int, size(0, 64 * MIB)] = 0
     read_size: Annotated[int, size(0, 64 * MIB)] = 0
     fsync: Flag = True

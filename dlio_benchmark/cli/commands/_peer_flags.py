@@ -1,18 +1,20 @@
 """What `dlio ior` and `dlio mdtest` share: reading flags as the originals do, and starting the job."""
 
 import argparse
+import contextlib
 import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dlio_benchmark.cli.program import flag_type, output_text
 from dlio_benchmark.config.load import load_settings
 from dlio_benchmark.config.peer_flags import flags_in, peer_size
+from dlio_benchmark.config.schema import BandwidthSettings, MetadataSettings, Settings
 from dlio_benchmark.config.secrets import redact_arguments
 from dlio_benchmark.errors import EXIT_OK, InputError
 from dlio_benchmark.notices import Notice
@@ -35,14 +37,18 @@ def note_no_effect(arguments: argparse.Namespace, flag: str, reason: str) -> Non
     arguments.notices = [*arguments.notices, Notice("ignored_key", f"{flag} has no effect: {reason}.")]
 
 
-def add_without_effect(parser: argparse.ArgumentParser, flags: Sequence[str], reason: str) -> None:
-    """A flag with a value, which is accepted and then named in a warning."""
+def add_without_effect(
+    parser: argparse.ArgumentParser, flags: Sequence[str], reason: str, has_value: bool = True
+) -> None:
+    """A flag which is accepted and then named in a warning."""
 
     class Noting(argparse.Action):
         def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: Any = None) -> None:
             note_no_effect(namespace, flag, reason)
 
-    parser.add_argument(*flags, action=Noting, metavar="VALUE", help=f"no effect: {reason}")
+    parser.add_argument(
+        *flags, action=Noting, nargs=None if has_value else 0, metavar="VALUE", help=f"no effect: {reason}"
+    )
 
 
 def add_printing_flags(parser: argparse.ArgumentParser, switches: Sequence[str], with_value: Sequence[str]) -> None:
@@ -64,54 +70,77 @@ def configure_shared(parser: argparse.ArgumentParser, apis: Sequence[str] = ("PO
     parser.add_argument("-a", dest="api", default="POSIX", type=str.upper, choices=apis, help="the API")
     parser.add_argument("-i", dest="iterations", default=1, metavar="N", help="iterations")
     add_without_effect(parser, ["-G"], FRESH_DATA)
+    parser.add_argument("--warningAsErrors", action="store_true", help="end the job if a call fails, as is always done")
     parser.add_argument(
         "--results", type=output_text, metavar="FOLDER", help="where summary.json goes (hydra_log/TOOL/DATE-TIME)"
     )
     parser.add_argument("--stall-timeout", metavar="TIME", help="end the job after this long without progress (300 s)")
 
 
-def launch(
-    tool: str, kind: str, workload: dict[str, Any], arguments: argparse.Namespace, rank_counts: range | None = None
-) -> int:
-    """With `rank_counts` it runs on the first so many ranks, once for each count."""
-    from dlio_benchmark.runtime.request import Request
-    from dlio_benchmark.workloads.runner import run_job
+@dataclass(frozen=True)
+class PeerTest:
+    """One of the runs that a command line asks for."""
 
+    settings: Settings
+    probe: BandwidthSettings | MetadataSettings
+    notices: list[Notice]
+    ranks: int | None = None  # if only the first so many take part
+    is_of_sweep: bool = False  # over the count of ranks
+
+
+def make_test(tool: str, kind: str, workload: dict[str, Any], arguments: argparse.Namespace) -> PeerTest:
     workload[kind]["iterations"] = arguments.iterations
     workload["run"] |= {"probes": [kind], "stall_timeout": arguments.stall_timeout}
     settings, _ = load_settings(workload | {"model": {"name": tool}})
-    command, probes = shlex.join(["dlio", *redact_arguments(sys.argv[1:])]), [getattr(settings, kind)]
+    return PeerTest(settings, getattr(settings, kind), arguments.notices)
 
-    def read() -> Request:
-        folder = os.path.abspath(arguments.results or f"hydra_log/{tool}/{time.strftime('%Y-%m-%d-%H-%M-%S')}")
-        notices = arguments.notices
-        return Request(settings, command, folder, notices, probes=probes, folder_is_default=not arguments.results)
+
+def launch(
+    tool: str, arguments: argparse.Namespace, tests_for: Callable[[int], list[PeerTest]], may_narrow: bool = False
+) -> int:
+    """Rank 0 calls `tests_for` with the job's size. With `may_narrow`, a test may be for fewer ranks."""
+    from dlio_benchmark.workloads.runner import run_job
 
     def job(runner: "Runner") -> int:
-        if rank_counts:
-            runner.group.allow_narrowing()
-        request = runner.group.from_root(read)
-        runner.check([request])
-        if rank_counts:
-            _run_on_each_count(runner, request, rank_counts)
-        else:
-            runner.run(request)
+        group = runner.group
+        if may_narrow:
+            group.allow_narrowing()
+        runs = group.from_root(lambda: _runs(tool, arguments, tests_for(group.size), group.size))
+        runner.check([request for _, request in runs])
+        for _, request in runs[1:]:  # so that a script is not refused halfway
+            runner.check_result_folder(request)
+        for ranks, request in runs:
+            if group.rank < ranks:
+                with group.narrowed(ranks) if may_narrow else contextlib.nullcontext():
+                    runner.run(request)
+            if may_narrow:
+                group.broadcast(None)
         return EXIT_OK
 
     return run_job("dlio", job)
 
 
-def _run_on_each_count(runner: "Runner", request: "Request", rank_counts: range) -> None:
+def _runs(tool: str, arguments: argparse.Namespace, tests: list[PeerTest], ranks: int) -> "list[tuple[int, Request]]":
+    """Each with its count of ranks. Several get numbered result folders."""
     from dlio_benchmark.analysis.sweeps import RANKS
     from dlio_benchmark.results.schema.summary import Sweep
+    from dlio_benchmark.runtime.request import Request
 
-    group = runner.group
-    if rank_counts.start > group.size:
-        raise InputError(f"-f {rank_counts.start} is more than the job's {group.size} ranks. Lower it.")
-    sweep_id = group.broadcast(os.urandom(8).hex())
-    for number, ranks in enumerate(range(rank_counts.start, min(rank_counts.stop, group.size + 1), rank_counts.step)):
-        if group.rank < ranks:
-            folder, sweep = os.path.join(request.result_folder, str(ranks)), Sweep(sweep_id, number, {RANKS: ranks})
-            with group.narrowed(ranks):
-                runner.run(replace(request, result_folder=folder, sweep=sweep))
-        group.broadcast(None)
+    command, sweep_id, runs = shlex.join(["dlio", *redact_arguments(sys.argv[1:])]), os.urandom(8).hex(), []
+    top = os.path.abspath(arguments.results or f"hydra_log/{tool}/{time.strftime('%Y-%m-%d-%H-%M-%S')}")
+    for number, test in enumerate(tests):
+        own_ranks, notices = min(test.ranks or ranks, ranks), test.notices
+        if own_ranks < (test.ranks or 0):
+            finding = f"-N {test.ranks} (numTasks) has no effect: the job has only {ranks}, which all ran, as in IOR."
+            notices = [*notices, Notice("ignored_key", finding, "Start that many ranks, or leave it out.")]
+        request = Request(
+            test.settings, command, top, notices, probes=[test.probe], folder_is_default=not arguments.results
+        )
+        if test.is_of_sweep:
+            request = replace(
+                request, result_folder=f"{top}/{own_ranks}", sweep=Sweep(sweep_id, number, {RANKS: own_ranks})
+            )
+        elif len(tests) > 1:
+            request = replace(request, result_folder=f"{top}/{number + 1}")
+        runs.append((own_ranks, request))
+    return runs

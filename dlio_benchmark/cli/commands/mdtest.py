@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 
 from dlio_benchmark.cli.commands._peer_flags import (
     FRESH_DATA,
+    PeerTest,
     add_printing_flags,
     add_without_effect,
     configure_shared,
     launch,
+    make_test,
     note_no_effect,
     size,
     spelt_out,
@@ -47,7 +50,9 @@ def words_for_argparse(words: list[str]) -> list[str]:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-d", dest="folder", default="out", metavar="DIR", help="where to work")
     parser.add_argument("-n", dest="items", type=size, metavar="N", help="files and directories for each rank")
-    parser.add_argument("-I", dest="items_per_folder", type=size, metavar="N", help="or so many in each folder")
+    parser.add_argument(
+        "-I", dest="items_per_folder", type=size, metavar="N", help="or so many in each folder; with -n, in n/I trees"
+    )
     for flag, phase in _PHASES.items():
         parser.add_argument(
             flag, dest=phase, action="store_true", help=f"{phase}; with no such flag, all four are done"
@@ -79,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"-d {arguments.folder} must name one directory. Lists with @ are not supported.")
     keys = [key for key, _ in _SWITCHES.values()] + [key for key, _, _ in _VALUES.values()]
     metadata = {key: getattr(arguments, key) for key in keys}
-    metadata |= {"items": _items(arguments), "list": False, "rank_shift": False, "stride_by_host": True}
+    metadata |= _items_and_trees(arguments) | {"list": False, "rank_shift": False, "stride_by_host": True}
     for choices in (list(_PHASES.values()), ["files", "directories"]):
         chosen = {name: getattr(arguments, name) for name in choices}
         metadata |= chosen if any(chosen.values()) else dict.fromkeys(choices, True)
@@ -89,17 +94,31 @@ def run(arguments: argparse.Namespace) -> int:
     elif rank_counts is not None and not rank_counts:
         raise InputError(f"-f {arguments.first} is more than -l {arguments.last}. Change one.")
     workload = {"metadata": metadata, "run": {"folder": arguments.folder}}
-    return launch("mdtest", "metadata", workload, arguments, rank_counts)
+    test = make_test("mdtest", "metadata", workload, arguments)
+    if not rank_counts:
+        return launch("mdtest", arguments, lambda _: [test])
+
+    def on_each_count(job_ranks: int) -> list[PeerTest]:
+        if not (counts := range(rank_counts.start, min(rank_counts.stop, job_ranks + 1), rank_counts.step)):
+            raise InputError(f"-f {rank_counts.start} is more than the job's {job_ranks} ranks. Lower it.")
+        return [replace(test, ranks=ranks, is_of_sweep=True) for ranks in counts]
+
+    return launch("mdtest", arguments, on_each_count, may_narrow=True)
 
 
-def _items(arguments: argparse.Namespace) -> int:
-    items: int | None = arguments.items
-    if not arguments.items_per_folder:
+def _items_and_trees(arguments: argparse.Namespace) -> dict[str, int]:
+    """Given both -n and -I, mdtest makes n / I trees, with I items in every folder of each."""
+    items, each = arguments.items, arguments.items_per_folder
+    if not each:
         if items is None:
             raise InputError("give the number of items for each rank, with -n or -I.")
-        return items
+        return {"items": items}
     levels = [(arguments.branching or 1) ** level for level in range((arguments.depth or 0) + 1)]
-    in_tree: int = arguments.items_per_folder * (levels[-1] if arguments.leaves_only else sum(levels))
-    if items and items != in_tree:
-        raise InputError("-n together with -I, for several trees in turn, is not supported. Give one of them.")
-    return in_tree
+    in_tree = each * (levels[-1] if arguments.leaves_only else sum(levels))
+    if not items or (arguments.directory_per_rank and items == in_tree):
+        return {"items": in_tree}
+    if arguments.directory_per_rank:
+        raise InputError("with -u, mdtest takes -n or -I, and not both. Leave one out.")
+    if items % each:
+        raise InputError(f"-n {items} must be a multiple of -I {each}, as in mdtest. Change one.")
+    return {"items": items // each * in_tree, "trees": items // each}

@@ -14,7 +14,7 @@ from dlio_benchmark.io.payload import Payload, Recipe
 from dlio_benchmark.io.storage.base import MountAbilities
 from dlio_benchmark.io.storage.oserrors import NO_ROOM, explained
 
-# Less would work on some devices, but most file systems then take a slow path.
+# Less works on many mounts, but most then take a slow path. So it is used only for a transfer size that needs it.
 LEAST_ALIGNMENT = max(4096, mmap.PAGESIZE)
 
 TRIAL_NAME = re.compile(r"\.dlio-trial-[0-9a-f]{32}(-renamed)?")
@@ -48,7 +48,7 @@ def refusal_of_direct_io(path: str) -> StorageError:
 
 def find_alignment(path: str, flags: int) -> int:
     """The smallest transfer that O_DIRECT takes on this file, which the flags open for reading or for writing."""
-    (block,) = allocate(1, MOST_ALIGNMENT)
+    (block,) = allocate(1, 2 * MOST_ALIGNMENT)
     call = os.pwritev if flags & os.O_WRONLY else os.preadv
     with explained("O_DIRECT", path):
         try:
@@ -58,10 +58,10 @@ def find_alignment(path: str, flags: int) -> int:
                 raise refusal_of_direct_io(path) from error
             raise
         try:
-            alignment = LEAST_ALIGNMENT
+            alignment = 1
             while alignment <= MOST_ALIGNMENT:
                 try:
-                    call(fd, [block[:alignment].data], 0)
+                    call(fd, [block[alignment : 2 * alignment].data], 0)  # its address is no better aligned
                     return alignment
                 except OSError as error:
                     if error.errno != errno.EINVAL:

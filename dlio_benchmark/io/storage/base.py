@@ -25,6 +25,7 @@ class Traits:
     least_threads: int  # calls to keep in flight, however few CPUs there are
     most_threads: int
     alignment: int = 1  # of offsets and buffer addresses
+    least_alignment: int = 1  # that the mount takes, if more slowly
     keeps_data: bool = True
     client_cache: bool = True
     is_file_system: bool = False  # then `locate` gives paths, on which system calls work
@@ -111,6 +112,10 @@ class Writer(Protocol):
     def write_at(self, offset: int, data: Buffer) -> None:
         """Write all of `data`. Several threads may call this at once."""
 
+    def sync(self) -> None:
+        """Make what was written so far durable, and stay open. Only a file can do that."""
+        return
+
     def write_each(self, offsets: list[int], slots: Slots) -> list[float]:
         """Write slot i at offset i, one call after another. Returns the time at which each ended."""
         return ends_of(map(self.write_at, offsets, slots.pieces))
@@ -168,6 +173,9 @@ class OptionalOperations:
 
     def try_reading(self, key: str) -> None:
         """For a job that may not write: adapt to what reading this file needs."""
+
+    def use_least_alignment(self) -> None:
+        """From now on, pass smaller transfers to the mount as they are."""
 
     def free_space(self) -> Space:
         return Space()

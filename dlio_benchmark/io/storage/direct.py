@@ -105,6 +105,9 @@ class DirectStorage(PosixStorage):
         if self.size(key):
             self._align_to(find_alignment(self.locate(key), os.O_RDONLY))
 
+    def use_least_alignment(self) -> None:
+        self.traits = replace(self.traits, alignment=self.traits.least_alignment)
+
     def create(self, key: str, size_bytes: int, chunk_bytes: int) -> Writer:
         path = self.locate(key)
         fd = self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -126,7 +129,8 @@ class DirectStorage(PosixStorage):
         return super().describe() | {"io_mode": "direct"}
 
     def _align_to(self, alignment: int) -> None:
-        self.traits = replace(self.traits, alignment=max(self.traits.alignment, alignment))
+        least = max(self.traits.least_alignment, alignment)
+        self.traits = replace(self.traits, alignment=max(self.traits.alignment, least), least_alignment=least)
 
     def _open(self, path: str, flags: int) -> int:
         try:

@@ -67,10 +67,13 @@ class FileWriter(Writer):
             ends += ends_of(map(self.write_at, offsets[len(ends) :], slots.pieces[len(ends) :]))
         return ends
 
+    def sync(self) -> None:
+        with explained("fsync", self._path):
+            os.fsync(self._fd)
+
     def commit(self, durable: bool) -> None:
         if durable:
-            with explained("fsync", self._path):
-                os.fsync(self._fd)
+            self.sync()
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1  # the descriptor is gone even if close fails

@@ -87,6 +87,8 @@ def make_pattern(options: BandwidthSettings, ranks: int, scale: float) -> Patter
         raise InputError(
             "bandwidth.background_writes goes with reads alone. Set bandwidth.write=false and prepare=true."
         )
+    if options.fsync_each_write and options.queue_depth > 1:
+        raise InputError("an fsync after each write (-Y) leaves no queue. Set the queue's depth to 1, or leave it out.")
     if (options.queue_batch or 1) > options.queue_depth > 1:
         raise InputError(
             f"a batch of {options.queue_batch} does not fit in a queue of {options.queue_depth}. "

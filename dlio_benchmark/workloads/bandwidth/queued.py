@@ -13,7 +13,7 @@ from dlio_benchmark.activity import Activity
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.io import buffers
 from dlio_benchmark.io.buffers import Buffer, round_up
-from dlio_benchmark.io.payload import Payload, sector_words_in
+from dlio_benchmark.io.payload import BLOCK_BYTES, Payload, sector_words_in
 from dlio_benchmark.io.storage.base import Reader, Traits, Writer
 from dlio_benchmark.io.storage.oserrors import explained, translate
 from dlio_benchmark.io.streaming import Tuning
@@ -75,7 +75,6 @@ class QueuedTransferrer(Transferrer):
         memory = buffers.allocate(2 if shape.is_small else 1, shape.slots * shape.transfer_bytes)
         self._slots = memory[0].reshape(shape.slots, -1)
         self._spare = memory[-1].reshape(shape.slots, -1)  # only for small transfers
-        self._found_words = sector_words_in(memory[0]).reshape(shape.slots, -1)
         self._offsets, self._stream_offsets = np.zeros((2, shape.slots), np.int64)  # by slot
         try:
             self._queue = ENGINES[engine](self._slots, shape.depth, shape.group)
@@ -104,11 +103,12 @@ class QueuedTransferrer(Transferrer):
             return self._run(self._batches(transfers, work), fill, finish, work, watch)
 
     def read(self, reader: Reader, path: str, transfers: RankTransfers, work: WorkRange, watch: Stopwatch) -> int:
-        payload, every_byte, is_small = transfers.payload, transfers.every_byte, self._shape.is_small
+        payload, is_small, step = transfers.payload, self._shape.is_small, self._transfer_bytes
+        every_byte = transfers.every_byte or step % BLOCK_BYTES != 0  # the sampled words are known by whole blocks
         by_words = bool(payload) and not every_byte and (is_small or transfers.is_scattered)
         by_copy = bool(payload) and every_byte and is_small and not transfers.is_scattered
-        found = self._slots.view(np.uint64) if by_copy else self._found_words
-        wanted = self._spare.view(np.uint64) if by_copy else np.empty(found.shape, np.uint64)
+        found = sector_words_in(self._slots.reshape(-1)).reshape(len(self._slots), -1) if by_words else self._slots
+        wanted = np.empty(found.shape, np.uint64) if by_words else self._spare
 
         def expect(slots: Indices, batch: TransferPlan) -> None:
             if by_words:

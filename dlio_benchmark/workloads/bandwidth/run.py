@@ -32,6 +32,7 @@ from dlio_benchmark.workloads.bandwidth.pattern import BandwidthManifest, Patter
 from dlio_benchmark.workloads.bandwidth.queued import THREADS, QueuedTransferrer, QueueShape, choose_engine
 from dlio_benchmark.workloads.bandwidth.transfers import (
     RankTransfers,
+    SyncingWriter,
     ThreadedTransferrer,
     Transferrer,
     thread_tuning,
@@ -45,6 +46,7 @@ class BandwidthProbe:
 
     def __init__(self, context: RunContext, options: BandwidthSettings, share: float) -> None:
         """`share` is its part of a soak's duration."""
+        options = replace(options, fsync=options.fsync or options.fsync_each_write)
         self._context, self._options = context, options
         self._iterations = replace(context.iterations(options.iterations, share), limit_seconds=options.time_limit)
         self._status, self._rank_table = StatusFile(context, options.status_file), RankTable(context, options.rank_file)
@@ -130,8 +132,15 @@ class BandwidthProbe:
     def _plan_transfers(self) -> None:
         """A collective. As in IOR, a rank has one transfer in flight unless it is told otherwise."""
         options, streaming, traits = self._options, self._context.settings.streaming, self._storage.traits
+        if options.transfer_size % traits.least_alignment:
+            raise InputError(
+                f"this mount takes direct transfers only in multiples of {traits.least_alignment} bytes, which "
+                f"{options.transfer_size} is not. Change the transfer size, or leave out O_DIRECT."
+            )
         if options.transfer_size % traits.alignment:
-            raise InputError(f"O_DIRECT needs a transfer size that is a multiple of {traits.alignment}. Change it.")
+            self._context.run(self._storage.use_least_alignment)
+        if options.fsync_each_write and traits.least_part_bytes:
+            raise InputError("a part of an object cannot be synced. Turn bandwidth.fsync_each_write off.")
         self._queue = QueueShape(options.transfer_size, options.queue_depth, options.queue_batch)
         self._engine, threads = None, streaming.threads or 1
         if options.queue_depth > 1:
@@ -323,7 +332,8 @@ class BandwidthProbe:
         def transfer(work: WorkRange, watch: Stopwatch) -> int:
             path = context.activity.file = storage.locate(key)
             with watch.part("transfer_seconds"):
-                return transferrer.write(opened[0], path, own, work, watch)
+                writer = SyncingWriter(opened[0]) if self._options.fsync_each_write else opened[0]
+                return transferrer.write(writer, path, own, work, watch)
 
         def sync(watch: Stopwatch) -> None:
             with watch.part("sync_seconds"):

@@ -97,6 +97,26 @@ class Transferrer(Protocol):
     def close(self) -> None: ...
 
 
+class SyncingWriter(Writer):
+    """Follows each write with an fsync, which counts in its latency."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def write_at(self, offset: int, data: Buffer) -> None:
+        self._writer.write_at(offset, data)
+        self._writer.sync()
+
+    def commit(self, durable: bool) -> None:
+        self._writer.commit(durable)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.abort()
+
+
 def require_same(payload: Payload, found: Buffer, stream_offset: int, path: str, offset: int) -> None:
     """Check every byte of one transfer."""
     if (wrong := payload.first_difference(found, stream_offset)) is not None:

@@ -33,15 +33,26 @@ class Shape:
     write_bytes: Annotated[int, fields.size(0)]
     iterations: Iterations
     leaves_only: Flag = False  # new in version 2
+    trees: Annotated[int, fields.whole(1, MAX_FOLDERS)] = 1  # new in version 3
+
+    @property
+    def roots(self) -> range:
+        """Several trees stand side by side in node 0, which then holds no items."""
+        return range(1, self.trees + 1) if self.trees > 1 else range(1)
 
     @property
     def folders(self) -> int:
-        return sum(self.branching**level for level in range(self.depth + 1))
+        levels: int = sum(self.branching**level for level in range(self.depth + 1))
+        return self.roots.start + self.trees * levels
+
+    @property
+    def leaves(self) -> range:
+        return range(self.folders - self.trees * self.branching**self.depth, self.folders)
 
     @property
     def holders(self) -> range:
         """The nodes that hold items."""
-        return range(self.folders - self.branching**self.depth if self.leaves_only else 0, self.folders)
+        return self.leaves if self.leaves_only else range(self.roots.start, self.folders)
 
     @property
     def items_per_folder(self) -> int:
@@ -58,10 +69,10 @@ class Shape:
 
     def folder(self, root: str, iteration: int, rank: int, node: int) -> str:
         """Nodes are numbered level by level, so a parent comes before its children."""
-        parts = []
+        parts, roots = [], self.roots
         while node:
             parts.append(f"tree.{node}")
-            node = (node - 1) // self.branching
+            node = 0 if node in roots else roots.start + (node - roots.stop) // self.branching
         top = f"rank.{rank}" if self.directory_per_rank else "shared"
         return posixpath.join(iteration_folder(root, iteration), top, *reversed(parts))
 
@@ -87,7 +98,7 @@ class Shape:
 
     def entries(self, node: int, makers: int) -> int:
         """The least that a listing of the folder must show, once that many ranks have made their items in it."""
-        children = self.branching if node * self.branching + 1 < self.folders else 0
+        children = self.trees if node < self.roots.start else 0 if node in self.leaves else self.branching
         return children + (makers * self.items_per_folder if node in self.holders else 0)
 
 
@@ -103,15 +114,16 @@ def make_shape(options: MetadataSettings, ranks: int, scale: float) -> Shape:
         options.write_size,
         options.iterations,
         options.leaves_only and options.depth > 0,
+        options.trees,
     )
     if not any(operations_on(options, kind) for kind in shape.kinds):
         raise InputError("nothing to do. Turn on files or directories, and at least one operation.")
     if shape.folders > MAX_FOLDERS or len(shape.holders) > shape.items:
         raise InputError(
-            f"the tree has more folders than items, or than {MAX_FOLDERS:,}. Lower its depth or branching."
+            f"the tree has more folders than items, or than {MAX_FOLDERS:,}. Lower its depth, branching or trees."
         )
     if options.deadline and len(shape.holders) > 1:
-        raise InputError("a deadline needs all of a rank's items in one folder. Leave out the depth (-z).")
+        raise InputError("a deadline needs all of a rank's items in one folder. Leave out -z and -I.")
     return replace(shape, items=max(len(shape.holders), round(shape.items * scale)))
 
 
@@ -173,4 +185,4 @@ def _convert(stored: _TreeJson) -> TreeManifest:
     return TreeManifest(shape, checked_recipe(stored.recipe), stored.complete)
 
 
-_FORMAT = Format("dlio_benchmark metadata tree", 2, _TreeJson, _convert)
+_FORMAT = Format("dlio_benchmark metadata tree", 3, _TreeJson, _convert)
