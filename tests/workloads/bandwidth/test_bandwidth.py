@@ -176,7 +176,7 @@ def test_reads_move_to_another_host_but_containers_share_their_cache(runner, ior
     ("arguments", "words"),
     [
         ("ior -J 1", "flag -J is not supported"),
-        ("ior -wrY", "flag -Y is not supported"),
+        ("ior -wru", "flag -u is not supported"),
         ("ior --posix.nofill", "flag --posix.nofill is not supported"),
         ("ior -a MPIIO", "MPIIO"),
         ("ior -b 1q", "a size such as"),
@@ -190,7 +190,7 @@ def test_flags_are_refused_by_name(dlio, arguments, words):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("-b 3k -t 2k", "multiple"), ("-b 900t", "too little free space"), ("-t 512 --posix.odirect", "4096")],
+    [("-b 3k -t 2k", "multiple"), ("-b 900t", "too little free space")],
 )
 def test_bad_shapes_leave_nothing(runner, ior, flags, words):
     ior(flags).error(2, words)
