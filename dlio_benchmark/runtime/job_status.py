@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dlio_benchmark.config.redact import redact
 from dlio_benchmark.config.schema import Settings
 from dlio_benchmark.mpi.group import Group
-from dlio_benchmark.mpi.launcher import HYDRA
+from dlio_benchmark.mpi.launcher import HYDRA, SRUN
 
 if TYPE_CHECKING:
     from dlio_benchmark.runtime.kill_reporter import KillReporter
@@ -28,7 +28,9 @@ class JobStatus:
         self._has_begun = False  # whether this job has written to that path
         self._metrics_file: MetricsFile | None = None
         self._kill_reporter: KillReporter | None = None
-        self._is_killed_at_once = group.size > 1 and group.launcher == HYDRA
+        self._is_killed_at_once = group.size > 1 and (
+            group.launcher == HYDRA or (group.launcher == SRUN and group.mpi_library.startswith("MPICH"))
+        )
         if group.is_root:
             group.at_failure(self._fail)
 

@@ -1,8 +1,8 @@
 """A small process that outlives rank 0, and reports the failure if no rank can.
 
-It marks the metrics file, which only rank 0's host may have. It also writes failure.json under MPICH's mpiexec, which
-answers one rank's death with SIGKILL for the others' process groups. The reporter sleeps on a pipe from rank 0, which
-the kernel closes when that rank dies, and ends right afterwards.
+It marks the metrics file, which only rank 0's host may have. It also writes failure.json with MPICH, whose
+mpiexec answers one rank's death with SIGKILL for the others, and whose ranks can crash on it under srun. The reporter
+sleeps on a pipe from rank 0, which the kernel closes when that rank dies, and ends right afterwards.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from dlio_benchmark.results.folder import FAILURE, UNFINISHED, ResultFolder
 from dlio_benchmark.runtime.metrics_file import mark_failed, mark_failed_to_start
 
 _MESSAGE = (
-    "a rank was killed or crashed, and mpiexec killed the others before they could tell which. "
+    "a rank was killed or crashed, and the others were ended before they could tell which. "
     "Look for an out-of-memory kill in the hosts' kernel logs."
 )
 
