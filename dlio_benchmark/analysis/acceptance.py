@@ -273,6 +273,8 @@ def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
 
 
 def _speaks_of(requirement: Requirement, series: Series) -> bool:
+    if not requirement.fits_size_of(series):
+        return False
     """A series' name has the form PROBE.OPERATION, or for metadata PROBE.KIND_OPERATION."""
     words = requirement.words
     probe, _, name = series.name.rpartition(".")

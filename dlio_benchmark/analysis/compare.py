@@ -188,9 +188,10 @@ def compare(base: list[Run], new: list[Run], options: CompareOptions) -> Compari
 
 
 def changes_between(base: list[Run], new: list[Run]) -> list[Change]:
-    return _changes("setting", base, new, _settings_of) + _changes(
-        "environment", base, new, lambda run: run.environment
-    )
+    settings = _changes("setting", base, new, _settings_of)
+    follows = {"storage.write_behind" for change in settings if change.name == "streaming.write_behind"}
+    facts = _changes("environment", base, new, lambda run: run.environment)
+    return settings + [change for change in facts if change.name not in follows]
 
 
 def mixed_settings(runs: list[Run]) -> list[str]:

@@ -163,7 +163,7 @@ class Forecast:
         if has.storage < needed.storage or most.host >= needed.host:
             changes.append(f"Get more bandwidth: {storage}.")
         if has.host < needed.host:
-            changes.append(f"Spread the checkpoint over more hosts, as a higher zero_stage does: as it is, {host}.")
+            changes.append(f"Spread the checkpoint over more hosts, or give them faster links: as it is, {host}.")
         if most.host < needed.host and most.storage >= needed.storage:
             changes = changes[-1:]
         return f"Not enough {goal}. {' '.join(changes)}"

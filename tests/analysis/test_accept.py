@@ -82,7 +82,6 @@ def test_a_data_sheets_wording_is_read(accept, peers, line, read_as):
     assert check["passed"] and check["read_as"] == read_as
 
 
-@pytest.mark.xfail(strict=True, reason="acceptance._speaks_of must ask Requirement.fits_size_of")
 def test_a_line_with_a_size_is_held_against_no_other(accept, peers):
     assert accept("4K read: 1 MB/s", peers).json["checks"][0]["measured"] is None
 

@@ -75,6 +75,12 @@ def test_a_tree_of_version_2_still_opens(run, tmp_path):
     assert not files_in(tmp_path / "d")
 
 
+def test_trees_of_version_3_still_open(run, tmp_path):
+    shutil.copytree(SAMPLES / "probes-v3", tmp_path / "d")
+    assert run("mdtest -n 2 -I 1 -w 64 -e 64 -FEr -d d").summary["metadata"]["items"] == 2
+    assert not files_in(tmp_path / "d")
+
+
 def test_mdtest_runs_on_each_count_of_ranks(run, dlio):
     done = run("mdtest -n 5 -f 1 -l 8 -s 2 -d d", ranks=3)
     assert done.status == 0 and sorted(path.parent.name for path in done.results.glob("*/summary.json")) == ["1", "3"]

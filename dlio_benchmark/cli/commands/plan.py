@@ -106,7 +106,7 @@ def _plan_checkpoints(request: Request, arguments: argparse.Namespace) -> tuple[
 
             write_plan(arguments.output, f"{heading} and {counted(size.hosts, 'host')}", forecast, rows, notices)
     lines = [heading, format_table(rows)]
-    if not plan.model.is_beyond_dlio:
+    if not (plan.model.is_beyond_dlio or arguments.mtbf):  # that asks another question
         lines += ["", "MLPerf Storage rules", *map(_rule_text, size.rules)]
     return document, "\n".join([*lines, *(["", answer] if answer else [])]), notices
 
