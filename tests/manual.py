@@ -1,7 +1,8 @@
 """Runs a page's examples on the lab's cluster. `python tests/manual.py PAGE` prints what they now give.
 
 In a console block, `$ ` starts a command, and the other lines are some of its output. A comment before a block may say
-`lab: COMMANDS` to prepare the cluster, `status: N` for each command's exit status, or `file: NAME` to save the block.
+`lab: COMMANDS` to prepare the cluster, `file: NAME` to save the block, or `status: 0 0,3` for what each
+command may exit with.
 """
 
 import os
@@ -24,7 +25,7 @@ class Example(NamedTuple):
     preparation: str
     command: str
     shown: list[str]
-    status: int
+    statuses: list[int]  # of which any will do
 
 
 def examples_in(page):
@@ -37,7 +38,14 @@ def examples_in(page):
         parts = re.split(r"(?m)^\$ ", text.replace("\\\n", ""))[1:] if kind == "console" else []
         for part, status in zip(parts, notes.get("status", "0 " * len(parts)).split(), strict=True):
             command, *shown = part.splitlines()
-            examples.append(Example(preparation, command, [line for line in shown if line.strip(". ")], int(status)))
+            examples.append(
+                Example(
+                    preparation,
+                    command,
+                    [line for line in shown if line.strip(". ")],
+                    list(map(int, status.split(","))),
+                )
+            )
             preparation = ""
     return examples
 
@@ -48,7 +56,10 @@ def run_examples(examples):
     lines = ['cd "$TMPDIR"', f"torchrun() {{ {on_clients}; }}"]
     for example in examples:
         command = example.command.replace("/mnt/test", "$LAB_SHARED")
-        lines += [example.preparation, f"{{ {command}\n}} 2>&1 </dev/null; echo {_MARK}$?"]
+        lines += [
+            example.preparation,
+            f"{{ {command}\n}} 2>.err >.out </dev/null; set -- $?; cat .err .out; echo {_MARK}$1",
+        ]
     variables = os.environ | {"LAB_IDLE_CPUS": "1", "LAB_STORE_SIZE": "6g"}
     command = [TESTS / "lab/with-cluster", "bash", "-c", "\n".join(lines)]
     output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
@@ -65,7 +76,7 @@ def faults_of(example, output, status):
         if not any(SequenceMatcher(None, _words(line), each).ratio() >= _LEAST_LIKENESS for each in real)
         or not all(code in output for code in re.findall(r"\[\w+\]", line))
     ]
-    return faults + ([f"it exited with {status}"] if status != example.status else [])
+    return faults + ([f"it exited with {status}"] if status not in example.statuses else [])
 
 
 def _words(line):

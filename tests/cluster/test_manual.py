@@ -34,7 +34,7 @@ def test_ci_runs_the_other_commands_itself_and_the_extras_exist(page):
 
 
 def test_figures_may_differ_but_not_an_answer():
-    example = Example("", "", ["A slow host: client3 [slow_host]", "Verdict: regressed (threshold 5%)"], 1)
+    example = Example("", "", ["A slow host: client3 [slow_host]", "Verdict: regressed (threshold 5%)"], [1])
     assert not faults_of(example, "A slow host: client2 [slow_host]\nVerdict: regressed (threshold 10%)", 1)
     assert len(faults_of(example, "A slow host: client3 [slow_server]\nVerdict: regressed (threshold 5%)", 1)) == 1
     assert len(faults_of(example, "", 0)) == 3
