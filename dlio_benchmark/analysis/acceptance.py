@@ -45,6 +45,7 @@ class Check:
     trust: Trust | None = None  # the worst among all the runs that measured it
     doubts: Doubts = field(default_factory=Doubts)  # of all those runs
     caveats: tuple[str, ...] = ()  # how what they measured differs from what the line asks
+    figures: tuple[tuple[Run, Series], ...] = ()  # from each of those runs, with that of `series` first
 
     @property
     def margin_percent(self) -> float | None:
@@ -53,6 +54,18 @@ class Check:
             return None
         excess = 100 * (self.measured / self.requirement.limit - 1)
         return -excess if self.requirement.is_upper_bound else excess
+
+    @property
+    def margin(self) -> str:
+        return "-" if self.margin_percent is None else f"{self.margin_percent:+.1f}%"
+
+    @property
+    def samples(self) -> list[float]:
+        """What a rate or a span's time was worked out from, in the line's own unit."""
+        requirement, (run, series) = self.requirement, self.figures[0]
+        if requirement.measure == "seconds":
+            return [seconds / requirement.unit[1] for seconds in series.durations_seconds]
+        return [(_as_asked(rate, requirement, run, series) or 0) / requirement.unit[1] for rate in series.samples]
 
     @property
     def is_met(self) -> bool:
@@ -65,6 +78,8 @@ class Check:
     @property
     def shown(self) -> str:
         name, worth = self.requirement.unit
+        if self.requirement.measure in ("hosts", "ranks") and self.measured == 1:
+            name = name.removesuffix("s")
         is_rate = self.requirement.measure in ("bytes", "calls")
         per = f" per {self.requirement.words['per']}" if is_rate and "per" in self.requirement.words else ""
         return "not measured" if self.measured is None else f"{number(self.measured / worth)} {name}{per}"
@@ -101,21 +116,27 @@ class Finding:
 @dataclass(frozen=True)
 class Acceptance:
     spec: Spec
+    runs: list[Run]  # that were held against it
     checks: list[Check]
     failed_runs: list[str]
     findings: list[Finding]
-    warnings: list[Notice]  # one for each code
+    notices: list[Notice]  # its own, beside those of the runs
+
+    @property
+    def warnings(self) -> list[Notice]:
+        """One for each code."""
+        diagnosed = {finding.code for finding in self.findings}
+        of_runs = [notice for run in self.runs for notice in run.warnings if notice.code not in diagnosed]
+        return list({notice.code: notice for notice in of_runs + self.notices}.values())
+
+    @property
+    def checks_by_line(self) -> list[list[Check]]:
+        return [[check for check in self.checks if check.requirement is line] for line in self.spec.requirements]
 
     @property
     def verdict(self) -> str:
         outcomes = {check.outcome for check in self.checks}
         return "fail" if self.failed_runs or "FAIL" in outcomes else "inconclusive" if "DOUBT" in outcomes else "pass"
-
-    @property
-    def trust(self) -> Trust | None:
-        """Of the figures that the spec uses."""
-        trusts = [check.trust for check in self.checks if check.trust]
-        return worst(trusts) if trusts else None
 
     @property
     def doubts(self) -> Doubts:
@@ -175,18 +196,16 @@ def accept(results: Found, spec_path: Path, policy: Policy) -> Acceptance:
     runs = [run for run in results.runs if any(series.is_storage_rate for series in run.series.values())]
     spec = read_spec(spec_path, {name.rpartition(".")[0] for run in results.runs for name in run.series})
     checks = hold(spec.requirements, runs, policy)
-    findings = findings_in(runs, checks)
-    diagnosed = {finding.code for finding in findings}
-    warnings = {notice.code: notice for run in runs for notice in run.warnings if notice.code not in diagnosed}
+    notices = []
     if left_out := len(results.runs) - len(runs):
         finding = (
             f"Left out: {counted(left_out, 'run')} of incremental or tiered checkpoints, whose rates are not the "
             "storage's."
         )
-        warnings["not_plain"] = Notice("not_plain", finding, "Accept it on full checkpoints.")
+        notices.append(Notice("not_plain", finding, "Accept it on full checkpoints."))
     if any("idle" in check.doubts.standing for check in checks):
-        warnings["idle"] = Notice("idle", "A soak met its line only if the time between its spans is left out.")
-    return Acceptance(spec, checks, results.skipped, findings, list(warnings.values()))
+        notices.append(Notice("idle", "A soak met its line only if the time between its spans is left out."))
+    return Acceptance(spec, runs, checks, results.skipped, findings_in(runs, checks), notices)
 
 
 def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> list[Check]:
@@ -198,7 +217,7 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
             checks.append(Check(requirement, None, min(counts, default=None)))
             continue
         found = [
-            _with_doubts(Check(requirement, series, value), run, series, policy)
+            _with_doubts(Check(requirement, series, value, figures=((run, series),)), run, series, policy)
             for run in runs
             for series in run.series.values()
             if series.is_storage_rate and _speaks_of(requirement, series)
@@ -207,8 +226,24 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
         by_name: dict[str, list[Check]] = {}
         for check in _most_fitting(requirement, found):
             by_name.setdefault(check.series.name if check.series else "", []).append(check)
-        checks += [_worst_of(by_name[name]) for name in sorted(by_name)] or [Check(requirement, None, None)]
+        for _, same in sorted(by_name.items()):
+            checks.append(worst_of([check for check in same if check.measured is not None] or same))
+        if not by_name:
+            checks.append(Check(requirement, None, None))
     return checks
+
+
+def worst_of(checks: list[Check]) -> Check:
+    """The lowest figure, with all that speaks against any of them."""
+    checks = sorted(checks, key=lambda check: -math.inf if check.margin_percent is None else check.margin_percent)
+    figures = tuple(figure for check in checks for figure in check.figures)
+    return replace(
+        checks[0],
+        trust=worst(series.trust for _, series in figures) if figures else None,
+        doubts=combined([check.doubts for check in checks]),
+        caveats=next((check.caveats for check in checks if check.caveats), ()),
+        figures=figures,
+    )
 
 
 def findings_in(runs: Sequence[Run], checks: Sequence[Check] = ()) -> list[Finding]:
@@ -256,14 +291,6 @@ def _is_too_brief(requirement: Requirement, series: Series) -> bool:
     return requirement.statistic == "sustained" and bool(series.soak) and is_of_rate
 
 
-def _worst_of(checks: list[Check]) -> Check:
-    checks = [check for check in checks if check.measured is not None] or checks
-    trust = worst(check.series.trust for check in checks if check.series)
-    lowest = min(checks, key=lambda check: check.margin_percent or 0)
-    caveats = next((check.caveats for check in [lowest, *checks] if check.caveats), ())
-    return replace(lowest, trust=trust, doubts=combined([check.doubts for check in checks]), caveats=caveats)
-
-
 def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
     """Unless the line says otherwise, a bandwidth is about large transfers, and IOPS about small ones."""
     if requirement.measure not in ("bytes", "calls") or {"probe", "order"} & requirement.words.keys():
@@ -307,7 +334,12 @@ def _measured(requirement: Requirement, run: Run, series: Series) -> float | Non
         return series.slowest_seconds if statistic == "slowest" else series.mean_seconds
     if statistic == "variation":
         return series.variation_percent
-    rate, factor = _rate(requirement, run, series), _unit_factor(requirement.measure, series)
+    return _as_asked(_rate(requirement, run, series), requirement, run, series)
+
+
+def _as_asked(rate: float | None, requirement: Requirement, run: Run, series: Series) -> float | None:
+    """From the whole job's rate in the series' unit, to the requirement's measure and scope."""
+    factor = _unit_factor(requirement.measure, series)
     has_hosts = "hosts_unknown" not in run.warning_codes
     if rate is None or factor is None or (requirement.words.get("per") == "host" and not has_hosts):
         return None
@@ -381,11 +413,10 @@ def _shared_directory(every: list[Series]) -> Iterator[tuple[str, str]]:
 
 
 def _cells(check: Check) -> list[str]:
-    margin = "-" if check.margin_percent is None else f"{check.margin_percent:+.1f}%"
     metric = check.series.name if check.series else "-"
     trust = with_waiver(str(check.trust or "-"), check.doubts)
     return list(
-        map(printable, [check.outcome, check.requirement.text, metric, check.shown, margin, trust, check.read_as])
+        map(printable, [check.outcome, check.requirement.text, metric, check.shown, check.margin, trust, check.read_as])
     )
 
 

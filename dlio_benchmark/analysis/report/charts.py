@@ -14,10 +14,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from dlio_benchmark.analysis.acceptance import Check
+from dlio_benchmark.analysis.spec import PERCENTILES
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Series, Soak, TransferPhase
 from dlio_benchmark.results.schema.probes import OperationPhase
 from dlio_benchmark.results.schema.training import Passes
+from dlio_benchmark.trust import symptoms
 from dlio_benchmark.units import GIB, format_seconds
 
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#2166ac", "#d6600f", "#1b7f5c", "#7b4ea3", "#8a9099"
@@ -28,6 +31,7 @@ _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a host or a path may hold a dollar sign
     "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],  # the list is repeated in each label
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -77,6 +81,47 @@ def charts_of(series: Series, ranks: int) -> Iterator[Chart]:
         yield _ranks(series, ranks)
     if len(hosts := [host for host in phase.hosts or () if isinstance(host, HostTransfers)]) > 1:
         yield _hosts(hosts)
+
+
+def symptom_charts(series: Series) -> Iterator[Chart]:
+    """Those that show what a warning speaks of."""
+    phase = series.phase
+    hosts = [host for host in phase.hosts or () if isinstance(host, HostTransfers)]
+    if hosts and symptoms.slow_host(series.name, phase):
+        yield _hosts(hosts)
+    if series.soak and series.soak.collapse_at_seconds is not None:
+        yield _soak(series.soak)
+    elif symptoms.rate_step(series.name, phase):
+        yield _timeline(series) if phase.transfers[0].timeline else _samples(series)
+
+
+def check_chart(check: Check) -> Chart | None:
+    """What was measured against what was asked, in the line's own unit."""
+    requirement, series, measured = check.requirement, check.series, check.measured
+    if not series or measured is None:
+        return None
+    (unit, worth), latency = requirement.unit, series.phase.latency_seconds
+    names: list[str] = []
+    if requirement.statistic in PERCENTILES and latency:
+        names = [name for name in PERCENTILES[: PERCENTILES.index(requirement.statistic) + 1] if latency.at(name)]
+        values, x_label = [(latency.at(name) or 0) / worth for name in names], "percentile of one I/O call"
+    elif isinstance(series.phase, OperationPhase) and series.phase.samples_reconstructed:
+        return None
+    else:
+        values, x_label = check.samples, "window of the soak" if series.soak else series.sample_name
+    is_of_spread = requirement.statistic == "variation"  # its limit is no height among the rates
+    if is_of_spread:
+        values, unit = [100 * rate / series.mean for rate in series.samples], "% of the mean"
+
+    def plot(axes: Axes) -> None:
+        _bars_or_line(axes, values, names)
+        if not is_of_spread:
+            limit, bound = requirement.limit / worth, "most" if requirement.is_upper_bound else "least"
+            axes.axhline(measured / worth, color="black", linestyle="--", label=f"measured: {check.shown}")
+            axes.axhline(limit, color=ORANGE, linewidth=2, label=f"asked: at {bound} {number(limit)}")
+        axes.set_ylim(bottom=0)
+
+    return draw(series.name, x_label, printable(unit), plot, height_inches=1.9)
 
 
 def time_chart(every: list[Series]) -> Iterator[Chart]:
@@ -151,13 +196,17 @@ def _numbered(axes: Axes, count: int) -> range:
     return range(1, count + 1)
 
 
+def _bars_or_line(axes: Axes, values: list[float], names: list[str] | None = None) -> None:
+    numbers = _numbered(axes, len(values))
+    if len(numbers) > _MOST_BARS:
+        axes.plot(numbers, values, color=BLUE, linewidth=0.8)
+    else:
+        axes.bar(numbers, values, color=BLUE, alpha=0.75, width=0.7, tick_label=names or None)
+
+
 def _samples(series: Series) -> Chart:
     def plot(axes: Axes) -> None:
-        numbers = _numbered(axes, len(series.samples))
-        if len(numbers) > _MOST_BARS:
-            axes.plot(numbers, series.samples, color=BLUE, linewidth=0.8)
-        else:
-            axes.bar(numbers, series.samples, color=BLUE, alpha=0.75, width=0.7)
+        _bars_or_line(axes, series.samples)
         axes.axhline(series.mean, color=ORANGE, label=f"mean of rates: {number(series.mean)}")
         axes.axhline(series.aggregate, color="black", linestyle="--", label=f"aggregate: {number(series.aggregate)}")
         axes.set_ylim(bottom=0)

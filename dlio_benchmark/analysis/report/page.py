@@ -1,21 +1,21 @@
 """Chooses what the report shows, and writes it: one HTML file with no scripts and nothing to fetch."""
 
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
 from dlio_benchmark import __version__
-from dlio_benchmark.analysis.acceptance import Acceptance, Finding, accept, findings_in, is_large_transfer
+from dlio_benchmark.analysis.acceptance import Acceptance, accept
 from dlio_benchmark.analysis.compare import CompareOptions, Comparison, compare
 from dlio_benchmark.analysis.compare_output import amount, change_rows, metric_rows
 from dlio_benchmark.analysis.discover import Found
 from dlio_benchmark.analysis.forecast import Forecast
-from dlio_benchmark.analysis.report import charts
-from dlio_benchmark.analysis.report.charts import Chart
+from dlio_benchmark.analysis.report.detail import detail_of, title_of
 from dlio_benchmark.analysis.report.diagnosis import diagnosis_view
+from dlio_benchmark.analysis.report.evidence import evidence_for
 from dlio_benchmark.analysis.report.plan import loss_chart
+from dlio_benchmark.analysis.report.sheet import first_sheet
 from dlio_benchmark.analysis.report.strategies import engines_side_by_side, strategies_side_by_side
 from dlio_benchmark.analysis.report.sweep_charts import scaling_charts, sweep_views
 from dlio_benchmark.analysis.report.trends import Step, likeness, pair_charts, trends
@@ -25,12 +25,9 @@ from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.errors import InputError
 from dlio_benchmark.notices import Notice
-from dlio_benchmark.results.schema.checkpointing import CheckpointPhase
 from dlio_benchmark.results.schema.diagnosis import Diagnosis
-from dlio_benchmark.results.schema.phases import Series, Trust
-from dlio_benchmark.results.schema.probes import BandwidthPhase
-from dlio_benchmark.trust.levels import cache_text, worst
-from dlio_benchmark.units import GIB, counted, format_seconds, format_size
+from dlio_benchmark.trust.levels import worst
+from dlio_benchmark.units import GIB
 
 _MOST_DETAILED_RUNS = 6
 _OUR_MARK = b'<meta name="generator" content="dlio_benchmark'
@@ -64,25 +61,6 @@ def write_plan(path: Path, heading: str, forecast: Forecast, rows: list[list[str
     cost, warnings = forecast.cost(), [notice.message for notice in notices]
     chart = loss_chart(forecast, GIB * (cost.needed_gib_per_second or 1))
     _write(path, _template("plan.html").render(heading=heading, cost=cost, chart=chart, rows=rows, warnings=warnings))
-
-
-@dataclass(frozen=True)
-class _Card:
-    name: str
-    value: str
-    unit: str
-    notes: list[str]
-    trust: Trust
-
-
-@dataclass(frozen=True)
-class _Detail:
-    run: Run
-    title: str
-    command: str
-    cards: list[_Card]
-    charts: list[Chart]
-    findings: list[Finding]
 
 
 def _sides_to_compare(runs: list[Run], sides: list[Found], baseline: list[Run]) -> tuple[list[Run], Found]:
@@ -129,16 +107,12 @@ def _render(
     threshold_percent: float,
     notes: list[str],
 ) -> str:
-    details = [_detail(run) for run in _newest_of_each_kind(runs)]
+    details = [detail_of(run) for run in _newest_of_each_kind(runs)]
     trend_charts, steps = trends(runs, baseline, threshold_percent)
-    return _template("page.html").render(
-        trust=(acceptance and acceptance.trust) or worst(detail.run.trust for detail in details),
-        acceptance=acceptance,
-        system=(acceptance and acceptance.spec.name)
-        or runs[-1].label
-        or runs[-1].environment.get("storage.location")
-        or runs[-1].path.name,
-        dates=" to ".join(dict.fromkeys(f"{run.started:%Y-%m-%d}" for run in (runs[0], runs[-1]))),
+    return _template("sign_off.html" if acceptance else "page.html").render(
+        sheet=acceptance and first_sheet(acceptance, runs),
+        evidence=acceptance and evidence_for(acceptance),
+        trust=worst(detail.run.trust for detail in details),
         partial=[run for run in runs if run.summary.partial],
         notes=notes,
         comparison=comparison,
@@ -156,15 +130,6 @@ def _render(
         history=_history(runs) if sum(not (run.summary.sweep or run.summary.pair) for run in runs) > 1 else None,
         details=details,
     )
-
-
-def _title_of(run: Run) -> str:
-    size = f"{counted(run.ranks, 'rank')} on {counted(run.hosts, 'host')}"
-    if (section := run.summary.checkpointing) and not run.summary.training:
-        marks = [mark for mark in (section.mode, section.variant) if mark and mark != "full"]
-        name = f"{section.model} ({', '.join(marks)})" if marks else section.model
-        return f"{name}, {format_size(section.size_bytes)} a checkpoint, {size}"
-    return f"{run.settings.get('model.name', run.tool)}, {size}"
 
 
 def _newest_of_each_kind(runs: list[Run]) -> list[Run]:
@@ -200,52 +165,6 @@ def _history(runs: list[Run]) -> list[list[str]]:
     for position, run in enumerate(runs, start=1):
         means = "; ".join(f"{name} {number(series.mean)} {series.unit}" for name, series in run.series.items())
         rows.append(
-            [str(position), run.when, "; ".join(filter(None, [_title_of(run), run.label])), means, str(run.path)]
+            [str(position), run.when, "; ".join(filter(None, [title_of(run), run.label])), means, str(run.path)]
         )
     return rows
-
-
-def _detail(run: Run) -> _Detail:
-    every = list(run.series.values())
-    drawn = [
-        replace(chart, title=f"{series.name}: {chart.title}")
-        for series in every
-        for chart in charts.charts_of(series, run.ranks)
-    ]
-    if run.summary.training:
-        drawn += charts.stall_charts(run.summary.training.train)
-    drawn += [*charts.time_chart(every), *charts.latency_chart(every)]
-    findings = [finding for finding in findings_in([run]) if finding.code not in run.warning_codes]
-    launcher = run.summary.launch or (f"mpirun -n {run.ranks}" if run.ranks > 1 else "")
-    return _Detail(
-        run, _title_of(run), f"{launcher} {run.summary.command}".strip(), list(map(_card, every)), drawn, findings
-    )
-
-
-def _card(series: Series) -> _Card:
-    phase = series.phase
-    count = counted(series.count, series.sample_name)
-    notes = [f"{count}: mean {amount(series.mean, series.unit)}, aggregate {number(series.aggregate)}"]
-    if soak := series.soak:
-        notes.append(f"sustained {amount(soak.sustained, soak.unit)}, after an opening burst of {number(soak.burst)}")
-    if isinstance(phase, CheckpointPhase) and phase.timing == "rank0":
-        estimate = phase.all_rank_estimate_gib_per_second
-        notes.append("timed by rank 0 only" + (f"; estimate for all ranks {number(estimate)}" if estimate else ""))
-    if phase.verified is not None:
-        notes.append("; ".join(filter(None, ["verified" if phase.verified else "not verified", cache_text(phase)])))
-    if phase.witness:
-        notes.append(f"the hosts' counters saw {phase.witness.fraction:.0%} of the bytes cross")
-    if phase.limit:
-        notes.append(f"limit: {phase.limit}. {phase.limit_evidence}")
-    return _Card(series.name, *_headline_figure(series), notes, series.trust)
-
-
-def _headline_figure(series: Series) -> tuple[str, str]:
-    """In the unit that people use for it."""
-    phase = series.phase
-    if isinstance(phase, CheckpointPhase):
-        value, unit = format_seconds(phase.mean_seconds).split()
-        return value, f"{unit} a {'checkpoint' if series.operation == 'write' else 'restore'}"
-    if isinstance(phase, BandwidthPhase) and phase.iops and not is_large_transfer(series):
-        return number(phase.iops), "IOPS"
-    return number(series.sustained), series.unit

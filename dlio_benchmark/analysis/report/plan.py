@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from dlio_benchmark.analysis.forecast import Forecast
 from dlio_benchmark.analysis.report.charts import BLUE, GREEN, GREY, ORANGE, Chart, draw
@@ -29,6 +29,7 @@ def loss_chart(forecast: Forecast, needed_rate: float) -> Chart:
             label = "this storage" + (", at least" if max(each.storage for each in speeds.write.fastest) > now else "")
             axes.plot(now / GIB, 100 * forecast.lost_at(now, True), "o", color=ORANGE, label=label)
         axes.set(xscale="log", yscale="log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
             axis.set_minor_formatter(NullFormatter())
