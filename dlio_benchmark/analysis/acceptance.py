@@ -376,7 +376,7 @@ def _unit_factor(measure: str, series: Series) -> float | None:
 
 def _under_spec(check: Check) -> Iterator[tuple[str, str]]:
     series = check.series
-    if check.is_met or not series or check.requirement.measure not in ("bytes", "calls"):
+    if check.is_met or check.measured is None or not series or check.requirement.measure not in ("bytes", "calls"):
         return
     evidence = f"{series.name} reached {check.shown}, {-(check.margin_percent or 0):.0f}% under the spec."
     if series.unit == "ops/s":

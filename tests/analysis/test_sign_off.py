@@ -160,6 +160,24 @@ def test_a_warning_that_recurs_is_counted_and_another_host_is_named(sign_off, tm
     assert evidence.count("node1 was slowest") == 1 and "And 1 more" in evidence
 
 
+def test_a_soak_that_was_too_short_is_neither_proved_nor_called_slow(sign_off, tmp_path):
+    rates = dict.fromkeys(("burst", "sustained", "slowest", "slowest_seconds", "variation_percent"), 5)
+    window = {"end_seconds": 5, "count": 1, "seconds": 5, "rate": 5}
+    soak = {"unit": "GiB/s", "count": 1, "duration_seconds": 5, "windows": [window], **rates}
+    judged_run(tmp_path / "runs/a", PROVED, PROVED)
+    path = tmp_path / "runs/a/summary.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"soak": {"checkpoint.write": soak}}))
+    (row,), _, evidence = sign_off("write: 1 GB/s sustained for 1 h")
+    assert "checkpoint.write" in row and row.endswith("not measured --") and "under the spec" not in evidence
+
+
+def test_a_password_in_a_folders_url_stays_off_the_page(sign_off, tmp_path):
+    storage = {"location": "https://user:hunter2@store.example/bucket"}
+    judged_run(tmp_path / "runs/a", PROVED, PROVED, environment={"storage": storage})
+    _, sheet, evidence = sign_off("write: 1 GB/s")
+    assert "store.example" in sheet and "hunter2" not in sheet + evidence
+
+
 def test_a_charts_samples_are_in_the_lines_own_unit(tmp_path):
     judged_run(tmp_path / "run", PROVED, PROVED)
     (tmp_path / "spec.yaml").write_text("write: 1 MiB/s per rank\nslowest checkpoint: under 9 ms")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dlio_benchmark.analysis.acceptance import Acceptance, Check, worst_of
 from dlio_benchmark.analysis.report.subject import subject_of
 from dlio_benchmark.analysis.run import Run
+from dlio_benchmark.config.redact import redact_text
 from dlio_benchmark.units import counted
 
 # The signer may never have seen these codes.
@@ -40,7 +41,7 @@ _MOST_VALUES = 3  # of one fact
 _MOST_CHARACTERS = 170  # of one value
 # Letter is the shorter paper, and A4 the narrower. These were measured in DejaVu Sans, which is wider than most fonts.
 _FONT_PIXELS, _LEAST_FONT_PIXELS = 11, 8
-_FREE_LINES = 50
+_FREE_LINES = 52
 _ROW_PADDING_LINES = 0.35
 _TITLE_WIDTH, _PAGE_WIDTH, _REQUIREMENT_WIDTH, _PROOF_WIDTH = 42, 100, 58, 25  # in characters
 
@@ -82,7 +83,8 @@ class Line:
     def reading(self) -> str:
         check = self.check
         among = f", worst of {len(self.checks)}" if len(self.checks) > 1 else ""
-        return f"{check.series.name}{among}: {check.read_as}" if check.series else check.read_as
+        text = check.read_as.replace(" %", "%")  # or else the sign may get a line to itself
+        return f"{check.series.name}{among}: {text}" if check.series else text
 
     @property
     def reservations(self) -> dict[str, list[str]]:
@@ -189,6 +191,7 @@ def _first_few(values: list[str]) -> list[str]:
 
 def _cut(text: str) -> str:
     """After a whole word or part of a path, if there is one."""
+    text = redact_text(text)  # once it is cut, or has line breaks marked, a secret in a URL would not be found
     if len(text) <= _MOST_CHARACTERS:
         return text
     end = max(text.rfind(mark, _MOST_CHARACTERS // 2, _MOST_CHARACTERS) for mark in " /") + 1

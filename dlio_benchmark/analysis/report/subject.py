@@ -59,7 +59,7 @@ def _workloads(run: Run) -> list[str]:
     summary, settings, found = run.summary, run.settings, []
     if section := summary.checkpointing:
         marks = "".join(f" ({mark})" for mark in (section.mode, section.variant) if mark not in _USUAL_MODES)
-        phases = [series for series in run.series.values() if series.section is section]
+        phases = [run.series[name] for name in ("checkpoint.write", "checkpoint.read") if name in run.series]
         counts = ", ".join(counted(series.count, series.operation) for series in phases)
         name = f"{section.model}{marks} checkpoints of {format_size(section.size_bytes)}"
         found.append((name, section.scale, counts))
