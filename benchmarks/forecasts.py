@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.harness import LAB, Bench, mpirun, overrides, run, summary_of
@@ -22,7 +23,7 @@ _SCALE = 0.0004
 _PHASES = {"write": "save", "read": "load"}
 
 
-def _keys(stage: int, count: int = 2) -> list[str]:
+def _keys(stage: int, count: int = 3) -> list[str]:
     keys = {
         "run.scale": _SCALE,
         "run.folder": f"{os.environ['LAB_SHARED']}/ck",
@@ -38,8 +39,9 @@ def _keys(stage: int, count: int = 2) -> list[str]:
 def _truth(stage: int, hosts: int, folder: Path) -> dict[str, float]:
     folder.mkdir()
     launcher = [*mpirun(_RANKS), "--host", ",".join(f"client{each + 1}:{_RANKS // hosts}" for each in range(hosts))]
-    metric = summary_of([*launcher, "dlio_benchmark", *_keys(stage)], folder)["metric"]
-    return {name: metric[f"{phase}_checkpoint_duration_mean_seconds"] for name, phase in _PHASES.items()}
+    phases = summary_of([*launcher, "dlio_benchmark", *_keys(stage)], folder)["checkpointing"]
+    # The lab stalls a few spans in a hundred, which no plan can foresee.
+    return {name: median(phases[phase]["durations_seconds"]) for name, phase in _PHASES.items()}
 
 
 def _on_the_cluster() -> None:
