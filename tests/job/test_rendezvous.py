@@ -292,7 +292,7 @@ def test_a_policy_that_lets_only_the_meeting_through_is_named(pods, network):
     rules += f"iifname eth0 tcp dport != {FIRST_PORT} tcp flags & (syn | ack) == syn drop"
     subprocess.run([*network.on("alpha"), "nft", rules], check=True)
     try:
-        env = {"DLIO_CONSTANTS": '{"mpi.rendezvous.messenger._CONNECT_SECONDS": 2}'}
+        env = {"DLIO_CONSTANTS": '{"mpi.rendezvous.job.CONNECT_SECONDS": 2}'}
         assert any(
             "Allow all TCP ports" in done.err for done in pods("alpha alpha beta").start(env=env).finish(1).values()
         )
@@ -311,8 +311,17 @@ def test_ranks_that_sit_out_a_run_of_tune_meet_the_others_again(pods, runner):
 def test_a_deleted_pod_leaves_a_report(pods):
     job = pods("alpha beta").start_and_hold()
     job.ranks[1].process.terminate()
-    error = job.finish(1)[0].failure["error"]
-    assert (error["kind"], error["rank"]) == ("signal", 1)
+    done = job.finish(1)
+    assert (done[0].failure["error"]["kind"], done[0].failure["error"]["rank"]) == ("signal", 1)
+    assert "Rank 0's output says why" in done[1].err
+
+
+@slow
+def test_a_rank_that_is_slow_to_load_mpi_is_waited_for(pods):
+    late = [{"function": "mpi.messenger._load_mpi", "spin": 6, "rank": 1}]
+    pods("alpha beta").start(
+        env={"DLIO_CONSTANTS": '{"mpi.rendezvous.job.CONNECT_SECONDS": 4}'}, faults=late
+    ).assert_ran()
 
 
 @slow

@@ -13,7 +13,7 @@ from typing import Any
 
 from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError
 from dlio_benchmark.mpi.rendezvous import wire
-from dlio_benchmark.mpi.rendezvous.job import BLOCKED, Job
+from dlio_benchmark.mpi.rendezvous.job import BLOCKED, CONNECT_SECONDS, Job
 from dlio_benchmark.mpi.rendezvous.joining import MOST_MESSAGE_BYTES, Joining
 from dlio_benchmark.mpi.rendezvous.pmi import BARRIER_OUT, Pmi, failure_status
 from dlio_benchmark.mpi.rendezvous.server import ENDING_SECONDS, MeetingPoint
@@ -21,6 +21,7 @@ from dlio_benchmark.terminal import tell
 
 _GRACE_SECONDS = 3  # from the job's end until its ranks are killed
 _SIOCGIFADDR = 0x8915
+_NOT_LOADED = "a rank did not load MPI in time. If its install is slow to read, raise DLIO_JOIN_TIMEOUT."
 
 
 def run_agent(job: Job, pid: int, pmi: socket.socket, news: socket.socket) -> int:
@@ -32,6 +33,7 @@ class _Agent:
     def __init__(self, job: Job, pid: int, news: socket.socket) -> None:
         self._job, self._pid, self._news, self._pmi = job, pid, news, Pmi(job.size)
         self._lost_rank: int | None = None
+        self._start_limit: asyncio.TimerHandle | None = None
 
     async def run(self, pmi: socket.socket) -> int:
         job, loop = self._job, asyncio.get_running_loop()
@@ -61,11 +63,13 @@ class _Agent:
     async def _supervise(self, pmi: socket.socket, start: wire.Start) -> int:
         own = self._connection.own_address
         self._tell_rank(start.deputy, _interface_with(start.address if own.is_loopback else str(own)))
+        self._limit_start(self._job.join_seconds, _NOT_LOADED)
         reader, self._to_rank = await asyncio.open_unix_connection(sock=pmi)
         serving = asyncio.create_task(self._serve_rank(reader))
         while not isinstance(message := await self._connection.receive(MOST_MESSAGE_BYTES), wire.End | None):
             if isinstance(message, wire.Passed):
                 self._pmi.learn(message)
+                self._limit_start(CONNECT_SECONDS, BLOCKED)
                 self._to_rank.write(f"{BARRIER_OUT}\n".encode())
             elif isinstance(message, wire.Lost):
                 self._note_loss(message)
@@ -89,12 +93,22 @@ class _Agent:
                 if isinstance(answer, wire.Ended):
                     return
         code = await self._exit_code
-        if code == -signal.SIGALRM and not self._has_rank_started_mpi():
-            tell(f"{self._job.program}: error: {BLOCKED}")
-        if self._pmi.is_finalized and code >= 0:
+        if code >= 0 and self._has_rank_started_mpi():
             self._connection.send(wire.Ended("finished", code))
         else:
             self._connection.send(wire.Ended("died", failure_status(code)))
+
+    def _limit_start(self, seconds: float, cause: str) -> None:
+        """MPI's start would wait for ever: first for every rank to load it, and then for its connections."""
+
+        def give_up() -> None:
+            if not (self._has_rank_started_mpi() or self._exit_code.done()):
+                tell(f"{self._job.program}: error: {cause}")
+                self._signal_rank(signal.SIGKILL)
+
+        if self._start_limit:
+            self._start_limit.cancel()
+        self._start_limit = asyncio.get_running_loop().call_later(seconds, give_up)
 
     def _note_loss(self, lost: wire.Lost) -> None:
         self._lost_rank = lost.rank if self._lost_rank is None else self._lost_rank

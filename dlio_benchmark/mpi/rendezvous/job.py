@@ -19,6 +19,7 @@ T = TypeVar("T")
 _PORT_DISTANCE, _PORT_COUNT, _LAST_PORT = 100, 4, 65535
 _JOIN_SECONDS = 600
 
+CONNECT_SECONDS = 60  # for one of MPI's own connections
 BLOCKED = (
     "the ranks have met, but MPI's own connections between them fail. Allow all TCP ports between the job's pods, "
     "or name the interface in FI_TCP_IFACE."

@@ -16,15 +16,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dlio_benchmark.errors import EXIT_FAILED, BenchmarkError
+from dlio_benchmark.errors import BenchmarkError
 from dlio_benchmark.mpi.launcher import AGENT_VARIABLE, Launch
 from dlio_benchmark.mpi.messenger import Messenger
-from dlio_benchmark.mpi.rendezvous.job import BLOCKED
+from dlio_benchmark.mpi.rendezvous.job import BLOCKED, CONNECT_SECONDS
 from dlio_benchmark.terminal import tell
 
 _MESSAGE, _BARRIER, _LAST_BARRIER = range(3)  # tags
 _SEND_ATTEMPTS = 3
-_CONNECT_SECONDS = 60
 _FINISH_SECONDS = 10
 _NEWS_SECONDS = 5  # for the agent to tell of the loss that explains an error of MPI's
 
@@ -42,9 +41,7 @@ class AgentMessenger(Messenger):
         self._tried_since: dict[int, float] = {}
         self._error, self._error_due = "", math.inf
         self._has_news, self._at_work = False, 1
-        signal.alarm(_CONNECT_SECONDS)  # MPI's start waits for ever for a port that is blocked
         super().__init__(launch)
-        signal.alarm(0)
         self._news.send(b"ready")
         self.deputy, self._at_work = deputy, self.size
         _set_control_variable(b"MPIR_CVAR_CH4_OFI_MAX_EAGAIN_RETRY", _SEND_ATTEMPTS)
@@ -122,9 +119,9 @@ class AgentMessenger(Messenger):
             self._tried_since.pop(rank, None)
         except self._mpi.Exception:  # there is no connection yet
             since = self._tried_since.setdefault(rank, time.monotonic())
-            if time.monotonic() > since + _CONNECT_SECONDS and not self._has_news:
+            if time.monotonic() > since + CONNECT_SECONDS and not self._has_news:
                 tell(f"rank {self.rank} cannot reach rank {rank}: {BLOCKED}")  # so a fault might not reach rank 0
-                os._exit(EXIT_FAILED)
+                signal.raise_signal(signal.SIGKILL)  # which the agent tells of as a loss
 
     def _news_has_come(self) -> bool:
         try:

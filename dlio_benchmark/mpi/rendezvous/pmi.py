@@ -22,11 +22,11 @@ class Pmi:
         self._fixed = {
             "init": "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0",
             "get_maxes": "cmd=maxes kvsname_max=256 keylen_max=64 vallen_max=1024",
+            "finalize": "cmd=finalize_ack",
             "get_appnum": "cmd=appnum appnum=0",
             "get_my_kvsname": "cmd=my_kvsname kvsname=dlio",
             "get_universe_size": f"cmd=universe_size size={size}",
         }
-        self.is_finalized = False
 
     def answer(self, line: str) -> str | wire.Message:
         """A line for the rank, or a message for the meeting point."""
@@ -42,9 +42,6 @@ class Pmi:
             case "barrier_in":
                 put, self._put = self._put, {}
                 return wire.Barrier(put)
-            case "finalize":
-                self.is_finalized = True
-                return "cmd=finalize_ack"
             case "abort":
                 return wire.Ended("aborted", failure_status(int(words["exitcode"])))
         return self._fixed.get(command, f"cmd={command}_result rc=-1 msg=not_supported")

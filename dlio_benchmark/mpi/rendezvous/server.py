@@ -12,7 +12,7 @@ from dlio_benchmark.mpi.rendezvous import wire
 from dlio_benchmark.mpi.rendezvous.job import Job
 
 MISSED_BEATS = 6
-ENDING_SECONDS = 35  # after a loss or rank 0's end, for the other ranks to report and to leave
+ENDING_SECONDS = 35  # after a failure or rank 0's end, for the other ranks to report and to leave
 
 _MOST_MESSAGE_BYTES = 64 * 1024
 _MOST_STRANGERS = 256  # connections, on top of one for each rank. The oldest makes way
@@ -133,7 +133,7 @@ class MeetingPoint:
             self._end()
         elif ended.manner == "died" and not self._has_ended:
             self._tell_all(wire.Lost(rank, is_cut_off))
-        if ended.manner == "died" or rank == 0:
+        if ended.status or rank == 0:
             asyncio.get_running_loop().call_later(ENDING_SECONDS, self._end)
 
     def _end(self) -> None:
