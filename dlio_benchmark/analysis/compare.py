@@ -194,10 +194,15 @@ def changes_between(base: list[Run], new: list[Run]) -> list[Change]:
     return settings + [change for change in facts if change.name not in follows]
 
 
+def is_change(key: str) -> bool:
+    """Whether another value of it makes another set-up."""
+    return not key.startswith(_NOT_CHANGES)
+
+
 def mixed_settings(runs: list[Run]) -> list[str]:
     """The keys that do not have one value in all the runs."""
     values = _fact_values(runs, _settings_of)
-    return sorted(name for name in values if len(values[name]) > 1 and not name.startswith(_NOT_CHANGES))
+    return sorted(name for name in values if len(values[name]) > 1 and is_change(name))
 
 
 def matching(wanted: str, rates: Collection[str]) -> list[str]:
@@ -307,7 +312,7 @@ def _changes(
     return [
         Change(kind, name, *(" or ".join(sorted(side.get(name, {"not set"}))) for side in (before, after)))
         for name in sorted(names)
-        if before.get(name) != after.get(name) and not name.startswith(_NOT_CHANGES)
+        if before.get(name) != after.get(name) and is_change(name)
     ]
 
 

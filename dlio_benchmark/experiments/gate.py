@@ -13,10 +13,12 @@ from dlio_benchmark.analysis.compare import (
     Comparison,
     by_name,
     compare,
+    is_change,
     mixed_settings,
     require_alike,
 )
 from dlio_benchmark.analysis.compare_output import amount, progress_line
+from dlio_benchmark.analysis.doubts import allow_flags
 from dlio_benchmark.analysis.outlook import USUAL_RUNS, can_be_decided, outlook_lines, outlooks
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config.back_ends import recorded_back_end
@@ -46,7 +48,7 @@ def require_repeatable(baseline: list[Run], ranks: int) -> None:
         if run.ranks != ranks:
             raise InputError(
                 f"the baseline ran on {counted(run.ranks, 'rank')}, and this job has {ranks}. "
-                f"Start it with mpirun -n {run.ranks}."
+                f"Start it with {run.summary.launch or f'mpirun -n {run.ranks}'}."
             )
     for measured in by_name(baseline).values():
         require_alike(measured)
@@ -69,6 +71,16 @@ def require_same_workload(baseline: list[Run], request: Request, options: Compar
         )
 
 
+def require_same_set_up(baseline: list[Run], request: Request) -> None:
+    """For a recording. A gate would repeat the newest run's settings, and hold them against a mixture."""
+    old, new = baseline[-1].settings, json.loads(json.dumps(recorded_settings(request.settings)))
+    if changed := [key for key in old if is_change(key) and key != "run.label" and new.get(key, old[key]) != old[key]]:
+        raise InputError(
+            f"a baseline holds one set-up, and this differs from it in {', '.join(changed[:3])}. "
+            "To judge the change, leave out --record. To keep it, record another baseline."
+        )
+
+
 def checkpoint_counts(baseline: list[Run]) -> dict[str, object]:
     """By their keys. mlpstorage writes in one run and reads in another, and a gate's run does both."""
     return {key: max((run.settings.get(key) for run in baseline), key=bool) for key in _COUNTS}
@@ -83,8 +95,12 @@ def run_against(
     folder: Path,
 ) -> tuple[Comparison, int]:
     """It also returns the number of runs, which go to numbered folders."""
-    for line in outlook_lines(outlooks(baseline, options)):
+    for line in outlook_lines(judged := outlooks(baseline, options)):
         experiment.say(line)
+    measured = by_name(baseline)
+    figures = (figure for outlook in judged for figure in measured[outlook.name])
+    if doubts := options.policy.doubts(figures).standing:
+        experiment.say(f"The baseline is in doubt, so only a regression can show. To pass, add {allow_flags(doubts)}")
     runs, ending = [], None
     for run, most_more in _runs(experiment, request, budget, folder, baseline):
         runs.append(run)
@@ -133,6 +149,8 @@ def record(
             now, best = (outlooks(baseline, options, more_runs) for more_runs in (0, most_more))
             if not any(later.may_be_enough and not each.is_enough for each, later in zip(now, best, strict=True)):
                 break
+        if not most_more and count < _MOST_RUNS:
+            experiment.say("The budget is spent, and more runs would make a better baseline. Raise --budget.")
     return baseline, count
 
 

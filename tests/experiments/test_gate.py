@@ -1,6 +1,6 @@
 import json
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from fixtures import ON_A_BUSY_DISK, dlio_run
@@ -14,6 +14,7 @@ from dlio_benchmark.cli.compose import workload_files
 from dlio_benchmark.cli.requests import read_request, request_again, workload_again
 from dlio_benchmark.config.load import flatten, load_settings
 from dlio_benchmark.errors import InputError
+from dlio_benchmark.results.schema.phases import Trust
 
 
 def taking(seconds):
@@ -52,6 +53,7 @@ def test_a_baseline_is_recorded_added_to_and_judged_against(runner, dlio):
     before = dlio("baseline", "show", "good", "--json").json
     assert "which has 6 in 1 sitting" in runner.dlio("gate", "good", "--record", **taking(1)).out
     runner.dlio("gate", "good", "--record", *words, "workload.run.scale=0.002").error(2, "run.scale was 0.001")
+    runner.dlio("gate", "good", "--record", "workload.streaming.threads=3").error(2, "streaming.threads", "leave out")
     after = dlio("baseline", "show", "good", "--json").json
     assert len(after) == 6 and after[:3] == before
 
@@ -176,3 +178,14 @@ def test_a_suite_is_run_again_as_it_was(runner):
     words = ["workload=acceptance", "workload.run.scale=0.001", "workload.bandwidth.direct=false"]
     (run,) = discover([runner.benchmark(*words).results]).runs
     assert request_again("", run.summary, {}, [], None).probes == read_request("", words, None).probes
+
+
+def test_a_recording_says_that_its_budget_ended_it_and_a_gate_that_its_baseline_is_in_doubt():
+    storage = RecordedStorage([run_of(0, [1, 1.01] * 5)])
+    (run,), _ = storage.record()
+    assert "Raise --budget" in storage.said[-1]
+    run.series["checkpoint.write"] = replace(
+        run.series["checkpoint.write"], given_trust=Trust("unproved", ["unverified"])
+    )
+    (storage := RecordedStorage([run_of(9, [1, 1.01] * 5)])).gate([run])
+    assert "--allow unverified" in storage.said[1] and storage.said[2].startswith("starting")

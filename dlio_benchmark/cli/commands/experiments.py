@@ -33,6 +33,7 @@ from dlio_benchmark.experiments.gate import (
     checkpoint_counts,
     record,
     require_repeatable,
+    require_same_set_up,
     require_same_workload,
     run_against,
 )
@@ -189,6 +190,8 @@ def _gate_request(experiment: Experiment, arguments: argparse.Namespace, runs: l
     experiment.check(request, options)
     if runs:
         require_same_workload(runs, request, options)
+    if runs and arguments.record:
+        require_same_set_up(runs, request)
     return request
 
 
