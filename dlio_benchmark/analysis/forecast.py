@@ -11,6 +11,7 @@ from dlio_benchmark.waiting_cost import IntervalModel, longest_write_seconds
 from dlio_benchmark.workloads.checkpoint.plan import Plan
 from dlio_benchmark.workloads.checkpoint.read_plan import restart_bytes_by_host
 
+ROUNDED_UP = 1.001  # so that a needed rate is still enough when it is shown with four digits
 _SAME = 1.05  # two times that are closer count as one, and a range is widened by as much for the measurement's noise
 
 
@@ -50,7 +51,7 @@ class PlannedCost(Record, kw_only=True):
     lost_fraction: float | None
     lost_fraction_range: tuple[float, float] | None
     lost_accelerator_hours_per_day: float | None
-    is_lower_bound: bool  # whether the times and the loss leave out a host's limit, or the restart
+    is_lower_bound: bool  # whether the times and the loss leave out a host's limit or the restart, or are in doubt
     needed_gib_per_second: float | None
     needed_host_gib_per_second: float | None
     enough: bool | None
@@ -77,7 +78,7 @@ class Forecast:
         speeds = self.speeds
         write = _time(self.write, speeds.write) if speeds else None
         read = _time(self.restart, speeds.read) if speeds and speeds.read else None
-        is_lower_bound = bool(speeds and not (speeds.knows_host and speeds.read))
+        is_lower_bound = bool(speeds and (speeds.is_doubtful or not (speeds.knows_host and speeds.read)))
         worst = best = enough = None
         if write and self.mtbf_seconds:
             worst, best = (
@@ -146,8 +147,10 @@ class Forecast:
         if enough:
             return f"Enough {goal}."
         most = Rates(*map(max, zip(*speeds.write.fastest, strict=True)))
-        storage = f"the storage must write {format_rate(needed.storage)}"
-        host = f"the busiest host must write {format_rate(needed.host)}"
+        storage = f"the storage must write {format_rate(ROUNDED_UP * needed.storage)}"
+        host = f"the busiest host must write {format_rate(ROUNDED_UP * needed.host)}"
+        if enough is None and speeds.is_doubtful:
+            return f"Cannot tell whether it is enough {goal}, as the measurement is in doubt. See the warning."
         if enough is None:
             wanted = [storage] if has.storage < needed.storage else []
             wanted += [host] if has.host < needed.host or not speeds.knows_host else []
@@ -166,6 +169,8 @@ class Forecast:
             changes.append(f"Spread the checkpoint over more hosts, or give them faster links: as it is, {host}.")
         if most.host < needed.host and most.storage >= needed.storage:
             changes = changes[-1:]
+        if not speeds.knows_host:
+            changes.append(f"Also, {host}; give --hosts and --host-bandwidth to check that.")
         return f"Not enough {goal}. {' '.join(changes)}"
 
 

@@ -38,7 +38,13 @@ class Speeds:
     read: Limits | None
     durable_ratio: float = 1  # of the time until a checkpoint is durable to that of the wait
     knows_host: bool = True  # if not, every time is only a lower bound
+    is_plain: bool = True  # or else they are those of increments or tiers
     notices: list[Notice] = field(default_factory=list)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Then a job may get less, and every time is only a lower bound."""
+        return any(notice.code == "doubtful_measurement" for notice in self.notices)
 
 
 def given_speeds(storage_rate: float, host_rate: float | None) -> Speeds:
@@ -92,7 +98,9 @@ def measured_speeds(runs: list[Run], size_bytes: int, ranks_on_host: int) -> Spe
     if section.size_bytes < _FULL_SIZE_SHARE * size_bytes:
         sizes = f"{format_size(section.size_bytes)}, and this model's are {format_size(size_bytes)}"
         notices.append(Notice("extrapolated", f"The measured checkpoints were {sizes}. The same rates are assumed."))
-    refuted = [series.trust for series in writer.series.values() if series.trust.level == "refuted"]
+    reader = next((run for run, each in stored if each.load), writer)
+    trusts = [series.trust for run in (writer, reader) for series in run.series.values()]
+    refuted = [trust for trust in trusts if trust.level == "refuted" or "scratch_reads" in trust.reasons]
     if (codes := {code for trust in refuted for code in trust.reasons}) or save.timing == "rank0":
         reason = ", ".join(sorted(codes)) or "only rank 0 was timed"
         notices.append(Notice("doubtful_measurement", f"The measured rate is not the storage's ({reason})."))
@@ -102,7 +110,8 @@ def measured_speeds(runs: list[Run], size_bytes: int, ranks_on_host: int) -> Spe
         if each.load
     )
     write = _measured_limits(writer, section, save, save.blocked_mean_seconds, ranks_on_host)
-    return Speeds(write, next(reads, None), save.mean_seconds / save.blocked_mean_seconds, notices=notices)
+    durable_ratio = save.mean_seconds / save.blocked_mean_seconds
+    return Speeds(write, next(reads, None), durable_ratio, is_plain=section.is_plain, notices=notices)
 
 
 def _measured_limits(

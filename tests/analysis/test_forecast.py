@@ -150,3 +150,21 @@ def test_an_asynchronous_tier_costs_its_blocked_time(runner, dlio):
         section["save"]["checkpoints"][0]["blocked_seconds"] * answer["size_bytes"] / section["size_bytes"]
     )
     assert answer["write_seconds"] == pytest.approx(blocked_seconds) and answer["durable_seconds"] > blocked_seconds
+
+
+def test_the_rates_that_it_asks_for_are_enough(plan):
+    asked = plan("--bandwidth", "1GiB/s", "--mtbf", "12h")
+    storage, host = re.findall(r"must write ([\d.]+ \w+/s)", asked["answer"])
+    assert asked["enough"] is False
+    assert plan("--bandwidth", storage, "--host-bandwidth", host, "--mtbf", "12h")["enough"] is True
+
+
+def test_a_refuted_measurement_is_never_enough(plan, runner, tmpfs):
+    results = runner.checkpoints(settings={"checkpoint.checkpoint_folder": tmpfs}).results
+    found = plan("--measured", results, "--mtbf", "100000h")
+    assert (found["enough"], found["is_lower_bound"]) == (None, True) and "in doubt" in found["answer"]
+
+
+def test_it_says_that_given_rates_leave_tiers_out(plan):
+    warnings = plan("--bandwidth", "1GiB/s", "workload.tiering.scratch_folder=/scratch")["warnings"]
+    assert any("full checkpoints" in warning["message"] for warning in warnings)

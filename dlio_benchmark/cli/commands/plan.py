@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from dlio_benchmark.analysis.forecast import Forecast, PlannedCost, demands
+from dlio_benchmark.analysis.forecast import ROUNDED_UP, Forecast, PlannedCost, demands
 from dlio_benchmark.analysis.plan import (
     CheckpointRunSize,
     RunSize,
@@ -32,7 +32,7 @@ from dlio_benchmark.results.schema.diagnosis import find_diagnosis
 from dlio_benchmark.results.schema.summary import to_json
 from dlio_benchmark.runtime.request import Request
 from dlio_benchmark.trust.symptoms import CACHE_MARGIN
-from dlio_benchmark.units import GIB, MIB, counted, format_seconds, format_size, format_table
+from dlio_benchmark.units import GIB, MIB, counted, format_rate, format_seconds, format_size, format_table
 from dlio_benchmark.workloads.checkpoint.plan import Plan, plan_benchmark
 
 _USUAL_LOSS_PERCENT = 2
@@ -91,6 +91,10 @@ def _plan_checkpoints(request: Request, arguments: argparse.Namespace) -> tuple[
         if value and not arguments.mtbf:
             raise InputError(f"{flag} needs --mtbf. Give it, as in --mtbf 24h.")
     notices = request.notices + notices + (speeds.notices if speeds else [])
+    is_other = settings.tiering.is_on or settings.incremental.is_on or settings.run.restore == "serve"
+    if speeds and speeds.is_plain and is_other:
+        finding = "The times are of a restart, and of full checkpoints at the given rates, whatever the workload says."
+        notices.append(Notice("ignored_key", finding, "For increments or tiers, give --measured a run with them."))
     document, rows, answer = to_json(size), _size_rows(size, settings), None
     heading = plan.describe(with_files=not size.per_rank.digest_bytes)
     if speeds or arguments.mtbf:
@@ -178,6 +182,8 @@ def _cost_rows(cost: PlannedCost) -> list[list[str]]:
         return " to ".join(map(show, ends or [value]))
 
     def bound(by: str | None, ends: object) -> str:
+        if cost.is_lower_bound:
+            return ""
         return f", bound by the {'busiest host' if by == 'host' else 'storage'}{' at the slow end' if ends else ''}"
 
     rows = []
@@ -193,14 +199,14 @@ def _cost_rows(cost: PlannedCost) -> list[list[str]]:
         ends, hours = cost.lost_fraction_range, cost.lost_accelerator_hours_per_day or 0
         hours_range = ends and (hours * ends[0] / lost, hours)
         text = f"{shown(lost, ends, '{:.1%}'.format)}, or {shown(hours, hours_range, '{:,.1f}'.format)}"
-        rows.append(
-            ["best interval", format_seconds(cost.best_interval_seconds) + (" at the slow end" if ends else "")]
-        )
+        interval = shown(cost.best_interval_seconds, None, format_seconds)
+        rows.append(["best interval", interval + (" at the slow end" if ends else "")])
         rows.append(["time lost", f"{text} accelerator-hours a day"])
         if (ends[0] if ends else lost) == 1:
             rows[-1][1] += "; at this rate, training would never get ahead of its failures"
     if needed := cost.needed_gib_per_second:
-        rates = f"{needed:,.4g} GiB/s ({needed * GIB / 1e9:,.4g} GB/s)"
+        rate = ROUNDED_UP * needed * GIB
+        rates = f"{format_rate(rate)} ({rate / 1e9:,.{'0f' if rate >= 1e12 else '4g'}} GB/s)"
         rows.append(["bandwidth needed", f"{rates}, to lose at most {100 * cost.lose_fraction:g}%"])
     return rows
 
