@@ -344,6 +344,7 @@ def test_what_the_releases_wrote_is_ours(runner, dlio):
     for sample in SAMPLES.glob("*-v[0-9]"):
         if not sample.name.startswith(("result", "unfinished", "lease")):
             shutil.copytree(sample, runner.data / sample.name, copy_function=shutil.copyfile)
+    shutil.rmtree(runner.data / "diagnose-v1/results")  # which dlio clean leaves alone
     done = dlio("clean", runner.data, "--yes")
     assert "not ours" not in done.out and not contents(runner.data)
 

@@ -28,7 +28,7 @@ _LARGE_TRANSFERS = {"transfer_size": MIB, "random": False, "file_per_process": T
 
 _SLOW_RATIO = 0.75
 _PAIRS = 3
-_FIRST_SIZE_SHARE = 1 / 16  # of what one host moves in an ordinary experiment, as the workload may be far slower
+_FIRST_SIZE_SHARE = 1 / 64  # of what one host moves in an ordinary experiment, as the workload may be far slower
 _GROWTH = 4
 _LEAST_FILES_A_RANK = 4
 

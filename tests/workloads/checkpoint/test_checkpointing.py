@@ -176,7 +176,7 @@ def test_reads_from_memory_are_flagged(runner, disk, tmpfs):
 @pytest.mark.slow
 def test_a_step_in_the_rate_is_flagged(runner):
     faults = [{"call": "fsync", "path": OPTIMIZER, "after": 3, "sleep": 1}]
-    assert "cache" in runner.checkpoints(6, 0, {"run.scale": 0.01}, faults=faults).warnings["rate_step"]
+    assert "dlio diagnose" in runner.checkpoints(6, 0, {"run.scale": 0.01}, faults=faults).warnings["rate_step"]
 
 
 def test_discard_stores_nothing_and_says_so(runner):
