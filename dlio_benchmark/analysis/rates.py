@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from dlio_benchmark.analysis.run import Run
@@ -123,11 +124,14 @@ def _measured_limits(
     if phase is section.load and section.restore:
         size_bytes = sum(shares) / (phase.count or len(phase.durations_seconds))
     seen = Rates(size_bytes / seconds, size_bytes / seconds * max(shares) / max(1, sum(shares)))
+    # A stall may or may not come again, so the fast end goes by the median.
+    steady = max(1, fmean(phase.durations_seconds) / median(phase.durations_seconds)) if section.is_plain else 1
+    best = Rates(steady * seen.storage, steady * seen.host)
     if phase.limit == "client_link":
-        return Limits(seen, [Rates(math.inf, seen.host)], "host")
+        return Limits(seen, [Rates(math.inf, best.host)], "host")
     line = GIB * phase.link_gib_per_second if phase.link_gib_per_second and section.is_plain else math.inf
     busiest_ranks = max((host.ranks for host in phase.hosts or ()), default=math.ceil(run.ranks / run.hosts))
-    host_binds = Rates(math.inf, max(seen.host, min(line, seen.host * ranks_on_host / busiest_ranks)))
+    host_binds = Rates(math.inf, max(best.host, min(line, best.host * ranks_on_host / busiest_ranks)))
     if phase.limit == "client_cpu":
         return Limits(seen, [host_binds], "host")
-    return Limits(seen, [host_binds, Rates(seen.storage, max(seen.host, line))], "storage")
+    return Limits(seen, [host_binds, Rates(best.storage, max(best.host, line))], "storage")

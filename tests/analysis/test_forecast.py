@@ -168,3 +168,10 @@ def test_a_refuted_measurement_is_never_enough(plan, runner, tmpfs):
 def test_it_says_that_given_rates_leave_tiers_out(plan):
     warnings = plan("--bandwidth", "1GiB/s", "workload.tiering.scratch_folder=/scratch")["warnings"]
     assert any("full checkpoints" in warning["message"] for warning in warnings)
+
+
+def test_a_stall_in_the_measurement_gives_a_range(plan, tmp_path):
+    run = our_run(tmp_path / "run", [2.0, 2.0, 1.0], [2.0] * 3)
+    found = plan("--measured", run, hosts=1, ranks=2)
+    assert found["write_seconds_range"] == about(SIZE_GIB / 2 / 1.05, SIZE_GIB / 1.5 * 1.05)
+    assert found["read_seconds_range"] is None
