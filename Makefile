@@ -20,7 +20,7 @@ run: $(VENV)/.run
 		workload.checkpoint.num_checkpoints_write=3 workload.checkpoint.num_checkpoints_read=3
 
 test: $(VENV)/.test
-	@$(ONE_HOST) python -m pytest -q -n 4 -m "not cluster$(if $(ALL),, and not slow)" $(ARGS) && mpirun -n 3 python -m pytest -q -p no:cacheprovider --only-mpi tests/job/test_group.py
+	@$(ONE_HOST) python -m pytest -q -n 4 --dist worksteal -m "not cluster$(if $(ALL),, and not slow)" $(ARGS) && mpirun -n 3 python -m pytest -q -p no:cacheprovider --only-mpi tests/job/test_group.py
 
 test-cluster: $(VENV)/.test
 	@$(ONE_HOST) python -m pytest -q -m "cluster and not paced" $(ARGS) && python -m pytest -q -n 3 --dist worksteal -m paced $(ARGS)
