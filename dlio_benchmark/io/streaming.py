@@ -31,14 +31,10 @@ DataCheck = Callable[[Buffer, int], int | None]  # gives the offset of a wrong b
 
 
 class Regions:
-    """Each thread starts with an equal stretch. One that runs out takes the far half of the longest that is left.
+    """Each thread starts with an equal stretch. One that runs out takes the far half of the longest that is left."""
 
-    No stretch is cut shorter than `least` offsets.
-    """
-
-    def __init__(self, offsets: range, threads: int, least: int = 0) -> None:
-        self.count = max(1, min(threads, len(offsets) // max(1, least)))  # of the threads that have something to do
-        self._least = least
+    def __init__(self, offsets: range, threads: int) -> None:
+        self.count = max(1, min(threads, len(offsets)))  # of the threads that have something to do
         bounds = [len(offsets) * number // self.count for number in range(self.count)] + [len(offsets)]
         self._left = [offsets[bounds[number] : bounds[number + 1]] for number in range(self.count)]
         self._lock = threading.Lock()
@@ -52,8 +48,6 @@ class Regions:
             if not left[thread]:
                 longest = max(range(self.count), key=lambda other: len(left[other]))
                 half = len(left[longest]) // 2
-                if half < self._least:
-                    return -1
                 left[thread], left[longest] = left[longest][half:], left[longest][:half]
                 if not left[thread]:
                     return -1
@@ -67,7 +61,7 @@ class Tuning:
     threads: int
     limit_bytes: int
     spares: bool = False  # whether each thread has a second buffer
-    least_region_bytes: int = 0  # of a file, that one thread reads
+    reads_in_order: bool = False  # then one thread reads a file
 
     def __str__(self) -> str:
         return f"{counted(self.threads * (1 + self.spares), 'buffer')} of {format_size(self.chunk_bytes)}"
@@ -115,10 +109,8 @@ def tune(
             f"streaming.memory_limit ({format_size(settings.memory_limit)}) cannot hold one chunk or part of "
             f"{format_size(chunk_bytes)}{shared}. Raise it, or lower streaming.chunk_size."
         )
-    least_region_bytes = 0 if settings.threads else traits.least_region_bytes
-    return Tuning(
-        chunk_bytes, min(threads, limit_bytes // chunk_bytes), settings.memory_limit, spares, least_region_bytes
-    )
+    reads_in_order = traits.reads_in_order and not settings.threads
+    return Tuning(chunk_bytes, min(threads, limit_bytes // chunk_bytes), settings.memory_limit, spares, reads_in_order)
 
 
 class Checkable(Protocol):
@@ -237,7 +229,7 @@ class Streamer:
         path, chunk_bytes = storage.locate(key), self.tuning.chunk_bytes
         self.activity.file, extents = path, extents or [range(size_bytes)]
         firsts = [0, *accumulate(len(extent[::chunk_bytes]) for extent in extents)]  # each extent's first chunk
-        regions = Regions(range(firsts[-1]), self.tuning.threads, self.tuning.least_region_bytes // chunk_bytes)
+        regions = Regions(range(firsts[-1]), 1 if self.tuning.reads_in_order else self.tuning.threads)
 
         def read_and_check(member: int) -> None:
             if member >= len(readers):

@@ -185,12 +185,6 @@ def test_threads_read_every_chunk_once(chunks, threads, random):
     assert sorted(taken) == list(range(chunks))
 
 
-@pytest.mark.parametrize(("chunks", "lengths"), [(11, [11]), (15, [7, 8]), (19, [6, 6, 7])])
-def test_no_region_is_cut_shorter_than_the_least(chunks, lengths):
-    regions = Regions(range(chunks), 3, least=6)
-    assert [len(list(regions.offsets(thread))) for thread in range(regions.count)] == lengths
-
-
 def test_each_thread_reads_a_region_through_its_own_descriptor(tmp_path, monkeypatch):
     storage, preadv, offsets = open_storage(StorageSettings(), str(tmp_path), Activity()), os.preadv, {}
     streamer, _ = write(storage, "file", 12 * 4096, Tuning(4096, 3, MIB))

@@ -40,7 +40,7 @@ class Traits:
     least_read_threads: int = 0
     least_write_threads: int = 0
     buffer_bytes: int = 2**62  # for all of a rank's threads, unless the user chooses the chunk
-    least_region_bytes: int = 0  # of a file for one thread to read, unless the user chooses the threads
+    reads_in_order: bool = False  # then one thread reads a file, unless the user chooses the threads
 
     @property
     def writes_in_order(self) -> bool:

@@ -46,8 +46,8 @@ _DISK = Traits(chunk_bytes=MIB, least_threads=1, most_threads=4, least_read_thre
 _NETWORK = Traits(chunk_bytes=4 * MIB, least_threads=4, most_threads=8, buffer_bytes=16 * MIB)
 # A FUSE client reads ahead and writes behind in a process of its own, which needs CPU time too.
 _FUSE = Traits(chunk_bytes=MIB, least_threads=4, most_threads=8, least_read_threads=2, least_write_threads=1)
-# It reads ahead past the end of each thread's region, and so fetches that again. On small files that took a sixth.
-_LEAST_FUSE_REGION_BYTES = 32 * MIB
+# With two readers in one file, its client fetched up to a third of the data twice, and a full link gave that much less.
+_MOOSEFS = replace(_FUSE, reads_in_order=True)
 _CORE_CACHE_SIZE = "/sys/devices/system/cpu/cpu0/cache/index2/size"
 _USUAL_BLOCK_BYTES = 4096
 _REMEMBERED_FOLDERS = 4096
@@ -73,7 +73,7 @@ def resolve_folder(settings: StorageSettings, folder: str) -> str:
 
 def _traits_of(mount: machine.Mount) -> Traits:
     if mount.is_fuse:
-        return _FUSE if mount.is_bucket else replace(_FUSE, least_region_bytes=_LEAST_FUSE_REGION_BYTES)
+        return _MOOSEFS if mount.source.startswith("mfs#") else _FUSE
     if mount.is_network:
         return _NETWORK
     return replace(_MEMORY, chunk_bytes=_memory_chunk_bytes(_core_cache_bytes())) if mount.is_memory else _DISK
