@@ -106,6 +106,7 @@ def test_ab_raises_few_false_alarms():
 
 
 @pytest.mark.parametrize("metrics", [1, 2])
+@pytest.mark.slow
 def test_ab_finds_a_drop(metrics):
     idle, pairs = replay_ab(RATES["idle"], 0.9, 150, metrics)
     loaded, _ = replay_ab(RATES["loaded"], 0.8, 150, metrics)

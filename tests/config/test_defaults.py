@@ -32,6 +32,7 @@ def stored(name):
 
 
 @pytest.mark.parametrize("name", sorted(workload_files()))
+@pytest.mark.slow
 def test_every_packaged_workload_loads_silently_and_syncs_its_writes(name):
     request = request_for(name)
     assert not request.notices

@@ -25,6 +25,7 @@ def switches(tmp_path):
     return flags, lambda: log.read_text() if log.exists() else ""
 
 
+@pytest.mark.slow
 def test_a_slower_side_is_found_and_the_results_say_the_same(runner, ab, dlio):
     flags = ["--b", f"workload.checkpoint.checkpoint_folder={runner.data}/slow/ck", "--metric", "checkpoint_time"]
     done = ab(*flags, faults=SLOW_B, clock="simulated").finish()
@@ -66,6 +67,7 @@ def test_a_switch_on_each_host(ab, switches, network):
 
 
 @pytest.mark.parametrize("ending", ["error", "SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_side_a_is_switched_back_whatever_ends_the_job(runner, ab, switches, ending):
     flags, switched = switches
     effect = {"errno": "EIO"} if ending == "error" else {"until": str(runner.folder / "never")}
@@ -90,6 +92,7 @@ def test_one_switch_alone_is_refused(dlio):
         (["--b", "workload.streaming.threads=many"], 2, "streaming.threads"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_work(runner, ab, flags, status, words):
     ab(*flags).finish().error(status, words)
     assert status == 1 or not runner.data.exists()

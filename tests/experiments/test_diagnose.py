@@ -102,6 +102,7 @@ def test_a_workload_that_is_as_fast_is_not_blamed(runner):
         (["workload.storage.storage_type=discard"], "nothing to diagnose"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_diagnosed_is_refused(runner, words, message):
     start(runner, *words).finish().error(2, message)
     assert not runner.data.exists()

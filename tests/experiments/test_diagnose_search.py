@@ -12,6 +12,7 @@ def causes(diagnosis):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("storage", [2000, 500, 100, 8])
+@pytest.mark.slow
 def test_three_slow_hosts_among_1024_take_at_most_40_experiments(storage, seed):
     draw = random.Random(seed)
     slow = {host: draw.uniform(0.2, 0.6) for host in draw.sample(range(1024), 3)}

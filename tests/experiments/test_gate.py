@@ -88,6 +88,7 @@ def test_a_recording_that_cannot_work_is_refused_before_any_run(runner, words, m
         ("checkpoint.num_checkpoints_read=0", "would not measure"),
     ],
 )
+@pytest.mark.slow
 def test_an_unlike_workload_is_refused_before_any_run(runner, override, message):
     done = runner.dlio("gate", SAMPLES / "v1.baseline.json", f"workload.{override}", ranks=2)
     assert done.error(2, message) and not done.results.exists()

@@ -63,6 +63,7 @@ def test_a_command_still_opens_old_results_and_prints_every_field(tmp_path, dlio
 
 
 @pytest.mark.parametrize("program", scenarios.PROGRAMS)
+@pytest.mark.slow
 def test_a_program_still_has_every_flag(runner, program):
     name, *command = program.split()
     text = runner.start(name, [*command, "--help"]).finish().out

@@ -33,6 +33,7 @@ def bucket_folder(runner):
 
 
 @pytest.mark.parametrize("kind", ["local_fs", pytest.param("direct_fs", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_checkpoints_on_a_bucket_mount(runner, bucket_folder, kind):
     settings = SMALL | {"storage.storage_type": kind, "run.keep_checkpoints": 1}
     done = runner.checkpoints(2, 1, settings | {"streaming.threads": 3}, ranks=2)

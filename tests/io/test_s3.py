@@ -98,6 +98,7 @@ def test_training_and_the_bandwidth_probe(runner, bucket):
     assert bucket.objects() == {}
 
 
+@pytest.mark.slow
 def test_passing_faults_are_retried_and_counted(runner, bucket, s3_server):
     faults = [
         (PART, "503", 2),

@@ -242,6 +242,7 @@ def test_no_checkpoint_cut_off_at_a_random_moment_is_accepted(runner, seed):
         ((1, 1), {"run.flush_command": "echo 'open"}, "run.flush_command"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_refused_and_leaves_nothing(runner, counts, settings, words):
     runner.checkpoints(*counts, settings, ranks=3).error(2, words)
     assert not list(runner.folder.iterdir())

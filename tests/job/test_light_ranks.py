@@ -53,6 +53,7 @@ JOBS = {
 @pytest.mark.parametrize(
     "jobs", [checkpoints, *(pytest.param(jobs, id=name, marks=pytest.mark.slow) for name, jobs in JOBS.items())]
 )
+@pytest.mark.slow
 def test_its_work_and_memory_do_not_grow_with_the_job(tmpfs, jobs):
     small, large = (simulated(ranks, tmpfs, jobs) for ranks in (24, 96))  # two hosts are a case of their own
     assert large["calls"] < 1.01 * small["calls"]

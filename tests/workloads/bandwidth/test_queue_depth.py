@@ -44,6 +44,7 @@ def injecting(runner, call, fault):
     return [*launcher, "-e", f"inject={call}:{fault}"], trace
 
 
+@pytest.mark.slow
 def test_one_thread_keeps_that_many_in_flight_and_the_bytes_are_the_usual_ones(runner, ior, engine):
     launcher, trace = tracing(runner, "pwrite64,preadv,preadv2,io_submit,io_uring_enter")
     shape = "-z -k -s 3 -b 1200k -t 4k"
@@ -138,6 +139,7 @@ def random_reads(runner, settings=None, **options):
 
 
 @pytest.mark.parametrize("calls", ["io_uring_setup,io_setup", "io_uring_enter,io_getevents"])
+@pytest.mark.slow
 def test_where_one_rank_is_forbidden_both_threads_serve_on_all(runner, disk, calls):
     launcher = ["mpirun", "-n", 2, "--bind-to", "none", *FORBID, calls]
     done = random_reads(runner, launcher=launcher, env={"FORBID_RANK": "1"})

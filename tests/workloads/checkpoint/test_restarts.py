@@ -24,6 +24,7 @@ def test_replicas_read_the_same_weights_cold_and_they_cross_once(runner, disk, a
 
 
 @pytest.mark.parametrize("kind", ["local_fs", "direct_fs"])
+@pytest.mark.slow
 def test_a_job_of_another_size_reads_its_ranges_and_checks_them(runner, disk, kind):
     assert runner.checkpoints(1, 0, ranks=2).status == 0
     settings = {"run.restore": "restart", "storage.storage_type": kind}
@@ -51,6 +52,7 @@ def test_a_mapped_load_makes_no_read_call_and_still_finds_a_wrong_byte(runner):
     runner.checkpoints(0, 1, {"run.restore_access": "mmap"}).error(1, "wrong data at offset 4096")
 
 
+@pytest.mark.slow
 def test_a_mapped_load_holds_no_more_memory_than_its_buffers(runner):
     large = {"model.num_layers": 30}  # 0.4 GB
     runner.checkpoints(1, 0, large)

@@ -128,6 +128,7 @@ def test_a_rank_that_leads_nothing_touches_only_its_own_files_and_seldom(runner,
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(0, 100 / 3), (2, 50), (4, 100)])
+@pytest.mark.slow
 def test_utilisation_follows_the_model(runner, threads, expected):
     """A batch takes four reads of 20 ms, shared among the threads."""
     settings = {
