@@ -165,7 +165,7 @@ class Acceptance:
 
     def as_text(self) -> str:
         notes = [f"diagnosis [{found.code}]: {found.evidence} {found.advice}" for found in self.findings]
-        notes += [f"warning [{notice.code}]: {notice.message}" for notice in self.warnings]
+        notes += map(str, self.warnings)
         notes += [f"FAIL {reason}" for reason in self.failed_runs]
         return "\n\n".join(filter(None, [format_table(self.rows), "\n".join(map(printable, notes)), self.headline]))
 
@@ -300,9 +300,9 @@ def _most_fitting(requirement: Requirement, checks: list[Check]) -> list[Check]:
 
 
 def _speaks_of(requirement: Requirement, series: Series) -> bool:
+    """A series' name has the form PROBE.OPERATION, or for metadata PROBE.KIND_OPERATION."""
     if not requirement.fits_size_of(series):
         return False
-    """A series' name has the form PROBE.OPERATION, or for metadata PROBE.KIND_OPERATION."""
     words = requirement.words
     probe, _, name = series.name.rpartition(".")
     kind, _, operation = name.rpartition("_")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from dlio_benchmark.results.schema.phases import Series
@@ -36,7 +36,7 @@ def _part(before: Sequence[Series], after: Sequence[Series], are_stalls: bool) -
     spans = [[span for series in side for span in series.phase.spans] for side in (before, after)]
     if any(not side or any(span.sync_seconds is None for span in side) for side in spans):
         return None
-    centre = (lambda values: sum(values) / len(values)) if are_stalls else median
+    centre = fmean if are_stalls else median
     old, new = (centre([span.duration_seconds for span in side]) for side in spans)
     old_sync, new_sync = (centre([span.sync_seconds or 0 for span in side]) for side in spans)
     if new <= old:

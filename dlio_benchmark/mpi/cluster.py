@@ -43,6 +43,8 @@ def merge_hosts(ours: HostsByIdentity, theirs: HostsByIdentity) -> HostsByIdenti
 
 def _host_of(pods: list[Host]) -> Host:
     """The pods of one node share its cache and its link. Each has limits of its own."""
+    if len(pods) == 1 and not pods[0].node:
+        return pods[0]  # the same object, so that a rank's Place does not carry it twice
     whole = sum(pods[1:], pods[0])
     return replace(
         whole,

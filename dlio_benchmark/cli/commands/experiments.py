@@ -235,7 +235,7 @@ def _lead_tune(experiment: Experiment, arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(_tuned_json(tuned))
     else:
-        warnings = [f"warning [{notice.code}]: {notice.message}" for notice in tuned.warnings]
+        warnings = list(map(str, tuned.warnings))
         print("\n\n".join([_points_table(tuned), _scaling_text(tuned), *warnings, _best_text(tuned)]), flush=True)
     return EXIT_OK if tuned.winner else EXIT_INCONCLUSIVE
 

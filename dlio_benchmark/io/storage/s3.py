@@ -109,7 +109,7 @@ def open_folder(settings: StorageSettings, folder: str, activity: Activity, opti
         endpoints, rules = endpoints.or_stronger(options.setup.endpoints), options.setup.rules
     else:  # no job is there to put these in a result
         for notice in endpoints.notices:
-            _tell_once(f"warning [{notice.code}]: {notice.message}")
+            _tell_once(str(notice))
     return S3Storage(settings, location, activity, options.rank, endpoints, rules)
 
 
