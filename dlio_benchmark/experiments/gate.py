@@ -7,16 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from dlio_benchmark.analysis.compare import (
-    STALLS,
-    CompareOptions,
-    Comparison,
-    by_name,
-    compare,
-    is_change,
-    mixed_settings,
-    require_alike,
-)
+from dlio_benchmark.analysis.changes import is_change, mixed_settings
+from dlio_benchmark.analysis.compare import STALLS, CompareOptions, Comparison, by_name, compare, require_alike
 from dlio_benchmark.analysis.compare_output import amount, progress_line
 from dlio_benchmark.analysis.doubts import allow_flags
 from dlio_benchmark.analysis.outlook import USUAL_RUNS, can_be_decided, outlook_lines, outlooks

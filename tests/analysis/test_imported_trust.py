@@ -7,7 +7,7 @@ import pytest
 from fixtures import IOR_TEXT, MDTEST_TEXT, dlio_run, our_run
 from support import TESTS
 
-from dlio_benchmark.analysis.compare import changes_between
+from dlio_benchmark.analysis.changes import changes_between
 from dlio_benchmark.analysis.discover import discover
 from dlio_benchmark.analysis.doubts import Policy
 

@@ -13,17 +13,8 @@ import ruptures
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from dlio_benchmark.analysis.compare import (
-    STALLS,
-    Change,
-    Comparison,
-    Measured,
-    Metric,
-    changes_between,
-    judge_levels,
-    judge_pairs,
-    level_of,
-)
+from dlio_benchmark.analysis.changes import Change, changes_between
+from dlio_benchmark.analysis.compare import STALLS, Comparison, Measured, Metric, judge_levels, judge_pairs, level_of
 from dlio_benchmark.analysis.report.charts import BLUE, GREEN, GREY, ORANGE, Chart, draw
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.text import number, printable

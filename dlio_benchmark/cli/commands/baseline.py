@@ -4,7 +4,8 @@ import argparse
 from importlib.util import find_spec
 
 from dlio_benchmark.analysis import baseline
-from dlio_benchmark.analysis.compare import CompareOptions, mixed_settings
+from dlio_benchmark.analysis.changes import mixed_settings
+from dlio_benchmark.analysis.compare import CompareOptions
 from dlio_benchmark.analysis.doubts import Policy, allow_flags
 from dlio_benchmark.analysis.outlook import outlook_lines, outlooks
 from dlio_benchmark.analysis.run import Run
