@@ -125,6 +125,7 @@ class Finished:
 
     @property
     def failure(self):
+        assert (self.results / "failure.json").exists(), self.err
         return strict_json((self.results / "failure.json").read_text())
 
     def error(self, status, *words):

@@ -97,7 +97,7 @@ class Ending:
         """Spread the alarm, and pass the faults up the tree. One rank reports, and then releases the others."""
         tree = self.tree
         signal.alarm(_LAST_RESORT_SECONDS)
-        self._spread_alarm()
+        self._spread_alarm(own)
         faults = self._collect(own)
         if tree.parent is not None and not tree.peers[tree.parent].has_died:
             tree.send(tree.parent, "faults", faults)
@@ -122,9 +122,11 @@ class Ending:
                 return condition()
             time.sleep(0.002)
 
-    def _spread_alarm(self) -> None:
+    def _spread_alarm(self, own: Fault | None) -> None:
+        # MPICH can crash in a send to a dead rank. A child that has gone silent is left to the abort that follows.
+        silent = own.rank if own and own.kind == "lost" and own.rank in self.tree.children else None
         for rank, peer in self.tree.peers.items():
-            if not peer.has_died:
+            if not peer.has_died and rank != silent:
                 # A parent in a hurry would give up on a child that waits at leisure for the rank really at fault.
                 self.tree.send(rank, "alarm", self.is_signalled() or self.tree.hurried)
 

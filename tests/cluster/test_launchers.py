@@ -233,12 +233,13 @@ def test_a_killed_rank_that_was_alone_on_its_host(runner, launcher, library, nam
 
 
 def test_under_pmi2_a_lone_ranks_death_is_reported_after_the_stall_timeout(runner):
-    """MPICH may crash when the others then send to it, so the report need not name the rank."""
+    """MPICH would crash if rank 0 then sent to it."""
     faults = [{"call": "pwrite", "path": SECOND_SAVE, "rank": 2, "told": True, "signal": "SIGKILL"}]
     launcher = srun("-N", 4, "--mpi=pmi2")
     done = start_on_four_hosts(runner, launcher, "MPICH", 3, 0, faults, {"run.stall_timeout": 5}).finish()
     assert_the_first_save_is_on_record(done)
-    assert done.status != 0 and done.failure["error"]["rank"] in (2, None)
+    error = done.failure["error"]
+    assert done.status != 0 and (error["kind"], error["rank"], error["host"]) == ("lost", 2, "client3")
 
 
 def test_scancel(runner):
