@@ -41,6 +41,7 @@ class CounterSample(NamedTuple):
     read_requests: int | None = None  # None if the counters do not show them
     devices: tuple[str, ...] = ()
     is_memory: bool = False  # the storage is the host's own memory
+    is_disk: bool = False  # they are block devices', which are never asked for a file's holes
     counts: bool = True  # whether they are known, or were shown, to count this storage's bytes
     unavailable_reason: str = ""  # why a shortfall would prove nothing
     copies: float = 1  # the bytes that cross for each one, as when the client sends the replicas

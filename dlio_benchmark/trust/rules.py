@@ -42,6 +42,7 @@ class Evidence:
     proofs: list[str] = field(default_factory=list)
     cached_share: float | None = 0  # None if that cannot be told
     hole_share: float = 0
+    read_holes_on_disk: bool = False  # then a count that covers them is other work's
 
     @property
     def has_data(self) -> bool:
@@ -78,7 +79,8 @@ RULES = (
               "{e.cached_share:.0%} of the data in the {e.label} was still in the client's memory."),
     TrustRule("refuted", "in_memory", lambda e: e.counters.is_memory,
               "The {e.label} went no further than the client's memory, which is where this folder lies."),
-    TrustRule("refuted", "holes", lambda e: e.hole_share > TOLERANCE and not e.counters.proves,
+    TrustRule("refuted", "holes",
+              lambda e: e.hole_share > TOLERANCE and (e.read_holes_on_disk or not e.counters.proves),
               "{e.hole_share:.0%} of the files in the {e.label} are holes, which were never written and cost no I/O."),
     TrustRule("refuted", "hidden_cache", lambda e: e.kind == "read" and e.is_short,
               "{e.shortfall} reached the client. The rest came from a cache on the client."),
@@ -150,8 +152,16 @@ def _gather(evidence: Evidence, phase: Phase, tallies: Sequence[Tally], cluster:
         _count_read_ahead(phase, evidence.counters)
     if phase.cached_fraction is None or isinstance(phase.cached_fraction, float):
         evidence.cached_share = phase.cached_fraction
-    probed_bytes = sum(tally.totals["probed_bytes"] for tally in tallies)
-    evidence.hole_share = sum(tally.totals["hole_bytes"] for tally in tallies) / max(1, probed_bytes)
+    _count_holes(evidence, tallies)
+
+
+def _count_holes(evidence: Evidence, tallies: Sequence[Tally]) -> None:
+    """Holes are known for whole files, so as many as fit are taken to lie outside what was read."""
+    probed_bytes, hole_bytes = (sum(tally.totals[name] for tally in tallies) for name in ("probed_bytes", "hole_bytes"))
+    evidence.hole_share = hole_bytes / max(1, probed_bytes)
+    if all(sample.is_disk for tally in tallies for sample in tally.counter_samples.values()):
+        read_bytes = evidence.counters.expected_bytes
+        evidence.read_holes_on_disk = hole_bytes - max(0, probed_bytes - read_bytes) > TOLERANCE * read_bytes
 
 
 def _count_read_ahead(phase: Phase, counters: ByteAccounting) -> None:

@@ -38,6 +38,7 @@ def link(share, line=None):
 PROVED, COVERED, UNSEEN = "proved", "unproved (other_traffic)", "unproved (unwitnessed)"
 HIDDEN, CACHED = "refuted (hidden_cache)", "refuted (cached_reads)"
 RANDOM = {"is_random_and_buffered": True, "calls": 1000, "phase": {"cached_fraction": 0.0}}
+ON_DISK = {"sample": {"is_disk": True}}
 BLIND = {"seen": 0, "sample": {"counts": False, "unavailable_reason": "none counts"}}
 
 
@@ -76,7 +77,10 @@ BLIND = {"seen": 0, "sample": {"counts": False, "unavailable_reason": "none coun
         (RANDOM, "unproved (cache_unknown)"),
         ({"seen": 0.5, "totals": {"probed_bytes": 1000, "hole_bytes": 49}}, HIDDEN),
         ({"seen": 0.5, "totals": {"probed_bytes": 1000, "hole_bytes": 51}}, "refuted (holes)"),
-        ({"totals": {"probed_bytes": 1000, "hole_bytes": 500}}, PROVED),  # they lay outside what was read
+        ({"totals": {"probed_bytes": 1000, "hole_bytes": 500}}, PROVED),  # a server sends them as zeros
+        (ON_DISK | {"totals": {"probed_bytes": 2 * GIB, "hole_bytes": 1.049 * GIB}}, PROVED),  # outside what was read
+        (ON_DISK | {"totals": {"probed_bytes": 2 * GIB, "hole_bytes": 1.051 * GIB}}, "refuted (holes)"),
+        (ON_DISK | {"totals": {"probed_bytes": GIB, "hole_bytes": GIB}}, "refuted (holes)"),
         ({"counted_share": 0.501}, PROVED),
         ({"counted_share": 0.499}, "unproved (io_uncounted)"),
         ({"counted_share": 0.901, "reader_ratio": 2}, PROVED),

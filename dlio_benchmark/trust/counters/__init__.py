@@ -25,6 +25,7 @@ class Counters:
 
     read: Callable[[], dict[str, CounterTotals]]  # by device. One that cannot be read just now is left out
     counts_requests: bool = False
+    is_disk: bool = False
     device_number: int | None = None  # of the mount, if each mount has counters of its own
 
 

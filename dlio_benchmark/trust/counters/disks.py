@@ -52,7 +52,11 @@ def keeps_count(device: Path) -> bool:
 
 def disk_counters(devices: Sequence[Path]) -> Counters:
     """Give only the top of a stack, such as a RAID set, so that no byte is counted twice."""
-    return Counters(lambda: {device.name: found for device in devices if (found := _read(device))}, True)
+
+    def read() -> dict[str, CounterTotals]:
+        return {device.name: found for device in devices if (found := _read(device))}
+
+    return Counters(read, counts_requests=True, is_disk=True)
 
 
 def _read(device: Path) -> CounterTotals | None:

@@ -166,6 +166,7 @@ class Observer:
             read_requests=requests,
             devices=tuple(name for name in by_device if by_device[name] > _LEAST_DEVICE_SHARE * total_bytes),
             is_memory=route.is_memory,
+            is_disk=bool(self._counters and self._counters.is_disk),
             counts=bool(self._counters) and not went_back,
             unavailable_reason=reason,
             copies=route.copies if self._writes else 1,
