@@ -9,8 +9,9 @@ import jsonschema
 import pytest
 from support import TESTS
 
-from dlio_benchmark.analysis.acceptance import findings_in, hold
+from dlio_benchmark.analysis.checks import hold
 from dlio_benchmark.analysis.doubts import Policy
+from dlio_benchmark.analysis.findings import findings_in
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.analysis.score import score, score_csv, score_table
 from dlio_benchmark.analysis.spec import read_spec

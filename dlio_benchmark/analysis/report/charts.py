@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from dlio_benchmark.analysis.acceptance import Check
+from dlio_benchmark.analysis.checks import Check
 from dlio_benchmark.analysis.spec import PERCENTILES
 from dlio_benchmark.analysis.text import number, printable
 from dlio_benchmark.results.schema.phases import HostTransfers, Latency, Series, Soak, TransferPhase

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from dlio_benchmark.analysis.acceptance import Finding, findings_in, is_large_transfer
+from dlio_benchmark.analysis.checks import is_large_transfer
 from dlio_benchmark.analysis.compare_output import amount
+from dlio_benchmark.analysis.findings import Finding, findings_in
 from dlio_benchmark.analysis.report import charts
 from dlio_benchmark.analysis.report.charts import Chart
 from dlio_benchmark.analysis.run import Run

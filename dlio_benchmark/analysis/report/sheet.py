@@ -5,7 +5,8 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from dlio_benchmark.analysis.acceptance import Acceptance, Check, worst_of
+from dlio_benchmark.analysis.acceptance import Acceptance
+from dlio_benchmark.analysis.checks import Check, worst_of
 from dlio_benchmark.analysis.report.subject import subject_of
 from dlio_benchmark.analysis.run import Run
 from dlio_benchmark.config.redact import redact_text
