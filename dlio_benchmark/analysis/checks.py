@@ -94,20 +94,13 @@ def hold(requirements: list[Requirement], runs: list[Run], policy: Policy) -> li
             counts = [run.hosts if requirement.measure == "hosts" else run.ranks for run in runs]
             checks.append(Check(requirement, None, min(counts, default=None)))
             continue
-        found = [
-            _with_doubts(Check(requirement, series, value, figures=((run, series),)), run, series, policy)
-            for run in runs
-            for series in run.series.values()
-            if series.is_storage_rate and _speaks_of(requirement, series)
-            if (value := _measured(requirement, run, series)) is not None or _is_too_brief(requirement, series)
-        ]
         by_name: dict[str, list[Check]] = {}
-        for check in _most_fitting(requirement, found):
+        for check in _most_fitting(requirement, _checks_of(requirement, runs, policy)):
             by_name.setdefault(check.series.name if check.series else "", []).append(check)
         for _, same in sorted(by_name.items()):
             checks.append(worst_of([check for check in same if check.measured is not None] or same))
         if not by_name:
-            checks.append(Check(requirement, None, None))
+            checks.append(Check(requirement, None, None, caveats=_why_unmeasured(requirement, runs, policy)))
     return checks
 
 
@@ -128,6 +121,24 @@ def is_large_transfer(series: Series) -> bool:
     """Checkpoints and training data count as large."""
     section = series.section
     return not isinstance(section, BandwidthSection) or (not section.random and section.transfer_bytes >= MIB)
+
+
+def _checks_of(requirement: Requirement, runs: list[Run], policy: Policy) -> list[Check]:
+    return [
+        _with_doubts(Check(requirement, series, value, figures=((run, series),)), run, series, policy)
+        for run in runs
+        for series in run.series.values()
+        if series.is_storage_rate and _speaks_of(requirement, series)
+        if (value := _measured(requirement, run, series)) is not None or _is_too_brief(requirement, series)
+    ]
+
+
+def _why_unmeasured(requirement: Requirement, runs: list[Run], policy: Policy) -> tuple[str, ...]:
+    """For a plain line about reads, where the only reads were a restart's or a model's load."""
+    for kind in ("restart", "serve") if "restore" not in requirement.words else ():
+        if _checks_of(replace(requirement, words=requirement.words | {"restore": kind}), runs, policy):
+            return ("it needs a run with run.restore=own, as ranks that read the same files may share a cache",)
+    return ()
 
 
 def _with_doubts(check: Check, run: Run, series: Series, policy: Policy) -> Check:

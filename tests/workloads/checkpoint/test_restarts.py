@@ -72,6 +72,7 @@ def test_specs_and_scores_tell_the_kinds_of_read_apart(runner, disk, accept, dli
         checks = accept(spec, runs[kind], *ON_A_BUSY_DISK).json["checks"]
         assert [int(check["measured"] is not None) for check in checks] == wanted
     assert checks[1]["read_as"].endswith("it needs a run with run.restore=restart")
+    assert checks[3]["read_as"].endswith("run.restore=own, as ranks that read the same files may share a cache")
     (row,) = dlio("score", runs["restart"], "--json").json
     assert (row["mode"], row["fills_mlperf_columns"]) == ("restart", False)
     dlio("compare", runs["own"], runs["serve"]).error(2, "restore is own against serve")
