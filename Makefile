@@ -23,7 +23,7 @@ test: $(VENV)/.test
 	@$(ONE_HOST) python -m pytest -q -n 4 --dist worksteal -m "not cluster$(if $(ALL),, and not slow)" $(ARGS) && mpirun -n 3 python -m pytest -q -p no:cacheprovider --only-mpi tests/job/test_group.py
 
 test-cluster: $(VENV)/.test
-	@$(ONE_HOST) python -m pytest -q -m "cluster and not paced" $(ARGS) && python -m pytest -q -n 4 --dist worksteal -m paced $(ARGS)
+	@$(ONE_HOST) python -m pytest -q -m "cluster and not paced and not long" $(ARGS) && python -m pytest -q -n 2 --dist worksteal -m paced $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""`dlio diagnose` against known faults. `make bench ARGS=diagnose` draws many more."""
+"""`dlio diagnose` against known faults. `make bench` runs the long ones, and draws many more."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from object_store import KEY, MINIO, SECRET
 from support import TESTS
 from test_file_systems import CLUSTER, NFS, within
 
-pytestmark = [pytest.mark.cluster, pytest.mark.paced]
+pytestmark = pytest.mark.cluster
 
 ANSWER = 'echo "answer: $(tr -d "\\n" < results/diagnosis.json)"'
 
@@ -30,6 +30,7 @@ def first_cause(answer):
     return answer["causes"][0]["code"], answer["causes"][0]["where"]
 
 
+@pytest.mark.paced
 def test_a_shared_uplink_blames_nobody_and_gives_both_rates():
     answer = diagnose("set-link uplink 160mbit", launcher="mpirun -n 8", budget="80s")
     assert (answer["verdict"], first_cause(answer)) == ("healthy", ("shared_limit", []))
@@ -38,6 +39,7 @@ def test_a_shared_uplink_blames_nobody_and_gives_both_rates():
         assert answer["storage_gib_per_second"][operation] * 2**30 == pytest.approx(0.96 * 160e6 / 8, rel=0.1)
 
 
+@pytest.mark.paced
 def test_a_slow_server_and_a_slow_host_at_once():
     answer = diagnose("set-link store2 50mbit; set-link client4 15mbit", budget="80s")
     assert {cause["code"]: cause["where"] for cause in answer["causes"]} == {
@@ -46,6 +48,7 @@ def test_a_slow_server_and_a_slow_host_at_once():
     }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -59,6 +62,7 @@ def test_a_fault(fault, cause):
     assert first_cause(diagnose(fault)) == cause
 
 
+@pytest.mark.long
 def test_on_s3():
     if not MINIO:
         pytest.skip("MinIO is not installed")
@@ -72,6 +76,7 @@ def test_on_s3():
     assert first_cause(answer) == ("slow_host", ["client2"]) and "network is slow" in answer["causes"][0]["remedy"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_on_nfs(is_slow):
     """The guest's one link is limited, so both hosts share a limit of known size."""
@@ -90,6 +95,7 @@ def test_on_nfs(is_slow):
         assert answer["storage_gib_per_second"]["write"] * 2**30 == pytest.approx(40e6 / 8, rel=0.15)
 
 
+@pytest.mark.long
 def test_in_a_pod_a_slow_server_shows_as_slow_files():
     answer = diagnose("set-link store2 30mbit", launcher="on-host client1 in-pod")
     assert first_cause(answer) == ("slow_server", []) and "slow from every host" in answer["causes"][0]["evidence"]
