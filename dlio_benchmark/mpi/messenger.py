@@ -86,7 +86,13 @@ class Messenger:
 
     def _start_mpi(self, launch: Launch) -> None:
         offers_pmix = "PMIX_RANK" in os.environ  # asked now, since Open MPI sets it when it starts on its own
-        self._mpi = _load_mpi()
+        if launch.launcher == SRUN:
+            from dlio_benchmark.mpi.slurm import short_pmi_values
+
+            with short_pmi_values():
+                self._mpi = _load_mpi()
+        else:
+            self._mpi = _load_mpi()
         self._world = self._working = self._mpi.COMM_WORLD
         self._communicators = {self._world.size: self._world}
         self.rank, self.size = self._world.rank, self._world.size

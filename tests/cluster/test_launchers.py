@@ -100,6 +100,18 @@ def test_alone_in_an_allocation_it_is_one_rank(runner, launcher):
     assert_ran(runner.checkpoints(launcher=launcher), 1, "none")
 
 
+def test_under_pmi2_a_host_may_have_many_addresses(runner):
+    """They fill MPICH's messages beyond what Slurm reads of one."""
+    script = """for n in $(seq 12); do
+          ip link add a$n up type veth peer name b$n; ip link set b$n up
+          ip addr add 10.9.$n.1/24 dev a$n; ip addr add 10.9.$n.2/24 dev b$n
+        done
+        srun -n 2 --mpi=pmi2 $JOB"""
+    as_on_two_hosts = {"UCX_TLS": "self,tcp", "MPIR_CVAR_NOLOCAL": "1"}
+    job = runner.start_checkpoints(launcher=slurm(script), env=LIBRARIES["MPICH"] | as_on_two_hosts)
+    assert_ran(job.finish(60), 2, "MPICH")
+
+
 def test_one_rank_under_a_launcher_that_tells_no_size(runner):
     assert_ran(runner.checkpoints(launcher=mpiexec("-pmi-port", "-n", 1), env=LIBRARIES["MPICH"]), 1, "MPICH")
 
