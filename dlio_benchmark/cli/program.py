@@ -1,6 +1,8 @@
 """What the two programs share: argument errors, and the step from an exception to an exit status."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import re
@@ -45,6 +47,7 @@ def exit_status_of(program: str, body: Callable[[], int], trouble_status: int) -
     """`trouble_status` is for what the host denies us: memory, threads, a path, or a place for the output."""
     # numpy would otherwise start a BLAS thread for each core in every rank; nothing here uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # or else Python searches every module for garbage as it exits, on every rank
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
