@@ -1,6 +1,8 @@
 """make bench ARGS="tmpfs --rounds 7". Peers: the variables IOR, MDTEST, FIO, DLIO, RCLONE and AWS_CLI."""
 
 import argparse
+import subprocess
+import sys
 
 from benchmarks import (
     buffered,
@@ -21,7 +23,13 @@ from benchmarks import (
     tuning,
     verdicts,
 )
-from benchmarks.harness import Bench
+from benchmarks.harness import LAB, Bench
+
+
+def long_tests(bench: Bench) -> None:
+    if subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "long"], cwd=LAB.parents[1]).returncode:
+        bench.missed.append("the long tests")
+
 
 SUITES = {
     name: suite
@@ -45,7 +53,7 @@ SUITES = {
         scale,
     )
     for name, suite in module.SUITES.items()
-}
+} | {"long_tests": long_tests}
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")

@@ -7,7 +7,6 @@ import json
 import os
 import random
 import secrets
-import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -105,10 +104,4 @@ def diagnose(bench: Bench) -> None:
     bench.judge("runs that name an innocent host or server", sum(innocent), most=1, detail=f"longest: {max(seconds)} s")
 
 
-def diagnose_cases(bench: Bench) -> None:
-    """The fixed set-ups that are too long for `make test-cluster`: NFS, S3, a pod and three faults."""
-    if subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "long"], cwd=LAB.parents[1]).returncode:
-        bench.missed.append("the right answer for each fixed set-up")
-
-
-SUITES = {"diagnose": diagnose, "diagnose_cases": diagnose_cases}
+SUITES = {"diagnose": diagnose}

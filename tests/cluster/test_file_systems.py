@@ -63,7 +63,7 @@ def test_a_rank_that_leads_nothing_names_a_file_at_most_eight_times(tmp_path):
     assert "seen by another host" in output and 40 <= int(re.findall(r"calls: (\d+)", output)[0]) <= 8 * 40
 
 
-@pytest.mark.parametrize("lab", [NFS, MOOSEFS], ids=["nfs", "moosefs"])
+@pytest.mark.parametrize("lab", [pytest.param(NFS, marks=pytest.mark.long), MOOSEFS], ids=["nfs", "moosefs"])
 def test_every_workload(lab):
     inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "runtime/test_shared_folders.py"]
     assert re.search(r"^\d+ passed in", within(lab, *inner, LAB_SECONDS=1200), re.MULTILINE)
