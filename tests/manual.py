@@ -80,7 +80,7 @@ def faults_of(example, output, status):
 
 
 def _words(line):
-    line = line.replace("not reached", "0")  # which limits a diagnosis has time for varies
+    line = re.sub("not (reached|known)", "0", line)  # which limits a diagnosis has time for varies
     return re.sub(r"[+-]?\d[\d.,:-]*(%| ?([KMG]i?B(/s)?|[mu]?s|min)\b)?", "0", line).split()
 
 

@@ -43,4 +43,5 @@ def test_figures_may_differ_but_not_an_answer():
 def test_a_limit_may_or_may_not_be_reached_within_a_budget():
     example = Example("", "", ["one host  10.99 MiB/s  not reached"], [0])
     assert not faults_of(example, "one host  10.93 MiB/s  11.24 MiB/s", 0)
+    assert not faults_of(example, "one host  not known  not known", 0)
     assert faults_of(example, "the storage  10.93 MiB/s  not reached", 0)
