@@ -8,7 +8,9 @@ import contextlib
 import os
 import select
 import signal
+import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 _SLURMS_LIMIT = b" vallen_max=1024"
 _SAFE_LIMIT = b" vallen_max=900"  # leaves room for the command, the step's name and a key of 64 bytes
@@ -18,11 +20,9 @@ _SAFE_LIMIT = b" vallen_max=900"  # leaves room for the command, the step's name
 def short_pmi_values() -> Iterator[None]:
     """Within it, PMI_FD leads to Slurm through a relay. That is a process, since mpi4py holds the GIL in MPI_Init."""
     fd = os.environ.get("PMI_FD", "")
-    if not os.path.realpath(f"/proc/self/fd/{fd}").rpartition("/")[2].startswith("socket:"):
+    if not Path("/proc/self/fd", fd).is_socket():
         yield
         return
-    import socket
-
     slurm = os.dup(int(fd))
     ours, librarys = socket.socketpair()
     if not (relay := os.fork()):
